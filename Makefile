@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The versions that the tests and the figures in docs/ were run with.
+TORCH := torch==2.14.1 torchvision==0.29.1
+
+.PHONY: demo test test-pretrained lint
+
+demo: $(VENV)/.installed
+	$(BIN)/samerun demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+test-pretrained: $(VENV)/.installed-dev
+	$(BIN)/pytest -m pretrained
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,57 @@
+"""samerun: a PyTorch training engine that gives the same run on any layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from samerun.errors import CheckpointError, InputError, SamerunError, Stopped, TrainingError
+
+if TYPE_CHECKING:
+    from samerun.config import Config
+    from samerun.hooks import EarlyStopping, Event, Hook, Progress, Step, TensorBoard
+    from samerun.task import Mean, Task
+    from samerun.trainer import Trainer
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "EarlyStopping",
+    "Event",
+    "Hook",
+    "InputError",
+    "Mean",
+    "Progress",
+    "SamerunError",
+    "Step",
+    "Stopped",
+    "Task",
+    "TensorBoard",
+    "Trainer",
+    "TrainingError",
+]
+
+# Imported on first use, so that `samerun --help` and a settings error never wait for PyTorch.
+_MODULES = {
+    "Config": "config",
+    "EarlyStopping": "hooks",
+    "Event": "hooks",
+    "Hook": "hooks",
+    "Mean": "task",
+    "Progress": "hooks",
+    "Step": "hooks",
+    "Task": "task",
+    "TensorBoard": "hooks",
+    "Trainer": "trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("samerun")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'samerun' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"samerun.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

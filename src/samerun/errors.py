@@ -1,0 +1,61 @@
+"""What samerun raises. An error in the user's own code is never wrapped in one of these."""
+
+import difflib
+from collections.abc import Iterable
+from signal import Signals
+
+
+class SamerunError(Exception):
+    """An error whose message is complete: the command line shows it without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(SamerunError, ValueError):
+    """Bad settings or input.
+
+    `setting` is the dotted key at fault, if there is one, so that the file and line can be named.
+    """
+
+    exit_code = 2
+
+    def __init__(self, message: str, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
+class CheckpointError(SamerunError):
+    """A checkpoint could not be written, or none can be read."""
+
+
+class TrainingError(SamerunError):
+    """The run cannot go on: it has diverged, or another rank is gone."""
+
+
+class Stopped(SystemExit):
+    """The run saved and stopped on a signal. Left uncaught, it exits with 128 + the signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.signal = Signals(signal)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, with a leading space, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Names joined by commas, and a count in place of those past the first `most`."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def missing_extra(extra: str, needed_by: str, setting: str | None = None) -> InputError:
+    return InputError(
+        f"{needed_by} needs the {extra} extra, which is not installed.\n"
+        f'Run `pip install ".[{extra}]"` in your clone of samerun.',
+        setting,
+    )

@@ -1,0 +1,72 @@
+"""What the user brings: a model, data and a loss."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from samerun.errors import InputError
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean that is not divided yet: `total / count`.
+
+    Totals and counts are summed over all micro-batches and ranks, and divided once. So a loss that is
+    the mean over n tokens is `Mean(loss * n, n)`. The count carries no gradient and may be zero.
+    """
+
+    total: Tensor | float
+    count: Tensor | float
+
+
+Loss = Tensor | Mean | Mapping[str, Tensor | Mean | float]
+"""A scalar is the mean over the micro-batch's samples. In a dict, `loss` is the one to minimise."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """A model, its data and its loss. docs/tasks.md describes each field."""
+
+    model: nn.Module | Callable[[], nn.Module]
+    train_data: Any
+    val_data: Any = None
+    criterion: Callable[[Any, Any], Loss] | None = None
+    loss: Callable[[Any, Any], Loss] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    optimizer: Callable[[list[dict[str, Any]]], Optimizer] | None = None
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    clip: Callable[[list[nn.Parameter]], object] | None = None
+    blocks: Callable[[Any], Iterable[nn.Module]] | None = None
+    layers: Callable[[Any], Sequence[nn.Module]] | None = None
+    tensor_plan: Callable[[Any], Mapping[str, Any]] | None = None
+    tokens_per_sample: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.criterion is None) == (self.loss is None):
+            given = "neither" if self.loss is None else "both"
+            raise InputError(
+                f"A Task needs either criterion(output, target) or loss(model, batch), but has {given}."
+            )
+        if not callable(self.model):
+            raise InputError(
+                f"Task.model is a {type(self.model).__name__}. Give an nn.Module, or a function that builds one."
+            )
+        if self.train_data is None:
+            raise InputError("Task.train_data is None. Give a dataset or a DataLoader.")
+        for name in _FUNCTIONS:
+            value = getattr(self, name)
+            if value is not None and not callable(value):
+                raise InputError(f"Task.{name} must be a function, but is a {type(value).__name__}.")
+        if isinstance(self.criterion, type):
+            name = self.criterion.__name__
+            raise InputError(f"Task.criterion is the class {name}. Give an instance: {name}().")
+        tokens = self.tokens_per_sample
+        if tokens is not None and (type(tokens) is not int or tokens < 1):
+            raise InputError(f"Task.tokens_per_sample must be a whole number from 1, but is {tokens!r}.")
+
+
+_FUNCTIONS = "criterion", "loss", "collate", "optimizer", "scheduler", "clip", "blocks", "layers", "tensor_plan"
