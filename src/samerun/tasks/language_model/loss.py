@@ -1,0 +1,98 @@
+"""The cross-entropy of each next token, without ever holding all the logits of a large vocabulary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from samerun import Mean
+from samerun.data.packing import Packer
+from samerun.tasks.language_model.model import GPT
+
+# Up to here the logits are no larger than a block's own activations.
+_SMALL_VOCABULARY = 2048
+# A CPU gains from logits that stay in its caches; an accelerator needs large products to stay busy.
+_CPU_CHUNK_TOKENS = 128
+_ACCELERATOR_CHUNK_TOKENS = 2048
+
+
+def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
+    """The loss on a batch of `tokens`, `targets` (-100 where there is none) and, if packed, `positions`."""
+    return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
+
+
+def head_loss(head: nn.Linear, features: Tensor, targets: Tensor) -> Mean:
+    features, targets = features.flatten(0, -2), targets.flatten()
+    if head.out_features <= _SMALL_VOCABULARY:
+        logits = head(features)
+        total = F.cross_entropy(logits.to(_at_least_float32(logits.dtype)), targets, reduction="sum")
+    else:
+        total = _ChunkedCrossEntropy.apply(features, head.weight, targets, torch.is_grad_enabled())
+    return Mean(total, (targets != Packer.IGNORED).sum())
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so that none is kept or computed twice.
+
+    The gradient of the total by the logits is softmax(logits) - onehot(target). The total is a scalar, so
+    the backward pass has only to multiply by the incoming gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, grad_enabled: bool) -> Tensor:
+        device = features.device.type
+        product_dtype, sum_dtype = _product_dtype(weight), _at_least_float32(weight.dtype)
+        needs_features, needs_weight = (grad_enabled and needed for needed in ctx.needs_input_grad[:2])
+        features_grad = torch.empty_like(features) if needs_features else None
+        weight_grad = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight else None
+        features, weight = features.to(product_dtype), weight.to(product_dtype)
+        counted = (targets != Packer.IGNORED).to(sum_dtype)[:, None]
+        targets = targets.masked_fill(targets == Packer.IGNORED, 0)[:, None]
+        total = features.new_zeros((), dtype=sum_dtype)
+
+        size = _CPU_CHUNK_TOKENS if device == "cpu" else _ACCELERATOR_CHUNK_TOKENS
+        for start in range(0, len(features), size):
+            chunk = slice(start, start + size)
+            log_probabilities = (features[chunk] @ weight.T).log_softmax(-1, dtype=sum_dtype)
+            total -= (log_probabilities.gather(1, targets[chunk]) * counted[chunk]).sum()
+            if needs_features or needs_weight:
+                logits_grad = log_probabilities.exp_().scatter_add_(1, targets[chunk], -counted[chunk])
+                logits_grad = logits_grad.to(product_dtype)
+                # Ignored tokens are zeroed on the narrow side of each product, which saves a pass.
+                if features_grad is not None:
+                    features_grad[chunk] = (logits_grad @ weight) * counted[chunk]
+                if weight_grad is not None:
+                    _add_product(
+                        weight_grad, logits_grad.T, features[chunk] * counted[chunk].to(product_dtype)
+                    )
+                del logits_grad
+            del log_probabilities  # or it would live on beside the next chunk's
+
+        ctx.save_for_backward(features_grad, weight_grad)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Not in place: a zero-bubble pipeline comes through twice, for the input and then for the weight.
+        return *(None if grad is None else grad * total_grad for grad in ctx.saved_tensors), None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a linear layer with this weight would compute in."""
+    device = weight.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast and weight.dtype != torch.float64 else weight.dtype
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

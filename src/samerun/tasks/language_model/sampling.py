@@ -1,0 +1,48 @@
+"""Text from a trained model, one byte at a time."""
+
+import torch
+from torch import Tensor, nn
+
+from samerun import InputError
+from samerun.tasks.language_model.tokenizer import ByteTokenizer
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module, prompt: str, tokens: int, *, context: int = 128, temperature: float = 0.8, seed: int = 0
+) -> str:
+    """What the model writes after `prompt`: `tokens` bytes, or fewer if it ends the document.
+
+    The model sees the last `context` tokens; give the context that it was trained with. A temperature of 0
+    always takes the likeliest byte. The caller's generators and the model's mode are left as they were.
+    """
+    if tokens < 0 or context < 1 or not temperature >= 0:
+        raise InputError(
+            f"generate needs tokens from 0, context from 1 and temperature from 0, "
+            f"but has {tokens}, {context} and {temperature}."
+        )
+    device = next(model.parameters()).device
+    generator = torch.Generator().manual_seed(seed)
+    text = [ByteTokenizer.boundary, *prompt.encode()]
+    start = len(text)
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        # Compiled blocks would be compiled again for each new length.
+        with torch.compiler.set_stance("force_eager"):
+            for _ in range(tokens):
+                logits = model(torch.tensor([text[-context:]], device=device))[0, -1]
+                token = _draw(logits.cpu().double(), temperature, generator)
+                if token == ByteTokenizer.boundary:
+                    break
+                text.append(token)
+    finally:
+        for module, training in modes:
+            module.training = training
+    return bytes(text[start:]).decode(errors="replace")
+
+
+def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    return int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator))
