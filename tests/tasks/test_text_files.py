@@ -91,6 +91,7 @@ SPELLINGS = {
     "blank-lines.CSV": table("\n,\n  \n"),
     "semicolons.csv": table(delimiter=";"),
     "excel.csv": "sep=;\n" + table(delimiter=";"),
+    "capitals.csv": table(delimiter=";").replace("id;text", "ID;Text"),
     "tabs.tsv": table(delimiter="\t"),
     "one-column.csv": table("\n", columns=slice(1, 2)),
     "table.Parquet": parquet(id=range(len(TEXTS)), text=TEXTS),
@@ -111,6 +112,11 @@ def test_text_field_chooses_the_key_or_column(tmp_path):
     ]
     assert documents(files) == ["no"] * 3
     assert documents(files, text_field="body") == ["a", "b", "c"]
+
+
+def test_spaces_after_the_delimiter_are_layout_only_if_the_header_has_them(tmp_path):
+    assert documents(write(tmp_path / "a.csv", 'id, text\n1, a\n2, " b, c"')) == ["a", " b, c"]
+    assert documents(write(tmp_path / "b.csv", "id,text\n1, a")) == [" a"]
 
 
 def test_texts_longer_than_any_buffer(tmp_path):
@@ -149,8 +155,14 @@ BROKEN = {
     "no-bom.txt": ("text".encode("utf-16-le"), ":1: the line has a NUL byte"),
     "cut.txt.gz": (gzip.compress(b"text" * 99)[:-9], ": the gzip file is damaged or cut short"),
     "a.jsonl.zst": (b"\x28\xb5\x2f\xfd....", " is a zstd file"),
-    "missing.csv": ("\nid;body\n1;a", ":2: the header has no column 'text', only 'id', 'body'"),
-    "twice.csv": ("text,text\na,b", ":1: the header has 2 columns named 'text'"),
+    "missing.csv": (
+        "\nid;body\n1;a",
+        ":2: the header, which must be the first row, has no column 'text', only 'id', 'body'",
+    ),
+    "twice.csv": (
+        "text,text\na,b",
+        ":1: the header, which must be the first row, has 2 columns named 'text'",
+    ),
     "long.csv": ('\ntext\n"a\nb"\nc, d', ":5: the record has 2 field(s), but the header has 1"),
     "short.csv": ("text,id\na", ":2: the record has 1 field(s)"),
     "open-quote.csv": ('text\na\n"b\nc\nd', ":3: the record is not CSV"),

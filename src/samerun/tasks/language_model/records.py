@@ -69,7 +69,10 @@ def _read_csv(path: Path, field: str) -> Iterator[str]:
     number, header = next(rows, (0, []))
     if not header:
         return
-    column = _column([name.strip() for name in header], field, f"{path}:{number}: the header")
+    names = [name.strip() for name in header]
+    if field not in names:
+        names = [field if name.casefold() == field.casefold() else name for name in names]
+    column = _column(names, field, f"{path}:{number}: the header, which must be the first row,")
     for number, row in rows:
         if len(row) != len(header):
             raise InputError(
@@ -90,7 +93,10 @@ def _csv_rows(path: Path, field: str) -> Iterator[tuple[int, list[str]]]:
         skipped += 1
     else:
         return
-    reader = csv.reader(chain([header], lines), delimiter=_delimiter(header, field), strict=True)
+    delimiter = _delimiter(header, field)
+    # A text may start with a space. Only a header like "id, text" shows that the spaces are mere layout.
+    spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         number = skipped + reader.line_num + 1
         # The limit on a field's length is the whole process's, so it is lifted only while a row is read.
@@ -114,7 +120,7 @@ def _csv_rows(path: Path, field: str) -> Iterator[tuple[int, list[str]]]:
 def _delimiter(header: str, field: str) -> str:
     """The delimiter that makes `field` a column. The header alone decides: text is full of punctuation."""
     for delimiter in _DELIMITERS:
-        if field in (name.strip().strip('"') for name in header.split(delimiter)):
+        if field.casefold() in (name.strip().strip('"').casefold() for name in header.split(delimiter)):
             return delimiter
     return max(_DELIMITERS, key=header.count)
 
