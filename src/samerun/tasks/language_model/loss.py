@@ -48,27 +48,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         features_grad = torch.empty_like(features) if needs_features else None
         weight_grad = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight else None
         features, weight = features.to(product_dtype), weight.to(product_dtype)
-        counted = (targets != Packer.IGNORED).to(sum_dtype)[:, None]
-        targets = targets.masked_fill(targets == Packer.IGNORED, 0)[:, None]
         total = features.new_zeros((), dtype=sum_dtype)
 
         size = _CPU_CHUNK_TOKENS if device == "cpu" else _ACCELERATOR_CHUNK_TOKENS
         for start in range(0, len(features), size):
             chunk = slice(start, start + size)
-            log_probabilities = (features[chunk] @ weight.T).log_softmax(-1, dtype=sum_dtype)
-            total -= (log_probabilities.gather(1, targets[chunk]) * counted[chunk]).sum()
-            if needs_features or needs_weight:
-                logits_grad = log_probabilities.exp_().scatter_add_(1, targets[chunk], -counted[chunk])
-                logits_grad = logits_grad.to(product_dtype)
-                # Ignored tokens are zeroed on the narrow side of each product, which saves a pass.
-                if features_grad is not None:
-                    features_grad[chunk] = (logits_grad @ weight) * counted[chunk]
-                if weight_grad is not None:
-                    _add_product(
-                        weight_grad, logits_grad.T, features[chunk] * counted[chunk].to(product_dtype)
-                    )
-                del logits_grad
-            del log_probabilities  # or it would live on beside the next chunk's
+            # Classes by tokens: with few tokens, a CPU computes this product faster than its transpose.
+            logits = (weight @ features[chunk].T).to(sum_dtype)
+            total += _total_leaving_gradient(logits, targets[chunk])
+            logits_grad = logits.to(product_dtype)
+            if features_grad is not None:
+                features_grad[chunk] = logits_grad.T @ weight
+            if weight_grad is not None:
+                _add_product(weight_grad, logits_grad, features[chunk])
+            del logits, logits_grad  # or they would live on beside the next chunk's
 
         ctx.save_for_backward(features_grad, weight_grad)
         return total
@@ -78,6 +71,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
         # Not in place: a zero-bubble pipeline comes through twice, for the input and then for the weight.
         return *(None if grad is None else grad * total_grad for grad in ctx.saved_tensors), None, None
+
+
+def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of logits that are (classes, tokens). It overwrites them with its gradient."""
+    ignored = targets == Packer.IGNORED
+    counted, targets = (~ignored).to(logits.dtype)[None], targets.masked_fill(ignored, 0)[None]
+    chosen = logits.sub_(logits.amax(0)).gather(0, targets)
+    sums = logits.exp_().sum(0, dtype=logits.dtype)
+    logits.mul_(counted / sums).scatter_add_(0, targets, -counted)
+    return ((sums.log() - chosen) * counted).sum()
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
