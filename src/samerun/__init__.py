@@ -7,6 +7,7 @@ from samerun.errors import CheckpointError, InputError, SamerunError, Stopped, T
 
 if TYPE_CHECKING:
     from samerun.config import Config
+    from samerun.data.packing import Packer
     from samerun.hooks import EarlyStopping, Event, Hook, Progress, Step, TensorBoard
     from samerun.task import Mean, Task
     from samerun.trainer import Trainer
@@ -19,6 +20,7 @@ __all__ = [
     "Hook",
     "InputError",
     "Mean",
+    "Packer",
     "Progress",
     "SamerunError",
     "Step",
@@ -36,6 +38,7 @@ _MODULES = {
     "Event": "hooks",
     "Hook": "hooks",
     "Mean": "task",
+    "Packer": "data.packing",
     "Progress": "hooks",
     "Step": "hooks",
     "Task": "task",

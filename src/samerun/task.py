@@ -48,9 +48,7 @@ class Task:
     def __post_init__(self) -> None:
         if (self.criterion is None) == (self.loss is None):
             given = "neither" if self.loss is None else "both"
-            raise InputError(
-                f"A Task needs either criterion(output, target) or loss(model, batch), but has {given}."
-            )
+            raise InputError(f"A Task needs either criterion(output, target) or loss(model, batch), but has {given}.")
         if not callable(self.model):
             raise InputError(
                 f"Task.model is a {type(self.model).__name__}. Give an nn.Module, or a function that builds one."
@@ -69,4 +67,14 @@ class Task:
             raise InputError(f"Task.tokens_per_sample must be a whole number from 1, but is {tokens!r}.")
 
 
-_FUNCTIONS = "criterion", "loss", "collate", "optimizer", "scheduler", "clip", "blocks", "layers", "tensor_plan"
+_FUNCTIONS = (
+    "criterion",
+    "loss",
+    "collate",
+    "optimizer",
+    "scheduler",
+    "clip",
+    "blocks",
+    "layers",
+    "tensor_plan",
+)

@@ -214,9 +214,7 @@ def test_the_tensor_plan_splits_each_branch_into_parts_that_add_up():
     arguments = block_arguments(hidden, batch["positions"], 8)
     whole, halves = model.blocks[0], [part.blocks[0] for part in parts]
     assert whole.attention.num_heads == 2
-    assert_close(
-        sum(h.attention(hidden, *arguments) for h in halves), whole.attention(hidden, *arguments), **EXACT
-    )
+    assert_close(sum(h.attention(hidden, *arguments) for h in halves), whole.attention(hidden, *arguments), **EXACT)
     assert_close(sum(half.mlp(hidden) for half in halves), whole.mlp(hidden), **EXACT)
 
 

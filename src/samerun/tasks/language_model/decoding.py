@@ -19,9 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_ARCHIVES = re.compile(
-    rb"(?P<zip>PK\x03\x04)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<xz>\xfd7zXZ)|(?P<bzip2>BZh\d1AY&SY)"
-)
+_ARCHIVES = re.compile(rb"(?P<zip>PK\x03\x04)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<xz>\xfd7zXZ)|(?P<bzip2>BZh\d1AY&SY)")
 _PART_CHARACTERS = 1 << 20
 
 # The decoder reads ahead, so its own error cannot tell the line. It leaves a mark that no sound text has.

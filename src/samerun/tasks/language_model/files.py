@@ -30,9 +30,7 @@ def find_files(sources: Path | list[Path], setting: str) -> list[Path]:
 
 def standard_library() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
-    files = _walk(
-        root, lambda name: _is_hidden(name) or name in _NOT_LIBRARY_FOLDERS or name.startswith(_GENERATED)
-    )
+    files = _walk(root, lambda name: _is_hidden(name) or name in _NOT_LIBRARY_FOLDERS or name.startswith(_GENERATED))
     sources = [path for path in files if path.suffix == ".py"]
     if not sources:
         raise InputError(
@@ -63,9 +61,7 @@ def _expand(source: Path, setting: str) -> list[Path]:
         raise InputError(f"No files are found at {source}. Check the path.", setting)
     for file in files:
         if not file.is_file():
-            raise InputError(
-                f"{file} is a broken link, a pipe or a device. Data must be in regular files.", setting
-            )
+            raise InputError(f"{file} is a broken link, a pipe or a device. Data must be in regular files.", setting)
     return files
 
 

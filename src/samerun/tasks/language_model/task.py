@@ -58,9 +58,7 @@ def make_task(
         val_rows, _ = lay_out(val_corpus, context, packing, 0.0)
 
     return Task(
-        model=lambda: GPT(
-            vocabulary=tokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout
-        ),
+        model=lambda: GPT(vocabulary=tokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout),
         train_data=train_rows,
         val_data=val_rows,
         loss=next_token_loss,

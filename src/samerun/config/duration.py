@@ -1,0 +1,86 @@
+"""Durations, and the clock that turns them into steps."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from samerun.errors import InputError, suggest
+
+WORK_UNITS = "step", "epoch", "sample", "token"
+SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_UNITS = *WORK_UNITS, "interval", "%", *SECONDS
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
+_DURATION = re.compile(rf"({_NUMBER})(?:([kmbt])\s+|\s*)([a-z]+|%)")
+
+
+@dataclass(frozen=True)
+class Duration:
+    amount: Fraction
+    unit: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Duration":
+        """Read "3 epochs", "2M samples" or "5%". A ValueError completes the sentence "<key> ..."."""
+        match = _DURATION.fullmatch(text.strip().lower())
+        if not match:
+            raise ValueError(f'is {text!r}, which is no duration. Give a number and a unit, as in "100 steps".')
+        number, multiplier, word = match.groups()
+        unit = "%" if word == "percent" else word.removesuffix("s")
+        if unit not in _UNITS:
+            hint = suggest(word, plural(_UNITS)) or f" Use one of {', '.join(plural(_UNITS))}."
+            raise ValueError(f"is {text!r}, but {word} is no unit.{hint}")
+        return cls(Fraction(number) * _MULTIPLIERS[multiplier or ""], unit)
+
+    @property
+    def seconds(self) -> float | None:
+        """The length, if this is a duration by the wall clock."""
+        return float(self.amount * SECONDS[self.unit]) if self.unit in SECONDS else None
+
+
+def plural(units: tuple[str, ...]) -> list[str]:
+    return [unit if unit == "%" else f"{unit}s" for unit in units]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Converts durations to whole steps, rounding up."""
+
+    duration: str
+    interval: str
+    batch_size: int
+    epoch_samples: int | None
+    tokens_per_sample: int | None
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps(self.duration, "duration")
+
+    @property
+    def interval_steps(self) -> int:
+        return self.steps(self.interval, "interval")
+
+    def steps(self, text: str, setting: str) -> int:
+        duration = Duration.parse(text)
+        return math.ceil(duration.amount * self._steps_in(duration.unit, text, setting))
+
+    def _steps_in(self, unit: str, text: str, setting: str) -> Fraction:
+        match unit:
+            case "step":
+                return Fraction(1)
+            case "interval":
+                return Fraction(self.interval_steps)
+            case "%":
+                return Fraction(self.total_steps, 100)
+            case "sample":
+                return Fraction(1, self.batch_size)
+            case "epoch" if self.epoch_samples is not None:
+                return Fraction(self.epoch_samples, self.batch_size)
+            case "token" if self.tokens_per_sample is not None:
+                return Fraction(1, self.batch_size * self.tokens_per_sample)
+        lack = {
+            "epoch": "train_data is a stream of unknown length",
+            "token": "Task.tokens_per_sample is not set",
+        }
+        raise InputError(f"{setting} is {text}, but {lack[unit]}.\nGive {setting} in steps or samples.", setting)

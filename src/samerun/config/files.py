@@ -1,0 +1,95 @@
+"""Config files: a file and its `key=value` overrides in, a run's resolved config.yaml out."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from samerun.config.parsing import line_of, parse_value, read_settings
+from samerun.config.schema import Config, FileConfig
+from samerun.errors import InputError
+
+PATH_KEYS = "run_dir", "resume.path", "init.path"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where settings come from. Paths in the file are relative to it, and those in overrides to here."""
+
+    file: Path
+    overrides: Sequence[str] = ()
+
+    def load(self) -> FileConfig:
+        settings = {str(key): value for key, value in read_settings(self.file).items()}
+        for override in self.overrides:
+            key, equals, text = override.partition("=")
+            if not (equals and all(key.split("."))):
+                raise InputError(f"{override} is no override. Write key=value, as in optimizer.lr=1e-4.")
+            _assign(settings, key, text if key in PATH_KEYS and text != "null" else parse_value(text))
+        if settings.get("run_dir") is None:
+            settings["run_dir"] = self.file.absolute().parent / "runs" / self.file.stem
+        with self.locating_errors():
+            config = FileConfig(**settings)
+        for key in PATH_KEYS:
+            section, _, name = key.rpartition(".")
+            if path := getattr(getattr(config, section) if section else config, name):
+                _assign(settings, key, self.resolve(key, path))
+        settings["task"] = self._resolve_code("task", config.task)
+        settings["hooks"] = [self._resolve_code("hooks", hook) for hook in config.hooks]
+        return FileConfig(**settings)
+
+    def resolve(self, key: str, path: str | Path) -> Path:
+        folder = Path.cwd() if self._is_overridden(key) else self.file.absolute().parent
+        return (folder / Path(path).expanduser()).resolve()
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Put the file and line before the message of an error that is about a setting."""
+        try:
+            yield
+        except InputError as error:
+            if error.setting is None or self._is_overridden(error.setting):
+                raise
+            line = line_of(self.file, error.setting)
+            raise InputError(f"{self.file}{f':{line}' if line else ''}: {error}") from None
+
+    def _resolve_code(self, key: str, reference: str) -> str:
+        file, _, function = reference.rpartition(":")
+        return f"{self.resolve(key, file)}:{function}" if file.lower().endswith(".py") else reference
+
+    def _is_overridden(self, key: str) -> bool:
+        return any(f"{key}.".startswith(override.partition("=")[0] + ".") for override in self.overrides)
+
+
+def as_data(config: Config) -> dict[str, Any]:
+    """All settings as JSON values, with the defaults filled in and the code to run first."""
+    data = config.model_dump(mode="json", fallback=lambda value: getattr(value, "__name__", str(value)))
+    data["batch"]["micro"] = config.batch.micro_size
+    for section, name in ((data, "run_dir"), (data["resume"], "path"), (data["init"], "path")):
+        section[name] = section[name] and str(Path(section[name]).resolve())
+    return {key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data
+
+
+def as_yaml(config: Config) -> str:
+    """The text of a run folder's config.yaml, which stays right when the folder moves."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 4096
+    yaml.representer.add_representer(
+        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    yaml.dump(as_data(config) | {"run_dir": "."}, text)
+    return text.getvalue()
+
+
+def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        inner = settings.get(section) or {}
+        if not isinstance(inner, dict):
+            raise InputError(f"{key} cannot be set, as {section} is no group of settings. Set {section} whole.")
+        settings[section] = settings = dict(inner)  # a copy, as YAML may share it through an alias
+    settings[name] = value

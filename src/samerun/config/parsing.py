@@ -1,0 +1,158 @@
+"""Reads YAML 1.2, TOML and JSON into plain data, or says on which line it cannot."""
+
+import codecs
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from samerun.errors import InputError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+"""Counted with aliases expanded, so that a few lines cannot stand for billions of values."""
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    parse: dict[str, Any] = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
+    text = _read_text(path)
+    if path.suffix.lower() not in parse:
+        raise InputError(f"{path} is no config file. Give one that ends in .yaml, .toml or .json.")
+    try:
+        settings = parse[path.suffix.lower()](text)
+        _check_size(settings)
+    except (YAMLError, ValueError, RecursionError) as error:
+        line, cause = _line_and_cause(error, text)
+        raise InputError(f"{path}{f':{line}' if line else ''}: {cause}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} holds no settings. It must map keys to values, as in `duration: 100 steps`.")
+    return settings
+
+
+def parse_value(text: str) -> Any:
+    """The value of a `key=value` argument, read as YAML."""
+    try:
+        value = _parse_yaml(text)
+        _check_size(value)
+    except (YAMLError, ValueError):
+        if text.lstrip().startswith(("[", "{")):
+            raise InputError(f"{text} is no valid list or mapping. Put patterns in quotes.") from None
+        return text  # a pattern such as *head* is no valid YAML, but it is clear what is meant
+    return value
+
+
+def line_of(path: Path, key: str) -> int | None:
+    """The line that sets a dotted key, or else the nearest section around it."""
+    try:
+        text = _read_text(path)
+        if path.suffix.lower() == ".toml":
+            return _toml_line_of(text, key)
+        node, line = _yaml().compose(text), None
+    except (YAMLError, InputError):
+        return None
+    for part in key.split("."):
+        if isinstance(node, MappingNode):
+            entries = {name.value: (name, value) for name, value in node.value}
+        elif isinstance(node, SequenceNode):
+            entries = {str(index): (value, value) for index, value in enumerate(node.value)}
+        else:
+            break
+        if part not in entries:
+            break
+        name, node = entries[part]
+        line = name.start_mark.line + 1
+    return line
+
+
+def _toml_line_of(text: str, key: str) -> int | None:
+    table, found = "", None
+    for number, line in enumerate(text.splitlines(), 1):
+        if header := re.match(r"\s*\[+\s*([\w.]+)\s*\]", line):
+            name, table = header[1], f"{header[1]}."
+        elif assignment := re.match(r"\s*([\w.]+)\s*=", line):
+            name = table + assignment[1]
+        else:
+            continue
+        if f"{key}.".startswith(f"{name}."):
+            found = number
+    return found
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the {MAX_BYTES // 1024} KiB that a config file may have.")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _yaml() -> YAML:
+    return YAML(typ="safe", pure=True)
+
+
+def _parse_yaml(text: str) -> Any:
+    # The limits are checked on the event stream, before a merge key can expand anything.
+    depth = aliases = 0
+    for event in _yaml().parse(text):
+        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+        aliases += isinstance(event, AliasEvent)
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if aliases > 20:
+            raise ValueError("it uses more than the 20 aliases that a config file may have")
+    return _yaml().load(text)
+
+
+def _parse_json(text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                _parse_yaml(text.replace("\t", " "))  # JSON is YAML, whose parser knows the line
+                raise ValueError(f"found duplicate key {key!r}")
+            mapping[key] = value
+        return mapping
+
+    return json.loads(text, object_pairs_hook=unique)
+
+
+def _check_size(settings: Any) -> None:
+    pending, count = [(settings, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        count += 1
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if count > MAX_VALUES:
+            raise ValueError(f"it expands to more than the {MAX_VALUES:,} values that a config file may have")
+        if isinstance(value, dict | list):
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+def _line_and_cause(error: Exception, text: str) -> tuple[int | None, str]:
+    if isinstance(error, RecursionError):
+        return None, f"it nests deeper than the {MAX_DEPTH} levels that a config file may have."
+    if isinstance(error, json.JSONDecodeError):
+        return error.lineno, f"{error.msg}."
+    if isinstance(error, MarkedYAMLError) and error.problem_mark:
+        line = error.problem_mark.line
+        if re.match(r" *\t", text.split("\n")[line]):
+            return line + 1, "this line is indented with a tab. YAML needs spaces."
+        hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
+        return line + 1, f"{error.problem}.{hint}"
+    return None, f"{error}."

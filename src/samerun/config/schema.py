@@ -1,0 +1,242 @@
+"""Every setting of a run. docs/settings.md is made from the descriptions here."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictFloat, StrictInt, ValidationError, field_validator, model_validator
+
+from samerun.config.layout import Factors
+from samerun.config.messages import explain
+from samerun.config.recipe import Clip, Ema, Optimizer, Schedule
+from samerun.config.section import (
+    Arguments,
+    Cadence,
+    CadenceOrTime,
+    Conflict,
+    Count,
+    Flag,
+    Interval,
+    Length,
+    LocalPath,
+    Name,
+    Names,
+    Section,
+    Time,
+    Whole,
+)
+from samerun.errors import InputError
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+
+
+class Batch(Section):
+    size: Count
+    """Samples a step, over all ranks."""
+    micro: Count | None = None
+    """Samples a forward pass. It divides `size`, and defaults to it."""
+
+    @property
+    def micro_size(self) -> int:
+        return self.micro or self.size
+
+    @property
+    def micro_batches(self) -> int:
+        return self.size // self.micro_size
+
+    def largest_micro(self, micro_batches: int) -> int | None:
+        """The largest `micro` that gives at least this many micro-batches."""
+        return next((n for n in range(self.size // micro_batches, 0, -1) if self.size % n == 0), None)
+
+    def require(self, micro_batches: int, needed_by: str) -> None:
+        """Refuse a batch with fewer micro-batches than a layout needs."""
+        if self.micro_batches >= micro_batches:
+            return
+        micro = self.largest_micro(micro_batches)
+        remedy = f"batch.micro to {micro} or less" if micro else f"batch.size to {micro_batches} or more"
+        raise InputError(
+            f"batch.micro is {self.micro or 'not set'}, so a batch of {self.size} has {self.micro_batches} "
+            f"micro-batch{'es' * (self.micro_batches > 1)}, but {needed_by} needs at least {micro_batches}.\n"
+            f"Set {remedy}.",
+            "batch.micro",
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.size % self.micro_size:
+            nearest = self.largest_micro(-(-self.size // self.micro_size))
+            raise Conflict(
+                "micro",
+                f"is {self.micro}, which does not divide batch.size {self.size}. Set it to {nearest}.",
+            )
+        return self
+
+
+class Data(Section):
+    shuffle: Flag = True
+    """Read each epoch of a map-style dataset in a new order."""
+    workers: Whole = 0
+    """Loader processes for each rank. With 0, the rank loads for itself."""
+
+
+class Parallel(Section):
+    activation_checkpointing: Flag | StrictInt | StrictFloat = False
+    """Recompute blocks in the backward pass: true, or a share of them."""
+    sync_batchnorm: Flag = False
+    """Take BatchNorm's statistics over the micro-batches that the data ranks run together."""
+    static_graph: Flag = False
+    """Tell DDP that every micro-batch uses the same parameters."""
+    reshard_after_forward: Flag = True
+    """fsdp: free each block's gathered weights between forward and backward."""
+    cpu_offload: Flag = False
+    """fsdp, deepspeed: keep the shards and run the update on the CPU."""
+    param_dtype: Dtype | None = None
+    """fsdp: gather and compute in this type, in place of autocast."""
+    reduce_dtype: Dtype | None = None
+    """fsdp: sum gradients between ranks in this type."""
+    pipeline_schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
+    """pp: the order of forward and backward passes."""
+    pipeline_chunks: Count = 2
+    """pp: stages a rank holds under interleaved and zero-bubble."""
+    deepspeed_stage: Literal[1, 2, 3] = 2
+    """deepspeed: the ZeRO stage."""
+    timeout: Time = "10 minutes"
+    """How long a rank waits for the others before it ends the job."""
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _check_share(cls, share: object) -> object:
+        if not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise ValueError(f"is {share!r}, but must be true, false or a share from 0 to 1.")
+        return share
+
+
+class Eval(Section):
+    every: Cadence | None = None
+    """How often to evaluate, besides at the end."""
+
+
+class Log(Section):
+    every: Cadence = "10 steps"
+    """How often values are read from the device and written. Every step still gets its line."""
+    tensorboard: Flag = False
+    """Also write TensorBoard events to the run folder."""
+
+
+class Best(Section):
+    metric: Name = "val/loss"
+    """Any value of metrics.jsonl, such as val/top1 or val_ema/loss."""
+    mode: Literal["min", "max"] = "min"
+    """Which way is better."""
+    keep: Count = 1
+    """How many of the best checkpoints to keep."""
+
+
+class Checkpoint(Section):
+    every: CadenceOrTime | None = "10 minutes"
+    """How often to save, besides at the end, at `stop_after` and on a signal."""
+    keep: Count = 3
+    """How many of the newest checkpoints to keep."""
+    best: Best | None = None
+    """Also save and keep the steps with the best value of a metric."""
+
+
+class Resume(Section):
+    path: Annotated[Path, LocalPath] | None = None
+    """A run folder or checkpoint to go on from, while `run_dir` has no checkpoint."""
+    optimizer: Flag = True
+    """Take the optimizer state from `resume.path` too."""
+    accept_changes: Flag = False
+    """Go on although settings differ from the checkpoint's, and record that."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is None:
+            self.refuse_unused(("optimizer",), "without resume.path")
+        return self
+
+
+class Init(Section):
+    path: Annotated[Path, LocalPath] | None = None
+    """Weights to start from at step 0: a run folder, a checkpoint, or a .safetensors, .pt, .pth or .bin."""
+    ema: Flag = False
+    """Take the source's EMA in place of its weights."""
+    exclude: Names = Field(default_factory=list)
+    """Patterns of tensors that are not loaded."""
+    rename: dict[str, str] = Field(default_factory=dict)
+    """Prefixes of the source's names, and what replaces each."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is None:
+            self.refuse_unused(("ema", "exclude", "rename"), "without init.path")
+        return self
+
+
+class Config(Section):
+    """The settings of a run. Each section may be given as a dict. docs/settings.md lists them all."""
+
+    run_dir: Annotated[Path, LocalPath] | None = None
+    """Where the run is written. In a file the default is runs/<file's stem>; in Python, null writes nothing."""
+    seed: Whole = 0
+    """Decides the initial weights, the order of samples and every random draw."""
+    duration: Length
+    """How long to train: 1000 steps, 3 epochs, 2M samples, 1B tokens or 20 intervals."""
+    interval: Interval = "1 epoch"
+    """What "intervals" means."""
+    stop_after: CadenceOrTime | None = None
+    """Save and stop on reaching this point, or after this much time. The schedule is unchanged."""
+    batch: Batch
+    data: Data = Data()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    clip: Clip = Clip()
+    precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
+    """bf16 and fp16 run under autocast on fp32 weights; fp16 scales the loss. fp64 casts model and inputs."""
+    compile: Flag = False
+    """Compile each block with `torch.compile`."""
+    deterministic: Flag = False
+    """Use only kernels that give the same bits every time."""
+    max_skipped: Count = 25
+    """This many non-finite steps in a row end the run with an error."""
+    ema: Ema | None = None
+    """Keep an exponential moving average of the weights."""
+    layout: str = "auto"
+    """single, or factors such as ddp=2. auto is ddp over the processes that were launched."""
+    parallel: Parallel = Parallel()
+    eval: Eval = Eval()
+    log: Log = Log()
+    checkpoint: Checkpoint = Checkpoint()
+    resume: Resume = Resume()
+    init: Init = Init()
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+        factors = Factors.parse(self.layout)
+        self.batch.require(factors.data_ranks, str(factors))
+
+    @field_validator("layout")
+    @classmethod
+    def _check_layout(cls, layout: str) -> str:
+        Factors.parse(layout)
+        return layout
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        best = self.checkpoint.best
+        if best and best.metric.startswith("val_ema/") and self.ema is None:
+            raise Conflict("checkpoint.best.metric", f"is {best.metric}, but the run has no EMA. Set ema.")
+        return self
+
+
+class FileConfig(Config):
+    """The settings of a config file, which also name the code to run."""
+
+    task: Name
+    """language-model, image-classifier, a registered name, file.py:function or package.module:function."""
+    task_args: Arguments = Field(default_factory=dict)
+    """That function's keyword arguments. It is called under the run's seed."""
+    hooks: Names = Field(default_factory=list)
+    """Functions that each return a Hook, as file.py:function or package.module:function."""

@@ -1,0 +1,89 @@
+"""The base of every group of settings, and the types of their values."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
+
+from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural
+
+
+class Section(BaseModel):
+    """A validator's ValueError completes a sentence that starts with the key it is about."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def refuse_unused(self, keys: tuple[str, ...], because: str) -> None:
+        """Refuse any of `keys` that is off its default.
+
+        The value decides, not whether the key was written, since a run's config.yaml spells out every key.
+        """
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                raise Conflict(key, f"has no effect {because}. Remove it.")
+
+
+class Conflict(ValueError):
+    """A section's complaint about one of its keys, given the others."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _numeric(value: object) -> object:
+    if isinstance(value, str | bool):
+        raise ValueError(f"is {value!r}, but must be a number.")
+    return value
+
+
+def _duration(*units: str, zero: bool = False) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        if not isinstance(value, str):
+            amount = value if type(value) in (int, float) else 100
+            raise ValueError(f'is {value!r}, which has no unit. Give one, as in "{amount} {units[0]}s".')
+        duration = Duration.parse(value)
+        if duration.unit not in units:
+            raise ValueError(f"is {value!r}, but its unit must be one of {', '.join(plural(units))}.")
+        if not (duration.amount or zero):
+            raise ValueError(f"is {value!r}, but must be longer than zero.")
+        return value
+
+    return check
+
+
+def _non_empty(value: str) -> str:
+    if not value.strip():
+        raise ValueError("is empty. Give it a value, or remove it.")
+    return value
+
+
+def _local_path(value: object) -> object:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError(f"is {value!r}, but URLs are not supported. Give a local or mounted path.")
+    return _non_empty(value) if isinstance(value, str) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Flag = StrictBool
+Name = Annotated[str, AfterValidator(_non_empty)]
+Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Arguments = dict[str, Any]
+LocalPath = BeforeValidator(_local_path)
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_numeric)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_numeric)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_numeric)]
+Decay = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_numeric)]
+
+Interval = Annotated[str, BeforeValidator(_duration(*WORK_UNITS))]
+Length = Annotated[str, BeforeValidator(_duration(*WORK_UNITS, "interval"))]
+Cadence = Annotated[str, BeforeValidator(_duration(*WORK_UNITS, "interval", "%"))]
+Warmup = Annotated[str, BeforeValidator(_duration(*WORK_UNITS, "interval", "%", zero=True))]
+CadenceOrTime = Annotated[str, BeforeValidator(_duration(*WORK_UNITS, "interval", "%", *SECONDS))]
+Time = Annotated[str, BeforeValidator(_duration(*SECONDS))]

@@ -1,0 +1,59 @@
+"""Keyed randomness: the global generators are seeded from where the run is, never carried along.
+
+No rank enters a key, so a draw is the same on every layout, and there is no generator state to save.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+Key = tuple[int | str, ...]
+
+
+def digest(*key: int | str) -> int:
+    """128 well-mixed bits that depend on the key alone, on any machine and in any release."""
+    text = "/".join(map(str, key))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
+
+
+class Generators:
+    """The global generators of PyTorch, NumPy and `random`, and that of one device."""
+
+    def __init__(self, seed: int, device: torch.device | None = None) -> None:
+        self._seed = seed
+        self._torch = [torch.default_generator]
+        if device is not None and device.type == "cuda":
+            self._torch.append(torch.cuda.default_generators[device.index])
+
+    def seed(self, *key: int | str) -> None:
+        # All three are Mersenne Twisters: equal seeds would give them equal streams.
+        bits = digest(self._seed, *key)
+        self._set(bits & 0xFFFF_FFFF_FFFF_FFFF, (bits >> 64) & 0xFFFF_FFFF, bits >> 96)
+
+    def seed_plainly(self) -> None:
+        """Use the run's seed as it is, so that a model starts as after `torch.manual_seed(seed)`."""
+        self._set(self._seed % 2**64, self._seed % 2**32, self._seed)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Leave the generators as the caller had them."""
+        torch_states = [generator.get_state() for generator in self._torch]
+        numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+        try:
+            yield
+        finally:
+            for generator, state in zip(self._torch, torch_states, strict=True):
+                generator.set_state(state)
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
+
+    def _set(self, torch_seed: int, numpy_seed: int, python_seed: int) -> None:
+        # A generator's own manual_seed costs 1 µs, where torch.manual_seed costs 165 µs.
+        for generator in self._torch:
+            generator.manual_seed(torch_seed)
+        np.random.seed(numpy_seed)
+        random.seed(python_seed)

@@ -1,0 +1,77 @@
+"""State by name: what one rank holds of a whole logical tensor."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+Box = tuple[tuple[int, ...], Tensor]
+"""A corner's position in the whole tensor, and a view of the values from there."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    local: Tensor
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    offset: tuple[int, ...] | int
+    """Where `local` starts. An int means that `local` is a stretch of the flattened tensor."""
+    copy: int = 0
+    copies: int = 1
+    """`copies` ranks hold these same values, and this rank is number `copy` among them."""
+
+    @classmethod
+    def whole(cls, tensor: Tensor, copy: int = 0, copies: int = 1) -> "Shard":
+        return cls(tensor, tuple(tensor.shape), (0,) * tensor.ndim, copy, copies)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.local.shape == self.shape
+
+    @property
+    def holds_origin(self) -> bool:
+        return self.is_whole or any(not any(corner) for corner, _ in self.boxes())
+
+    def speaks_for(self, name: str) -> bool:
+        """Whether this is the one copy to write or send. The name spreads that work over the copies."""
+        return zlib.crc32(name.encode()) % self.copies == self.copy
+
+    def like(self, tensor: Tensor) -> "Shard":
+        """Another tensor that is split in the same way."""
+        return replace(self, local=tensor)
+
+    def boxes(self) -> list[Box]:
+        local = self.local.detach()
+        if not local.numel():
+            return []
+        if isinstance(self.offset, int):
+            return list(_boxes_of_stretch(local, self.offset, self.shape))
+        return [(self.offset, local)]
+
+    def fill_from(self, whole: Tensor) -> None:
+        for corner, values in self.boxes():
+            values.copy_(whole[region(corner, values.shape)])
+
+
+def region(corner: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(corner, sizes, strict=True))
+
+
+def _boxes_of_stretch(values: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[Box]:
+    """Cut a flat stretch into the end of a row, whole rows, and the start of a row."""
+    if not shape:
+        yield (), values.view(())
+        return
+    row_size = math.prod(shape[1:])
+    while len(values):
+        row, within = divmod(start, row_size)
+        if within == 0 and len(values) >= row_size:
+            taken = len(values) // row_size * row_size
+            yield (row, *(0 for _ in shape[1:])), values[:taken].view(-1, *shape[1:])
+        else:
+            taken = min(len(values), row_size - within)
+            for corner, box in _boxes_of_stretch(values[:taken], within, shape[1:]):
+                yield (row, *corner), box.unsqueeze(0)
+        values, start = values[taken:], start + taken

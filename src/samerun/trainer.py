@@ -1,0 +1,285 @@
+"""The trainer wires the parts of a run together, and its loop is a generator.
+
+A step is the unit of time. Step k, from 1, consumes `batch.size` samples and tries one update, and it
+counts whether or not that update is skipped.
+"""
+
+import time
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun import layouts
+from samerun.checkpoint.keeper import Keeper
+from samerun.checkpoint.state import RunState, modules_with_extra_state
+from samerun.config import Config
+from samerun.config.duration import Clock
+from samerun.data.batches import Hand, MicroBatch
+from samerun.data.loading import Feed
+from samerun.data.sources import describe
+from samerun.errors import InputError, Stopped, TrainingError
+from samerun.hooks import Event, Hook, Step, metrics
+from samerun.hooks.dispatch import Hooks
+from samerun.loop import evaluation, machine
+from samerun.loop.stopping import StopRequests
+from samerun.loop.summary import summarise
+from samerun.loop.timetable import Timetable
+from samerun.randomness import Generators
+from samerun.task import Task
+from samerun.update.ema import Ema
+from samerun.update.updater import Updater
+
+_SECONDS_FOR_SAVE_AFTER_ERROR = 3.0
+
+
+class Trainer:
+    """Trains a task under a config. If the run folder has a checkpoint, the trainer starts out from it.
+
+    With several processes, every rank makes one and calls the same methods in the same order.
+    """
+
+    def __init__(self, task: Task, config: Config, hooks: Iterable[Hook] = ()) -> None:
+        if not (isinstance(task, Task) and isinstance(config, Config)):
+            raise InputError(
+                f"Trainer takes a samerun.Task and a samerun.Config, but got a {type(task).__name__} "
+                f"and a {type(config).__name__}."
+            )
+        self._config, self._hooks, self._stop = config, Hooks(hooks, config), StopRequests()
+        self._world, factors = layouts.join(config)
+        self._generators = Generators(config.seed, self._world.device)
+        self._log = metrics.Log(config.batch.size, task.tokens_per_sample)
+        self._loop: weakref.ref[Generator[Step]] | None = None
+        self._is_torn = False
+        with self._in_control():
+            self._build(layouts.Setup(task, config, factors, self._world, self._notify))
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self._state.step
+
+    @property
+    def total_steps(self) -> int:
+        return self._timetable.total_steps
+
+    @property
+    def rank(self) -> int:
+        """This process's number among all that were launched."""
+        return self._world.rank
+
+    def fit(self) -> None:
+        """Train to the end of the duration, or until something stops the run."""
+        for _ in self.steps():
+            pass
+
+    def steps(self) -> Iterator[Step]:
+        """Train, and yield after each step. Leaving the loop early saves nothing: call `stop` for that."""
+        if self._loop and (earlier := self._loop()):
+            earlier.close()
+        loop = self._steps()
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def stop(self) -> None:
+        """Save and end the loop once this step is done. Calling it on one rank stops them all."""
+        self._stop.is_asked = True
+
+    def evaluate(self) -> dict[str, float]:
+        """`val/<name>` for the loss and each metric, and `val_ema/<name>` with EMA. It logs nothing."""
+        if self._val_feed is None:
+            raise InputError("There is nothing to evaluate on, as the task has no val_data.")
+        with self._in_control():
+            return evaluation.evaluate(self._layout, self._state.ema, self._val_feed)
+
+    def weights(self, ema: bool = False) -> dict[str, Tensor]:
+        """Whole CPU copies under the model's own names, ready for its `load_state_dict`."""
+        shards = self._layout.weights() | (self._require_ema().shards if ema else {})
+        extra = {name: module.get_extra_state() for name, module in modules_with_extra_state(self._layout.model)}
+        return self._layout.gather(shards) | extra
+
+    @contextmanager
+    def inference(self, ema: bool = False) -> Iterator[nn.Module]:
+        """The model in eval mode, without gradients and in the run's precision, to sample or generate from."""
+        averaged = evaluation.averaged_weights(self._layout, self._require_ema()) if ema else nullcontext()
+        with averaged, self._layout.inference() as model:
+            yield model
+
+    def _build(self, setup: layouts.Setup) -> None:
+        task, config = setup.task, self._config
+        self._generators.seed("set-up")
+        train = describe("train_data", task.train_data, task.collate, config)
+        val = None if task.val_data is None else describe("val_data", task.val_data, task.collate, config)
+        clock = Clock(config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample)
+        self._timetable = Timetable(config, clock, val is not None)
+
+        layout = self._layout = layouts.create(setup)
+        catalog, pin_memory = layout.catalog, self._world.device.type == "cuda"
+        self._train_feed = Feed(train, config.batch, layout.seat, pin_memory)
+        self._val_feed = Feed(val, config.batch, layout.seat, pin_memory) if val else None
+        self._generators.seed("optimizer")
+        updater = Updater(task, config, clock, layout.trainable(), catalog.groups, catalog.final_layer)
+        ema = Ema(config.ema, layout.weights, catalog.frozen) if config.ema else None
+        self._state = RunState(layout, updater, ema, self._hooks, self._log)
+
+        facts = {"length of train_data": train.length, "Task.tokens_per_sample": task.tokens_per_sample}
+        self._keeper = Keeper(config, self._state, facts | updater.facts)
+        self._keeper.restore()
+
+    def _steps(self) -> Generator[Step]:
+        with self._session() as hands:
+            while True:
+                with self._in_control():
+                    is_stopping, is_time_to_save = self._agree()
+                    if is_stopping or self.step >= self._timetable.last_step:
+                        self._save()
+                        return
+                    step = self._train(hands)
+                    self._follow_up(step, is_time_to_save)
+                yield step
+
+    def _train(self, hands: Iterator[Hand]) -> Step:
+        state, number, started = self._state, self.step + 1, time.perf_counter()
+        layout, updater, hand = state.layout, state.updater, next(hands)
+        waited = time.perf_counter() - started
+        if self._train_feed.source.is_stream:
+            evaluation.require_same_stream(self._train_feed, hand.position, self._world.hosts)
+        totals = layout.accumulate(hand.micro_batches, updater.loss_factor)
+
+        self._is_torn = True
+        self._generators.seed("update", number)
+        outcome = updater.apply(number, totals.means["loss"], totals.count)
+        layout.end_step(outcome.skipped)
+        if state.ema:
+            state.ema.update(outcome.skipped)
+        state.step, state.position = number, hand.position
+        self._log.add_step(number, hand.position.samples, totals.means, outcome, time.perf_counter() - started, waited)
+        self._is_torn = False
+
+        scheduled = {name: torch.scalar_tensor(v, dtype=torch.float64) for name, v in outcome.scheduled.items()}
+        return Step(number, MappingProxyType(totals.means | scheduled | outcome.measured))
+
+    def _follow_up(self, step: Step, is_time_to_save: bool) -> None:
+        logs = self._timetable.logs_at(step.number)
+        if logs:
+            self._flush()
+        self._call("after_step", metrics=step.metrics)
+        if self._timetable.evaluates_at(step.number):
+            scores = self.evaluate()
+            self._log.add_evaluation(step.number, scores)
+            self._call("after_eval", metrics=MappingProxyType(scores))
+        is_best = logs and self._keeper.enters_best(self._log.scores)
+        if is_best or is_time_to_save or self._timetable.saves_at(step.number):
+            self._save()
+
+    def _flush(self) -> None:
+        streak, step = self._log.flush()
+        if streak >= self._config.max_skipped:
+            raise TrainingError(
+                f"The loss or its gradients were not finite in {streak} steps in a row, up to step {step}; "
+                f"max_skipped is {self._config.max_skipped}. Those updates were skipped.\n"
+                "Lower the lr, clip the gradients, or look for bad samples."
+            )
+
+    def _save(self) -> None:
+        self._flush()
+        checkpoint = self._keeper.save(self._log.scores)
+        self._timetable.note_save()
+        if checkpoint and self._hooks.listen_to("after_save"):
+            self._keeper.wait()
+            self._call("after_save", checkpoint=checkpoint)
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether any rank has cause to stop, and to save. Only the hosts take part, so no device waits."""
+        stop, timetable = self._stop, self._timetable
+        signal, is_stopping, is_time_to_save, save_failed = self._world.hosts.largest(
+            [
+                stop.signal,
+                stop.is_asked or timetable.is_time_to_stop(),
+                timetable.is_time_to_save(),
+                self._keeper.has_failed,
+            ]
+        )
+        if save_failed:
+            self._keeper.wait()
+        stop.signal = signal or stop.signal
+        return bool(signal or is_stopping), bool(is_time_to_save)
+
+    @contextmanager
+    def _session(self) -> Iterator[Iterator[Hand]]:
+        """Holds the run folder, the signals and the loader for as long as the loop runs."""
+        if self._is_torn:
+            raise TrainingError("This Trainer was interrupted in the middle of an update. Make a new one.")
+        has_work = self.step < self._timetable.last_step
+        with ExitStack() as stack:
+            stack.enter_context(self._stop.listening())
+            with self._in_control():
+                stack.enter_context(self._keeper.training(has_work))
+                stack.callback(self._hooks.release)
+                self._start(has_work)
+            try:
+                with closing(self._train_feed.after(self.step, self._state.position)) as hands:
+                    yield hands
+            except GeneratorExit:  # perhaps on this rank alone, so nothing here may need the others
+                self._log.flush()
+                self._keeper.wait()
+                with self._in_control():
+                    self._call("on_end")
+                raise
+            except Exception:
+                with suppress(Exception):  # the first error is the one to show
+                    self._log.flush()
+                    self._keeper.wait(_SECONDS_FOR_SAVE_AFTER_ERROR if self._world.size > 1 else None)
+                raise
+            with self._in_control():
+                self._keeper.wait()
+                self._call("on_end")
+                self._agree()
+            if self._stop.signal:
+                raise Stopped(self._stop.signal)
+
+    def _start(self, has_work: bool) -> None:
+        if self._world.device.type == "cpu":
+            machine.keep_freed_memory()
+        keeper = self._keeper
+        if has_work and self.rank == 0 and keeper.metrics_file:
+            metrics.rewind(keeper.metrics_file, self.step, keeper.inherited_metrics)
+            self._log.file, keeper.inherited_metrics = keeper.metrics_file, None
+        self._timetable.note_start()
+        sources = self._train_feed.source, self._val_feed.source if self._val_feed else None
+        self._call("on_start", summary=summarise(self._config, self._state, self._timetable, *sources, keeper.origin))
+
+    @contextmanager
+    def _in_control(self) -> Iterator[None]:
+        """While samerun, not the caller, has the thread."""
+        kernels = machine.kernels_for(self._config)
+        with self._generators.borrowed(), kernels, self._world.naming_lost_ranks():
+            yield
+
+    def _call(self, point: str, **fields: Any) -> None:
+        if self._hooks.listen_to(point):
+            self._generators.seed(point, self.step)
+            event = Event(
+                trainer=self, model=self._layout.model, step=self.step, lines=self._log.take_fresh(), **fields
+            )
+            self._hooks.call(point, event)
+
+    def _notify(self, point: str, micro: MicroBatch, **fields: Any) -> None:
+        if self._hooks.listen_to(point):
+            event = Event(trainer=self, model=self._layout.model, step=self.step + 1, micro_batch=micro.index, **fields)
+            with self._generators.borrowed():  # watching a run must not change its draws
+                self._generators.seed(point, event.step, micro.index)
+                self._hooks.call(point, event)
+
+    def _require_ema(self) -> Ema:
+        if self._state.ema is None:
+            raise InputError("ema=True asks for the EMA, but the run keeps none. Set ema: {decay: ...}.")
+        return self._state.ema
