@@ -1,0 +1,94 @@
+"""Micro-batches, and the position in the stream that they come with."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far the training stream has been consumed."""
+
+    samples: int = 0
+    # The rest is for iterable datasets, whose epochs cannot be worked out from `samples`.
+    epoch: int = 0
+    place: int = 0
+    stream_state: Any = None
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    step: int | None
+    """None in evaluation."""
+    index: int
+    """Its number within the step or the evaluation, whichever rank runs it."""
+    size: int
+    data: Any
+    is_filler: bool = False
+    """A repeat that is run only for its collectives: it adds no gradient and reaches no buffer, hook or metric."""
+    has_ignored_labels: bool = False
+
+    def as_filler(self) -> "MicroBatch":
+        return dataclasses.replace(self, data=map_tensors(torch.clone, self.data), is_filler=True)
+
+    def to(self, device: torch.device, float_dtype: torch.dtype | None) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(device, non_blocking=True)
+            return tensor.to(float_dtype) if float_dtype and tensor.is_floating_point() else tensor
+
+        return self.data if device.type == "cpu" and not float_dtype else map_tensors(move, self.data)
+
+
+@dataclass(frozen=True)
+class Hand:
+    """The micro-batches that one rank runs in a step, or in one round of an evaluation."""
+
+    micro_batches: list[MicroBatch]
+    position: Position
+    """After this step."""
+
+    def pin_memory(self) -> "Hand":
+        pinned = [
+            dataclasses.replace(micro, data=map_tensors(Tensor.pin_memory, micro.data)) for micro in self.micro_batches
+        ]
+        return Hand(pinned, self.position)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
+    """A copy of nested mappings, sequences and dataclasses, with `function` applied to each tensor."""
+    if isinstance(data, Tensor):
+        return function(data)
+    if isinstance(data, Mapping):
+        mapped = copy.copy(data) if isinstance(data, MutableMapping) else {}
+        for key, value in data.items():
+            mapped[key] = map_tensors(function, value)
+        return mapped
+    if isinstance(data, torch.nn.utils.rnn.PackedSequence):  # its batch_sizes must stay on the CPU
+        values, order = map_tensors(function, (data.data, data.sorted_indices))
+        return type(data)(values, data.batch_sizes, order)
+    if isinstance(data, list | tuple):
+        items = [map_tensors(function, item) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        clone = copy.copy(data)
+        for field in dataclasses.fields(data):
+            object.__setattr__(clone, field.name, map_tensors(function, getattr(data, field.name)))
+        return clone
+    return data
+
+
+def has_ignored_labels(data: Any) -> bool:
+    if isinstance(data, Mapping):
+        labels = data.get("labels")
+    else:
+        labels = data[-1] if isinstance(data, list | tuple) and len(data) > 1 else None
+    if not (isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.is_cpu):
+        return False
+    return bool((labels.numpy() == IGNORED_LABEL).any())

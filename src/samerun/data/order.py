@@ -1,0 +1,57 @@
+"""Which samples a step takes, and which data rank runs which micro-batch."""
+
+from dataclasses import dataclass
+
+from samerun.randomness import digest
+
+_ROUNDS = 8
+_MASK = 2**64 - 1
+
+
+class Permutation:
+    """A shuffle of range(size) that takes no memory, so any position of any epoch is reached at once.
+
+    It is a Feistel network over the next power of four; a result past `size` is fed through again.
+    Stored runs depend on this order, so it must never change.
+    """
+
+    def __init__(self, size: int, seed: int, epoch: int) -> None:
+        self._size = size
+        self._half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+        self._keys = [digest(seed, "order", epoch, round_) & _MASK for round_ in range(_ROUNDS)]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, place: int) -> int:
+        if not 0 <= place < self._size:
+            raise IndexError(place)
+        bits = self._half_bits
+        while True:
+            left, right = divmod(place, 1 << bits)
+            for key in self._keys:
+                mixed = (right + key) * 0xBF58476D1CE4E5B9 & _MASK
+                mixed = (mixed ^ mixed >> 31) * 0x94D049BB133111EB & _MASK
+                left, right = right, left ^ mixed >> 64 - bits
+            place = left << bits | right
+            if place < self._size:
+                return place
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One data rank's place at the table."""
+
+    rank: int = 0
+    ranks: int = 1
+    lockstep: bool = False
+    """Whether all data ranks must run equally many micro-batches."""
+
+    def hand(self, micro_batches: int) -> list[tuple[int, bool]]:
+        """The micro-batches of a step that this rank runs, as (index, is_filler).
+
+        They are consecutive. A rank left short in lockstep starts with a repeat of its first.
+        """
+        first, end = (-(-rank * micro_batches // self.ranks) for rank in (self.rank, self.rank + 1))
+        fillers = -(-micro_batches // self.ranks) - (end - first) if self.lockstep else 0
+        return [(first, True)] * fillers + [(index, False) for index in range(first, end)]

@@ -1,0 +1,145 @@
+"""One description for whatever the user gives as data: a dataset, a stream or a DataLoader."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch.utils import data as torch_data
+
+from samerun.config import Config
+from samerun.data.batches import MicroBatch, has_ignored_labels
+from samerun.data.order import Permutation
+from samerun.errors import InputError
+from samerun.randomness import Generators, digest
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """train_data or val_data."""
+    dataset: Any
+    seed: int
+    collate: Callable[[list[Any]], Any]
+    shuffle: bool
+    workers: int
+    sampler: Any = None
+    worker_init: Callable[[int], None] | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, torch_data.IterableDataset) or not (
+            hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
+        )
+
+    @property
+    def length(self) -> int | None:
+        """Samples an epoch, if that is known."""
+        try:
+            return len(self.dataset if self.sampler is None else self.sampler)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def order(self, epoch: int) -> Sequence[Any]:
+        """The indices of one epoch of a map-style dataset."""
+        length = self.length or 0
+        if self.sampler is None:
+            return cast(Sequence[int], Permutation(length, self.seed, epoch)) if self.shuffle else range(length)
+        generators = Generators(self.seed)
+        with generators.borrowed():
+            generators.seed(self.name, "sampler", epoch)
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(epoch)
+            if isinstance(own := getattr(self.sampler, "generator", None), torch.Generator):
+                own.manual_seed(digest(self.seed, self.name, "generator", epoch) % 2**64)
+            indices = list(self.sampler)
+        if len(indices) != length:
+            raise InputError(
+                f"The sampler of {self.name} has length {length}, but gave {len(indices)} indices in epoch {epoch}."
+            )
+        return indices
+
+    def micro_batch(self, step: int | None, index: int, samples: list[Any], is_filler: bool) -> MicroBatch:
+        Generators(self.seed).seed(self.name, "collate", step or 0, index)
+        data = self.collate(samples)
+        return MicroBatch(step, index, len(samples), data, is_filler, has_ignored_labels(data))
+
+
+def describe(name: str, data: Any, collate: Callable[[list[Any]], Any] | None, config: Config) -> Source:
+    shuffle = config.data.shuffle and name == "train_data"
+    source = Source(name, data, config.seed, collate or torch_data.default_collate, shuffle, config.data.workers)
+    if isinstance(data, torch_data.DataLoader):
+        source = _from_loader(source, data, config)
+    _check(source)
+    return source
+
+
+def _check(source: Source) -> None:
+    name, dataset = source.name, source.dataset
+    if isinstance(dataset, str | bytes | Mapping) or (source.is_stream and not isinstance(dataset, Iterable)):
+        raise InputError(
+            f"Task.{name} is a {type(dataset).__name__}. Give a map-style dataset, an iterable one or a DataLoader."
+        )
+    if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor) for part in dataset):
+        raise InputError(f"Task.{name} is a tuple of tensors. Wrap them in torch.utils.data.TensorDataset.")
+    if isinstance(dataset, Iterator) and not isinstance(dataset, torch_data.IterableDataset):
+        raise InputError(
+            f"Task.{name} is an iterator, which can be read only once. Give an object whose __iter__ starts anew."
+        )
+    if source.length == 0:
+        remedy = "Give it at least one sample" + (", or leave it out" if name == "val_data" else "")
+        raise InputError(f"Task.{name} is empty. {remedy}.")
+    if source.sampler is not None and source.length is None:
+        raise InputError(f"The sampler of {name} has no length. Give it a __len__.")
+
+
+def _from_loader(source: Source, loader: torch_data.DataLoader[Any], config: Config) -> Source:
+    name, micro = source.name, config.batch.micro_size
+    if loader.batch_size is None:
+        raise InputError(
+            f"The DataLoader of {name} makes its own batches (batch_sampler, or batch_size=None), but samerun "
+            f"must cut them to deal them to ranks.\nGive it batch_size={micro}, with a sampler if you need one."
+        )
+    if loader.batch_size != micro:
+        raise InputError(
+            f"batch.micro is {micro}, but the DataLoader of {name} has batch_size={loader.batch_size}.\n"
+            "Make them equal.",
+            "batch.micro",
+        )
+    collate = source.collate
+    if loader.collate_fn is not torch_data.default_collate:
+        if collate not in (torch_data.default_collate, loader.collate_fn):
+            raise InputError(f"Both Task.collate and the DataLoader of {name} give a collate function. Keep one.")
+        collate = loader.collate_fn
+    if source.workers and loader.num_workers not in (0, source.workers):
+        raise InputError(
+            f"data.workers is {source.workers}, but the DataLoader of {name} has num_workers={loader.num_workers}."
+            "\nSet only one of them.",
+            "data.workers",
+        )
+    workers = source.workers or loader.num_workers
+    source = replace(
+        source, dataset=loader.dataset, collate=collate, workers=workers, worker_init=loader.worker_init_fn
+    )
+    if source.is_stream:
+        return source
+    source = _with_sampler(source, loader.sampler)
+    if source.shuffle and name == "train_data" and not config.data.shuffle:
+        raise InputError("data.shuffle is false, but the DataLoader of train_data shuffles.", "data.shuffle")
+    return source
+
+
+def _with_sampler(source: Source, sampler: Any) -> Source:
+    may_shuffle = source.name == "train_data"
+    if type(sampler) is torch_data.SequentialSampler:
+        return replace(source, shuffle=False)
+    if type(sampler) is torch_data.DistributedSampler:  # samerun deals to the ranks, so only its shuffling counts
+        return replace(source, shuffle=sampler.shuffle and may_shuffle)
+    if type(sampler) is torch_data.RandomSampler and not sampler.replacement and len(sampler) == source.length:
+        return replace(source, shuffle=may_shuffle)
+    if getattr(sampler, "num_replicas", 1) != 1:
+        raise InputError(
+            f"The sampler of {source.name}, a {type(sampler).__name__}, splits the data between ranks, which "
+            "samerun does itself.\nBuild it with num_replicas=1 and rank=0."
+        )
+    return replace(source, shuffle=False, sampler=sampler)

@@ -1,0 +1,114 @@
+"""Reads an iterable dataset: every rank reads all of it, in one order, and keeps its own micro-batches."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from samerun.config.schema import Batch
+from samerun.data.batches import Hand, Position
+from samerun.data.order import Seat
+from samerun.data.sources import Source
+from samerun.errors import InputError
+from samerun.randomness import Generators
+
+
+class _Epoch:
+    """One pass over the stream, which can say where it is and start from there."""
+
+    def __init__(self, source: Source, epoch: int, place: int = 0, state: Any = None) -> None:
+        self._source, self._generators = source, Generators(source.seed)
+        self.epoch, self.place = epoch, place if state else 0
+        self._generators.seed(source.name, "epoch", epoch)
+        if hasattr(source.dataset, "set_epoch"):
+            source.dataset.set_epoch(epoch)
+        # torchdata's convention: the dataset, its iterator or both may have a state.
+        if state and "dataset" in state:
+            source.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+        self._iterator = iter(source.dataset)
+        if state and "iterator" in state:
+            self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
+        while self.place < place:
+            if not self.take(1):
+                raise InputError(
+                    f"{source.name} ended after {self.place} samples of epoch {epoch}, but the checkpoint had "
+                    f"read {place}. The data has changed: restore it, or start a new run."
+                )
+
+    def take(self, count: int) -> list[Any]:
+        """The next samples; fewer than `count` at the end."""
+        samples: list[Any] = []
+        while len(samples) < count:
+            self._generators.seed(self._source.name, "sample", self.epoch, self.place)
+            try:
+                samples.append(next(self._iterator))
+            except StopIteration:
+                break
+            self.place += 1
+        return samples
+
+    def state(self) -> dict[str, Any] | None:
+        holders = {"dataset": self._source.dataset}
+        if self._iterator is not self._source.dataset:
+            holders["iterator"] = self._iterator
+        state = {
+            name: copy.deepcopy(holder.state_dict())
+            for name, holder in holders.items()
+            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+        }
+        return state or None
+
+
+def training_hands(source: Source, batch: Batch, seat: Seat, step: int, position: Position) -> Iterator[Hand]:
+    """Hands for the steps after `step`, without end. Each has the stream's state as of its own last sample."""
+    epoch = _Epoch(source, position.epoch, position.place, position.stream_state)
+    hand = seat.hand(batch.micro_batches)
+    for number, start in enumerate(itertools.count(position.samples, batch.size), step + 1):
+        mine = {}
+        for index in range(batch.micro_batches):
+            samples = epoch.take(batch.micro_size)
+            while len(samples) < batch.micro_size:
+                if not epoch.place:
+                    raise _empty(source, epoch.epoch)
+                epoch = _Epoch(source, epoch.epoch + 1)
+                samples += epoch.take(batch.micro_size - len(samples))
+            if (index, False) in hand:
+                mine[index] = source.micro_batch(number, index, samples, is_filler=False)
+        micro_batches = [mine[index].as_filler() if is_filler else mine[index] for index, is_filler in hand]
+        yield Hand(micro_batches, Position(start + batch.size, epoch.epoch, epoch.place, epoch.state()))
+
+
+def evaluation_hands(source: Source, batch: Batch, seat: Seat) -> Iterator[Hand]:
+    """One pass in rounds. Every rank gets a hand in each, perhaps an empty one, and one more at the end."""
+    epoch, size = _Epoch(source, 0), batch.micro_size
+    for first in itertools.count(0, seat.ranks):
+        samples = epoch.take(size * seat.ranks)
+        if not epoch.place:
+            raise _empty(source, 0)
+        micro_batches = []
+        if mine := samples[seat.rank * size : (seat.rank + 1) * size]:
+            micro_batches.append(source.micro_batch(None, first + seat.rank, mine, is_filler=False))
+        elif samples and seat.lockstep:
+            micro_batches.append(source.micro_batch(None, first, samples[:size], is_filler=True))
+        yield Hand(micro_batches, Position(place=epoch.place, epoch=int(len(samples) < size * seat.ranks)))
+        if len(samples) < size * seat.ranks:
+            return
+
+
+def _empty(source: Source, epoch: int) -> InputError:
+    return InputError(
+        f"Task.{source.name} gave no sample in epoch {epoch}. Its __iter__ must start anew each time it is called."
+    )
+
+
+class StreamLoader(IterableDataset[Hand | InputError]):
+    def __init__(self, hands: Callable[[], Iterator[Hand]]) -> None:
+        self._hands = hands
+
+    def __iter__(self) -> Iterator[Hand | InputError]:
+        try:
+            yield from self._hands()
+        except InputError as error:
+            yield error  # raised in a worker, it would arrive with a traceback inside its message
