@@ -1,0 +1,151 @@
+"""Builds the optimizer: any of timm's registry, or the task's own."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from samerun.config import Config, recipe
+from samerun.errors import InputError, listing, suggest
+from samerun.update.groups import Group
+
+Factory = Callable[[list[dict[str, Any]]], Optimizer]
+
+_WITHOUT_TIMM = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
+"""What timm's registry gives for these names, without the 3 s that importing it takes."""
+
+
+class Builder:
+    def __init__(self, config: Config, own: Factory | None, groups: Sequence[Group]) -> None:
+        self._settings, self._own, self.groups = config.optimizer, own, groups
+        self.label = "Task.optimizer" if own else f"optimizer.name {self._settings.name}"
+        if own:
+            for key in ("name", "betas", "eps", "momentum", "args"):
+                if getattr(self._settings, key) != getattr(recipe.Optimizer(), key):
+                    raise InputError(
+                        f"optimizer.{key} has no effect, as Task.optimizer builds the optimizer. Remove one.",
+                        f"optimizer.{key}",
+                    )
+
+    def build(self, tensors: Mapping[str, Tensor]) -> Optimizer:
+        """An optimizer for those parameters that are in `tensors`. It has every group, even empty ones."""
+        groups = [self._options(group, tensors) for group in self.groups]
+        if self._own:
+            optimizer = self._own(groups)
+            self._check_own(optimizer, tensors)
+        else:
+            optimizer = _by_name(groups, self._settings)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is inspect.Parameter.empty:
+            raise InputError(
+                f"{self.label} gives {type(optimizer).__name__}, which needs a closure to compute the loss "
+                "again. A step computes it once, so choose another optimizer."
+            )
+        _start_fused_sgd(optimizer)
+        return optimizer
+
+    def _options(self, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        names = [name for name in group.names if name in tensors]
+        options: dict[str, Any] = {
+            "params": [tensors[name] for name in names],
+            "param_names": names,
+            "lr_scale": group.lr_scale,
+            "weight_decay_scale": group.weight_decay_scale,
+        }
+        # A group's value overrides the optimizer's own argument, so a task's optimizer gets only what is set.
+        for key in ("lr", "weight_decay"):
+            if not self._own or key in self._settings.model_fields_set:
+                options[key] = getattr(self._settings, key)
+        if not group.weight_decay_scale:
+            options["weight_decay"] = 0.0
+        return options
+
+    def _check_own(self, optimizer: object, tensors: Mapping[str, Tensor]) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"Task.optimizer must return an Optimizer, but gave a {type(optimizer).__name__}.")
+        scales = {tensor: group.get("lr_scale", 1.0) for group in optimizer.param_groups for tensor in group["params"]}
+        wanted = {name: group.lr_scale for group in self.groups for name in group.names if name in tensors}
+        if lost := [name for name, scale in wanted.items() if scales.get(tensors[name]) != scale]:
+            raise InputError(
+                f"Task.optimizer left out {listing(lost)}, or their lr_scale. It must build on the groups that "
+                "it is given; use optimizer.freeze for what should not train."
+            )
+        if len(scales) > len(wanted):
+            raise InputError("Task.optimizer added tensors that are no trainable parameters of the model.")
+
+
+def takes_scale_and_skip(optimizer: Optimizer) -> bool:
+    """Whether `step` reads the tensors `grad_scale` and `found_inf`, as PyTorch's fused optimizers do."""
+    kinds = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad
+    return type(optimizer) in kinds and all(
+        # On its first step, fused SGD dampens wrongly unless it makes the buffers itself; see below.
+        group.get("fused") and not group.get("dampening")
+        for group in optimizer.param_groups
+    )
+
+
+def _start_fused_sgd(optimizer: Optimizer) -> None:
+    # Fused SGD leaves its momentum uninitialised if its first step is skipped, and fails when only some
+    # parameters have one. Without dampening, starting from zero is the same.
+    if isinstance(optimizer, torch.optim.SGD) and takes_scale_and_skip(optimizer):
+        for group in optimizer.param_groups:
+            for tensor in group["params"] if group["momentum"] else ():
+                optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+
+
+def _by_name(groups: list[dict[str, Any]], settings: recipe.Optimizer) -> Optimizer:
+    name = settings.name.lower()
+    arguments = {key: getattr(settings, key) for key in ("betas", "eps", "momentum")}
+    arguments = {key: value for key, value in arguments.items() if value is not None} | settings.args
+    if "betas" in arguments:
+        arguments["betas"] = tuple(arguments["betas"])
+    kind, defaults = (_WITHOUT_TIMM[name], {}) if name in _WITHOUT_TIMM else _look_up(name)
+    accepted = inspect.signature(kind).parameters
+    for key in arguments.keys() - accepted.keys():
+        setting = f"optimizer.args.{key}" if key in settings.args else f"optimizer.{key}"
+        raise InputError(f"{setting} is not an argument of {name}.{suggest(key, accepted)} Remove it.", setting)
+    if "betas" in arguments and len(arguments["betas"]) != (count := len(accepted["betas"].default)):
+        raise InputError(f"optimizer.betas must have {count} values for {name}.", "optimizer.betas")
+    if defaults.get("nesterov") and (arguments.get("momentum") == 0 or arguments.get("dampening")):
+        defaults["nesterov"] = False  # timm's sgd is Nesterov's, which PyTorch refuses with these
+    if not arguments.keys() & {"fused", "foreach"}:
+        is_real = all(tensor.is_floating_point() for group in groups for tensor in group["params"])
+        if "fused" in accepted and is_real and not arguments.get("dampening"):
+            defaults["fused"] = True
+        elif "foreach" in accepted and kind.__module__.startswith("torch."):
+            defaults["foreach"] = True  # timm's own choose foreach wherever it serves their options
+    try:
+        optimizer = kind(groups, **defaults | {"lr": settings.lr, "weight_decay": 0.0} | arguments)
+    except (ValueError, TypeError, AssertionError, RuntimeError) as error:
+        raise InputError(f"optimizer.name {name} does not accept these settings: {error}", "optimizer") from None
+    if name.startswith("lookahead_"):
+        from timm.optim import Lookahead
+
+        optimizer = Lookahead(optimizer)
+        optimizer.state = optimizer.base_optimizer.state  # so that the slow weights are saved with the rest
+    return optimizer
+
+
+def _look_up(name: str) -> tuple[Any, dict[str, Any]]:
+    """The class and default arguments that timm's `create_optimizer_v2` would use."""
+    from timm import optim
+
+    base, known = name.removeprefix("lookahead_"), optim.list_optimizers()
+    if base not in known:
+        hint = suggest(base, known) or " timm.optim.list_optimizers() lists the names."
+        raise InputError(f"optimizer.name is {name!r}, which timm does not know.{hint}", "optimizer.name")
+    info = optim.get_optimizer_info(base)
+    if info.second_order:
+        raise InputError(
+            f"optimizer.name is {name}, which needs second derivatives, and a step keeps no graph for them. "
+            "Choose another optimizer.",
+            "optimizer.name",
+        )
+    try:
+        kind = optim.get_optimizer_class(base, bind_defaults=False)
+    except (ImportError, AssertionError) as error:
+        raise InputError(f"optimizer.name is {name}, which cannot be loaded: {error}", "optimizer.name") from None
+    return kind, ({"momentum": 0.9} if info.has_momentum else {}) | dict(info.defaults or {})

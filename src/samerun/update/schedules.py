@@ -1,0 +1,192 @@
+"""Learning rate, weight decay and beta2 as functions of the step alone.
+
+Step k (from 1) is at time t = k - 1. A skipped step moves the schedule on like any other.
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from samerun.config import Config, recipe
+from samerun.config.duration import Clock
+from samerun.errors import InputError, suggest
+
+Curve = Callable[[int], float]
+"""From t to the lr as a share of the peak."""
+
+
+class Schedule:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        config: Config,
+        clock: Clock,
+        own: Callable[[Optimizer], LRScheduler] | None,
+    ) -> None:
+        self._optimizer, self._settings, self._total_steps = optimizer, config.schedule, clock.total_steps
+        groups = optimizer.param_groups
+        if lr_batch := config.optimizer.lr_batch:
+            ratio = config.batch.size / lr_batch
+            for group in groups:
+                group["lr"] *= ratio if config.optimizer.lr_scaling == "linear" else math.sqrt(ratio)
+        if any(group.get("lr") is None for group in groups):
+            raise InputError("Task.optimizer gives an optimizer with no lr to schedule. Set optimizer.lr.")
+        self.peak_lrs = [float(group["lr"]) for group in groups]
+        self.first_decays = [float(group.get("weight_decay", 0.0)) for group in groups]
+        self._first_beta2s = [group["betas"][1] if "betas" in group else None for group in groups]
+        if self._settings.beta2_power is not None and not any("betas" in group for group in groups):
+            raise InputError(
+                f"schedule.beta2_power has no effect, as {type(optimizer).__name__} has no beta2. Remove it.",
+                "schedule.beta2_power",
+            )
+        self._own = _Replayed(own, optimizer, self._settings) if own else None
+        self._curve = make_curve(self._settings, clock, max(self.peak_lrs))
+
+    @contextmanager
+    def at(self, step: int) -> Iterator[dict[str, float]]:
+        """Set the optimizer up for a step, and give the values to log."""
+        t, groups, settings = step - 1, self._optimizer.param_groups, self._settings
+        share = self._curve(t)
+        unscaled = self._own.at(t) if self._own else [peak * share for peak in self.peak_lrs]
+        lrs, decays, beta2s = [], [], []
+        for group, lr, decay, beta2 in zip(groups, unscaled, self.first_decays, self._first_beta2s, strict=True):
+            if (end := settings.weight_decay_end) is not None:
+                decay = end + (decay - end) * _half_cosine(t / max(1, self._total_steps - 1))
+            group["lr"] = lr * group.get("lr_scale", 1.0)
+            group["weight_decay"] = decay * group.get("weight_decay_scale", 1.0)
+            lrs.append(group["lr"])
+            decays.append(group["weight_decay"])
+            if beta2 is not None:
+                if settings.beta2_power is not None:
+                    beta2 = max(beta2, 1 - t**-settings.beta2_power) if t else beta2
+                    group["betas"] = (group["betas"][0], beta2, *group["betas"][2:])
+                beta2s.append(float(group["betas"][1]))
+        values = {
+            "lr": max(lrs),
+            "lr_min": min(lrs),
+            "weight_decay": max(decays),
+            "weight_decay_min": min(decays),
+        }
+        try:
+            yield values | ({"beta2": max(beta2s)} if beta2s else {})
+        finally:
+            # PyTorch's schedulers compute the next lr from the group's, which must not hold its scale then.
+            for group, lr in zip(groups, unscaled, strict=True):
+                group["lr"] = lr
+
+
+def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve:
+    total, warmup = clock.total_steps, clock.steps(settings.warmup, "schedule.warmup")
+    if warmup > total:
+        raise InputError(
+            f"schedule.warmup is {warmup} steps, but the whole run has {total}.\n"
+            "Shorten it, or give it as a share such as 5%.",
+            "schedule.warmup",
+        )
+    if settings.name.startswith("timm/"):
+        return _timm_curve(settings, clock, warmup, peak_lr or 1.0)
+
+    def curve(t: int) -> float:
+        if t < warmup:
+            return settings.start + (1 - settings.start) * t / warmup
+        return _after_warmup(settings, (t - warmup) / max(1, total - 1 - warmup))
+
+    return curve
+
+
+def _after_warmup(settings: recipe.Schedule, p: float) -> float:
+    """The share of the peak as p goes from 0 to 1."""
+    end = settings.end
+    if knee := settings.knee:
+        height = 1 - (1 - end) * knee / 2
+        return 1 + (height - 1) * p / knee if p < knee else end + (height - end) * (1 - p) / (1 - knee)
+    shape, hold = recipe.VAR_SCHEDULES.get(settings.name, (settings.name, settings.hold))
+    if shape == "constant" or p < hold:
+        return 1.0
+    fallen = (p - hold) / (1 - hold)
+    if shape == "exponential":
+        return end**fallen
+    return end + (1 - end) * (_half_cosine(fallen) if shape == "cosine" else 1 - fallen)
+
+
+def _half_cosine(p: float) -> float:
+    return 0.5 + 0.5 * math.cos(math.pi * p)
+
+
+def _timm_curve(settings: recipe.Schedule, clock: Clock, warmup: int, peak_lr: float) -> Curve:
+    from timm.scheduler import create_scheduler_v2
+
+    name, interval = settings.name.removeprefix("timm/"), clock.interval_steps
+    if name in ("plateau", "none"):
+        raise InputError(
+            f"schedule.name is {settings.name}, but a schedule must be a function of the step. Choose another.",
+            "schedule.name",
+        )
+    # timm counts in epochs. Fractions turn back into exactly our numbers of steps.
+    ours = {
+        "sched": name,
+        "num_epochs": Fraction(clock.total_steps, interval),
+        "warmup_epochs": Fraction(warmup, interval),
+        "warmup_lr": settings.start * peak_lr,
+        "step_on_epochs": False,
+        "updates_per_epoch": interval,
+    }
+    accepted = inspect.signature(create_scheduler_v2).parameters.keys() - {"optimizer", *ours}
+    for key in settings.args.keys() - accepted:
+        cause = "follows from duration, interval, schedule.warmup and schedule.start"
+        if key not in ours:
+            cause = "is no argument of timm's create_scheduler_v2"
+        raise InputError(f"schedule.args.{key} {cause}.{suggest(key, accepted)}", f"schedule.args.{key}")
+
+    def build(arguments: dict[str, object]) -> Curve:
+        stand_in = torch.optim.SGD([torch.zeros(())], lr=peak_lr)
+        scheduler, _ = create_scheduler_v2(stand_in, **ours, **arguments)
+
+        def curve(t: int) -> float:
+            scheduler.step_update(t)
+            return float(stand_in.param_groups[0]["lr"]) / peak_lr
+
+        return curve
+
+    try:
+        curve = build(settings.args)
+        for t in (0, warmup, clock.total_steps - 1):
+            curve(t)
+    except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
+        raise InputError(f"schedule.name is {settings.name}, and timm says: {error}", "schedule.name") from None
+    return curve
+
+
+class _Replayed:
+    """The task's own scheduler. It is stepped from the start on a resume, so it has no state to save."""
+
+    def __init__(
+        self, make: Callable[[Optimizer], LRScheduler], optimizer: Optimizer, settings: recipe.Schedule
+    ) -> None:
+        for key in ("name", "warmup"):
+            if getattr(settings, key) != getattr(recipe.Schedule(), key):
+                raise InputError(
+                    f"schedule.{key} has no effect, as Task.scheduler sets the lr. Remove one.",
+                    f"schedule.{key}",
+                )
+        self._optimizer, self._scheduler, self._t = optimizer, make(optimizer), 0
+        if isinstance(self._scheduler, ReduceLROnPlateau) or not isinstance(self._scheduler, LRScheduler):
+            raise InputError(
+                f"Task.scheduler gives a {type(self._scheduler).__name__}, but must give a PyTorch LRScheduler "
+                "that depends on the step alone, not on a metric."
+            )
+
+    def at(self, t: int) -> list[float]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            while self._t < t:
+                self._scheduler.step()
+                self._t += 1
+        return [float(group["lr"]) for group in self._optimizer.param_groups]

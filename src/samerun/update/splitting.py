@@ -1,0 +1,68 @@
+"""Finds out whether an optimizer gives the same result when ranks each update a part of the model.
+
+LAMB, Muon and Adafactor look at whole tensors, and some optimizers at all tensors at once. No list of
+names can cover a user's own, so the optimizer is tried on toy weights, whole and split.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from samerun.errors import InputError
+from samerun.update.optimizers import Builder
+from samerun.update.trainable import Trainable
+
+_ELEMENTWISE = "adamw", "adam"
+_STEPS = 7  # Lookahead first acts on its sixth
+_SIDE = 160  # Adafactor factors only dimensions of 128 or more
+
+
+def refuse_unless_splittable(builder: Builder, trainable: Trainable) -> None:
+    if trainable.split == "nothing" or builder.label in (f"optimizer.name {name}" for name in _ELEMENTWISE):
+        return
+    generator = torch.Generator().manual_seed(0)
+    shapes = {}
+    for group in builder.groups:
+        # Two parameters of each rank of tensor, as an optimizer may treat matrices unlike vectors.
+        for ndim in {len(trainable.shapes[name]) for name in group.names} - {0}:
+            for name in [name for name in group.names if len(trainable.shapes[name]) == ndim][:2]:
+                shapes[name] = (_SIDE, _SIDE, *[1] * ndim)[:ndim]
+    # Row 0 holds the weights, and each later row one step's gradients.
+    toys = {
+        name: torch.randn(_STEPS + 1, *shape, generator=generator, dtype=torch.float64)
+        for name, shape in shapes.items()
+    }
+    whole = _train(builder, toys, trainable.device)
+    for part in _parts(toys, trainable.split):
+        for name, weights in _train(builder, part, trainable.device).items():
+            expected = whole[name][tuple(slice(size) for size in weights.shape)]
+            if not torch.allclose(weights, expected, rtol=0, atol=1e-13):
+                what = "a whole tensor" if trainable.split == "elements" else "all tensors"
+                raise InputError(
+                    f"{builder.label} looks at {what} at once, but {trainable.layout} gives each rank only a "
+                    "part, so the result would depend on the layout.\n"
+                    "Use ddp, or an optimizer that treats each value by itself, such as adamw, sgd or lion.",
+                    "optimizer.name",
+                )
+
+
+def _parts(toys: dict[str, Tensor], split: str) -> Iterable[dict[str, Tensor]]:
+    yield dict(list(toys.items())[::2])
+    if len(toys) > 1:
+        yield dict(list(toys.items())[1::2])
+    if split == "elements":
+        yield {name: toy[:, : _SIDE // 2] for name, toy in toys.items()}
+        yield {name: toy[:, :, : _SIDE // 2] if toy.ndim > 2 else toy for name, toy in toys.items()}
+
+
+def _train(builder: Builder, toys: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    weights = {name: toy[0].to(device, copy=True).contiguous().requires_grad_() for name, toy in toys.items()}
+    optimizer = builder.build(weights)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.01  # large enough to show a difference, whatever the run's is
+    for step in range(1, _STEPS + 1):
+        for name, tensor in weights.items():
+            tensor.grad = toys[name][step].to(device, copy=True).contiguous()
+        optimizer.step()
+    return {name: tensor.detach() for name, tensor in weights.items()}

@@ -1,0 +1,39 @@
+"""What the update is given of the model, in the same form on every layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from samerun.shards import Shard
+
+
+@dataclass(frozen=True)
+class Trainable:
+    shapes: dict[str, tuple[int, ...]]
+    """Every trainable parameter of the whole model, in the model's order."""
+    held: dict[str, Shard]
+    """The parts whose summed gradients this rank has after a step, in `local.grad`. None means unused."""
+    updated: dict[str, Shard]
+    """Those of `held` that this rank's optimizer steps. Their copies count the ranks that step the same."""
+    split: Literal["nothing", "tensors", "elements"]
+    """The finest thing that is split between the ranks' optimizers."""
+    sum_over_ranks: Callable[[Tensor], Tensor] | None
+    """Sums a tensor over all ranks. None where every rank holds every gradient whole."""
+    parameters: Callable[[], list[nn.Parameter]] | None
+    """The parameters as `Task.clip` needs them, where the layout can give them."""
+    device: torch.device
+    """Where the held parts are."""
+    layout: str
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: shard.local.grad for name, shard in self.held.items() if shard.local.grad is not None}
+
+    def counts(self, name: str) -> bool:
+        """Whether this rank's part enters a sum over the model, which must have each value once."""
+        return self.sum_over_ranks is None or self.held[name].copy == 0
+
+    def total(self, partial: Tensor) -> Tensor:
+        return self.sum_over_ranks(partial) if self.sum_over_ranks else partial
