@@ -1,0 +1,174 @@
+"""The processes of a run: who they are, and how they agree."""
+
+import atexit
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samerun.errors import InputError, SamerunError, TrainingError, listing
+from samerun.layouts import rendezvous
+from samerun.processes import Launch
+
+T = TypeVar("T")
+
+_LOST_RANK = re.compile(r"gloo|nccl|connection (closed|reset)|timed out waiting", re.IGNORECASE)
+_ROLL_CALL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Talk between the hosts of all ranks, which never waits for a device. One thread may use it."""
+
+    group: dist.ProcessGroup | None = None
+
+    def gather(self, value: T) -> list[T]:
+        if self.group is None:
+            return [value]
+        values: list[Any] = [None] * self.group.size()
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def gather_to_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        if self.group is None:
+            return [value]
+        values: list[Any] | None = [None] * self.group.size() if self.group.rank() == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
+    def largest(self, values: Sequence[int]) -> list[int]:
+        if self.group is None:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor.numpy().tolist()
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If one raises an error of ours, all raise it."""
+        outcome: T | SamerunError
+        try:
+            outcome = work()
+        except SamerunError as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, SamerunError):
+                raise result
+            results.append(result)
+        return results
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and give all ranks its result or its error."""
+        is_first = self.group is None or self.group.rank() == 0
+        results: list[Any] = self.on_each(lambda: work() if is_first else None)
+        return results[0]
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    timeout: timedelta
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    group: dist.ProcessGroup | None = None
+    """All ranks, for tensors on `device`."""
+    hosts: Channel = Channel()
+    background: Channel = Channel()
+    """For the thread that saves."""
+
+    @classmethod
+    def join(cls, timeout_seconds: float, needs_group: bool = False) -> "World":
+        """Join the processes that a launcher started, if any. `needs_group` makes one even for a lone process."""
+        timeout, launch = timedelta(seconds=timeout_seconds), Launch.find()
+        device = _choose_device(launch.local_rank)
+        if not dist.is_initialized():
+            if launch.size == 1 and not needs_group:
+                return cls(device, timeout)
+            store = rendezvous.connect(launch, timeout)
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                store=store,
+                rank=launch.rank,
+                world_size=launch.size,
+                timeout=timeout,
+            )
+            atexit.register(_leave)
+        group, hosts, background = _groups(dist.group.WORLD, device.type, timeout)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return cls(device, timeout, rank, size, launch.local_rank, group, hosts, background)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.hosts.group if tensor.is_cpu else self.group)
+        return tensor
+
+    @contextmanager
+    def naming_lost_ranks(self) -> Iterator[None]:
+        """Turn a collective's failure, which names no culprit, into an error that does."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.size == 1 or not _LOST_RANK.search(str(error)) or not (lost := self._roll_call()):
+                raise
+            timed_out = "timed out" in str(error).lower()
+            cause = f"parallel.timeout ({self.timeout.total_seconds():g} seconds)"
+            raise TrainingError(
+                f"Rank {listing(map(str, lost))} "
+                + (f"did not answer within {cause}." if timed_out else "failed, died or stopped answering.")
+            ) from error
+
+    def _roll_call(self) -> list[int]:
+        """Ranks that wait for a lost one all fail at about this time. Those that do not are the cause."""
+        assert self.group is not None
+        try:
+            store = self.group.get_group_store()
+            store.set(f"samerun/waiting/{self.rank}", "")
+            time.sleep(_ROLL_CALL_SECONDS)
+            return [rank for rank in range(self.size) if not store.check([f"samerun/waiting/{rank}"])]
+        except RuntimeError:
+            return [0]  # the store was on its host
+
+
+@cache
+def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any, Channel, Channel]:
+    """Groups with our timeout, made once for each default group."""
+    hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
+    # One rank may have much more to write than another, and a slow disk is no hang.
+    background: Any = dist.new_group(backend="gloo", timeout=max(timeout, timedelta(hours=1)))
+    devices = dist.new_group(backend="nccl", timeout=timeout) if device_type == "cuda" else hosts
+    return devices, Channel(hosts), Channel(background)
+
+
+def _choose_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if count == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_RANK" not in os.environ:
+        local_rank = 0  # Slurm shows each task only its own GPU
+    if local_rank >= count:
+        raise InputError(
+            f"layout needs a GPU for each process, but this host has {count} and runs at least {local_rank + 1}.\n"
+            'Use a smaller layout, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.',
+            "layout",
+        )
+    torch.cuda.set_device(local_rank)
+    torch.cuda.init()
+    return torch.device("cuda", local_rank)
+
+
+def _leave() -> None:
+    _groups.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
