@@ -1,0 +1,99 @@
+"""An optimizer's state under the names of its parameters, so that any layout can take it up."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from samerun.checkpoint import trees
+from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.snapshot import Snapshot
+from samerun.shards import Shard
+
+_NAME = "optimizer/main"
+"""The optimizer's name leaves room for runs with several."""
+
+_SCHEDULED = "params", "param_names", "lr", "initial_lr", "weight_decay", "betas", "momentum"
+
+
+class OptimizerState:
+    """Options come from the settings, so only what the optimizer has made or changed is saved."""
+
+    def __init__(self, optimizer: Optimizer, shards: Mapping[str, Shard]) -> None:
+        self._optimizer, self._shards = optimizer, shards
+        self._first_options = copy.deepcopy([_options(group) for group in optimizer.param_groups])
+        self._kind = type(optimizer).__name__
+
+    def save(self, snapshot: Snapshot, is_first_rank: bool) -> None:
+        for name, shard in self._shards.items():
+            if shard.speaks_for(name) and (state := self._optimizer.state.get(shard.local)):
+                self._save_parameter(snapshot, name, shard, state)
+        if is_first_rank:
+            snapshot.add_value(_NAME, {"kind": self._kind, **self._shared_state()})
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        optimizer, shared = self._optimizer, checkpoint.value(_NAME)
+        if shared["other"]:
+            optimizer.load_state_dict(optimizer.state_dict() | shared["other"])
+        optimizer.state.update(shared["state"])
+        if len(shared["groups"]) == len(optimizer.param_groups):
+            for group, changed in zip(optimizer.param_groups, shared["groups"], strict=True):
+                group.update(changed)
+        groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
+        for name, shard in self._shards.items():
+            if (data := checkpoint.manifest["state"].get(f"{_NAME}/{name}")) is not None:
+                optimizer.state[shard.local] = _load_parameter(checkpoint, name, shard, groups[shard.local], data)
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.manifest["state"][_NAME]["kind"] == self._kind
+
+    def _save_parameter(self, snapshot: Snapshot, name: str, shard: Shard, state: Any) -> None:
+        def keep(key: str, tensor: Tensor) -> None:
+            if tensor.shape == shard.local.shape and not key.endswith("/step"):
+                snapshot.add_shard(key, shard.like(tensor))
+            elif shard.holds_origin:  # such as a step count, which the holders of all parts have alike
+                snapshot.add_shard(key, Shard.whole(tensor))
+
+        data = trees.encode(state, f"{_NAME}/{name}", keep)
+        if shard.holds_origin:
+            snapshot.index.state[f"{_NAME}/{name}"] = data
+
+    def _shared_state(self) -> dict[str, Any]:
+        """What some of timm's optimizers keep outside their parameters' state, such as a step count."""
+        optimizer = self._optimizer
+        groups = [
+            {key: value for key, value in _options(group).items() if key not in first or _differs(value, first[key])}
+            for group, first in zip(optimizer.param_groups, self._first_options, strict=True)
+        ]
+        return {
+            "groups": groups,
+            "state": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
+            "other": {k: v for k, v in optimizer.state_dict().items() if k not in ("state", "param_groups")},
+        }
+
+
+def _load_parameter(checkpoint: Checkpoint, name: str, shard: Shard, group: dict[str, Any], data: Any) -> Any:
+    def read(key: str) -> Tensor:
+        shape, dtype = tuple(checkpoint.manifest["tensors"][key]["shape"]), checkpoint.dtype(key)
+        if shape == shard.shape and not key.endswith("/step"):
+            # State in the parameter's own type follows it to another precision.
+            follows = dtype == checkpoint.dtype(f"weights/{name}")
+            tensor = torch.empty_like(shard.local, dtype=None if follows else dtype)
+            checkpoint.read_into(key, shard.like(tensor))
+            return tensor
+        # PyTorch keeps scalars on the host, unless a kernel reads them.
+        is_on_device = shape or group.get("fused") or group.get("capturable")
+        return checkpoint.read(key).to(shard.local.device if is_on_device else "cpu")
+
+    return trees.decode(data, read)
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _SCHEDULED}
+
+
+def _differs(value: Any, first: Any) -> bool:
+    return isinstance(value, Tensor) or (not callable(value) and value != first)

@@ -1,0 +1,77 @@
+"""Writes snapshots in the background, one at a time, and commits each once all ranks have written."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from samerun.checkpoint import disk
+from samerun.checkpoint.format import write_manifest
+from samerun.checkpoint.snapshot import Index, Snapshot
+from samerun.checkpoint.store import Store
+from samerun.errors import CheckpointError
+from samerun.layouts.world import World
+
+
+class Saver:
+    def __init__(self, store: Store, world: World) -> None:
+        self._store, self._world = store, world
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def start(
+        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], flush_first: Path
+    ) -> None:
+        """`flush_first` is a file that must be on disk before the checkpoint is: the metrics up to its step."""
+
+        def save() -> None:
+            try:
+                self._save(snapshot, header, then_delete, flush_first)
+            except BaseException as error:
+                self._error = error
+
+        # A daemon, so that a rank that fails is never kept alive by a save that waits for other ranks.
+        self._thread = threading.Thread(target=save, name="samerun-save", daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Wait for the save in progress, and raise its error."""
+        if self._thread:
+            self._thread.join(seconds)
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _save(
+        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], flush_first: Path
+    ) -> None:
+        step, store, ranks = header["step"], self._store, self._world.background
+        what = store.path(step)
+
+        def write() -> None:
+            with disk.writing(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):
+                snapshot.write(store.partial_path(step))
+
+        def commit() -> None:
+            merged = Index()
+            for index in indexes:
+                merged.merge(index)
+            with disk.writing(what):
+                write_manifest(store.partial_path(step), {**header, **vars(merged)})
+                if flush_first.exists():
+                    disk.flush(flush_first)
+                store.commit(step)
+                store.delete(then_delete)
+
+        try:
+            ranks.on_each(write)
+            indexes = ranks.gather_to_first(snapshot.index)
+            ranks.on_first(commit)
+        except CheckpointError:
+            if self._world.rank == 0:
+                store.sweep()  # gives a full disk its space back
+            raise

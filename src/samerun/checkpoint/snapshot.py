@@ -1,0 +1,68 @@
+"""One rank's share of one step's state, copied to the host so that training can go on while it is written."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from samerun.checkpoint import disk, trees
+from samerun.shards import Shard
+
+
+@dataclass
+class Index:
+    """The parts of a manifest to which every rank adds."""
+
+    state: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def merge(self, other: "Index") -> None:
+        self.state |= other.state
+        self.files |= other.files
+        for name, entry in other.tensors.items():
+            self.tensors.setdefault(name, entry | {"chunks": []})["chunks"] += entry["chunks"]
+
+
+class Snapshot:
+    def __init__(self, rank: int) -> None:
+        self.index = Index()
+        self._rank = rank
+        self._files: dict[str, dict[str, Tensor]] = defaultdict(dict)
+
+    def add_shards(self, prefix: str, shards: Mapping[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if shard.speaks_for(name):
+                self.add_shard(prefix + name, shard)
+
+    def add_shard(self, name: str, shard: Shard) -> None:
+        kind = name.partition("/")[0]
+        file = f"{kind if kind in ('weights', 'optimizer', 'ema') else 'state'}-{self._rank:05}.safetensors"
+        chunks = []
+        for corner, values in shard.boxes():
+            key = name if shard.is_whole else f"{name}@{','.join(map(str, corner))}"
+            copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+            self._files[file][key] = copy.copy_(values, non_blocking=True)
+            chunks.append({"file": file, "key": key, "offset": corner, "shape": tuple(values.shape)})
+        dtype = str(shard.local.dtype).removeprefix("torch.")
+        self.index.tensors[name] = {"dtype": dtype, "shape": shard.shape, "chunks": chunks}
+
+    def add_value(self, name: str, value: Any) -> None:
+        """Keep a piece of small state that only this rank adds."""
+        self.index.state[name] = trees.encode(value, name, lambda key, t: self.add_shard(key, Shard.whole(t)))
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        while self._files:
+            name, tensors = self._files.popitem()
+            path = folder / name
+            save_file(tensors, path)
+            del tensors
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+            disk.flush(path)
+            self.index.files[name] = {"bytes": path.stat().st_size, "sha256": disk.checksum(path)}
