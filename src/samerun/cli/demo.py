@@ -1,0 +1,42 @@
+"""`samerun demo`."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samerun.cli import options
+from samerun.cli.train import train_from
+from samerun.config.files import Source
+
+if TYPE_CHECKING:
+    from samerun.trainer import Trainer
+
+_PROMPT = "def "
+
+
+def demo(overrides: options.Overrides = None) -> None:
+    """Train a small GPT on the Python standard library's source. It takes about a minute and downloads nothing."""
+    train_from(Source(Path(__file__).with_name("demo.yaml"), ["run_dir=runs/demo", *(overrides or [])]), _show)
+
+
+def _show(trainer: "Trainer") -> None:
+    from samerun.tasks.language_model import generate
+
+    config: Any = trainer.config
+    with trainer.inference() as model:
+        sample = generate(model, _PROMPT, 300, context=config.task_args["context"])
+    if trainer.rank != 0:
+        return
+    run = shlex.quote(os.path.relpath(config.run_dir))
+    command = "samerun" if shutil.which("samerun") else f"{shlex.quote(os.path.relpath(sys.executable))} -m samerun"
+    print(
+        f"\nA sample of what it has learnt:\n\n{_PROMPT}{sample}\n\nTo go on:\n"
+        f"  {command} eval {run}\n"
+        f"  {command} export {run} demo.safetensors\n"
+        f"  {command} train {run}/config.yaml run_dir=runs/two batch.micro=8 --layout ddp=2   # two processes\n"
+        f"  {command} train {run}/config.yaml run_dir=runs/mine task_args.data=my_text/      # your own text\n"
+        "For a model of your own, see docs/tasks.md."
+    )

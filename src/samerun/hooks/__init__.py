@@ -1,0 +1,8 @@
+"""Hooks: the user's way into the loop, and the built-in ones."""
+
+from samerun.hooks.base import Event, Hook, Step
+from samerun.hooks.early_stopping import EarlyStopping
+from samerun.hooks.progress import Progress
+from samerun.hooks.tensorboard import TensorBoard
+
+__all__ = ["EarlyStopping", "Event", "Hook", "Progress", "Step", "TensorBoard"]

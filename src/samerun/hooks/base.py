@@ -1,0 +1,93 @@
+"""What a hook is, and what it is told."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from samerun.task import Mean
+
+if TYPE_CHECKING:
+    from samerun.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step. Its metrics are tensors, and reading one makes the host wait for the device."""
+
+    number: int
+    metrics: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What a hook is given. A field that does not apply at a point is None or empty."""
+
+    trainer: "Trainer"
+    model: nn.Module
+    """The user's own module, as far as this rank holds it."""
+    step: int
+    """The step in progress; in `on_start`, the last one that was done."""
+
+    micro_batch: int | None = None
+    """Its number within the step, from 0."""
+    batch: Any = None
+    output: Any = None
+    """With `Task.criterion`, from `after_forward` to `after_loss`."""
+    target: Any = None
+    """With `Task.criterion`, in `before_loss` and `after_loss`."""
+    terms: Mapping[str, Mean] = field(default_factory=dict)
+    """The micro-batch's `loss` and metrics, from `after_loss` on."""
+
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """The step's as tensors in `after_step`, and the evaluation's as floats in `after_eval`."""
+    lines: Sequence[Mapping[str, Any]] = ()
+    """The lines of metrics.jsonl that are new since the last event. They are already on the host."""
+    checkpoint: Path | None = None
+    """In `after_save`: the folder, which is complete on disk."""
+    summary: str = ""
+    """In `on_start`: what will run."""
+
+
+class Hook:
+    """Override what you need. A hook runs on every rank that does the work in question."""
+
+    # For each training micro-batch, in this order.
+
+    def before_forward(self, event: Event) -> None: ...
+
+    def after_forward(self, event: Event) -> None: ...
+
+    def before_loss(self, event: Event) -> None: ...
+
+    def after_loss(self, event: Event) -> None: ...
+
+    def before_backward(self, event: Event) -> None: ...
+
+    def after_backward(self, event: Event) -> None: ...
+
+    # For the run. A step's order is update, after_step, evaluation, after_eval, save, after_save.
+
+    def on_start(self, event: Event) -> None: ...
+
+    def after_step(self, event: Event) -> None: ...
+
+    def after_eval(self, event: Event) -> None: ...
+
+    def after_save(self, event: Event) -> None:
+        """Overriding this makes training wait for each save, so that the files are there."""
+
+    def on_end(self, event: Event) -> None:
+        """The run has finished or stopped. It is not called after an error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Rank 0's is saved with the run: tensors, arrays and plain values, nested in any way."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on every rank when a run resumes, before `on_start`."""
+
+    def _release(self) -> None:
+        """Give back the terminal or a file, however the run has ended."""

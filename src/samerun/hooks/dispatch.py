@@ -1,0 +1,61 @@
+"""Calls the hooks of a run, and costs nothing at a point that none overrides."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from samerun.config import Config
+from samerun.errors import InputError
+from samerun.hooks.base import Event, Hook
+from samerun.hooks.progress import Progress
+from samerun.hooks.tensorboard import TensorBoard
+
+_POINTS = [name for name in vars(Hook) if name.startswith(("before_", "after_", "on_"))]
+
+
+class Hooks:
+    def __init__(self, given: Iterable[Hook], config: Config) -> None:
+        hooks = list(given)
+        for hook in hooks:
+            if not isinstance(hook, Hook):
+                raise InputError(f"A hook must be an instance of samerun.Hook, but one is {hook!r}.", "hooks")
+            if _overrides(hook, "state_dict") and not _overrides(hook, "load_state_dict"):
+                raise InputError(f"{type(hook).__name__} has state_dict but no load_state_dict to resume with.")
+        if not any(isinstance(hook, Progress) for hook in hooks):
+            hooks.append(Progress())
+        if config.log.tensorboard:
+            if config.run_dir is None:
+                raise InputError("log.tensorboard writes to the run folder. Set run_dir.", "log.tensorboard")
+            hooks.append(TensorBoard(config.run_dir / "tensorboard"))
+        self._listeners: dict[str, list[Callable[[Event], None]]] = {
+            point: [getattr(hook, point) for hook in hooks if _overrides(hook, point)] for point in _POINTS
+        }
+        # Named by class, so that adding a hook of another kind does not mix up the saved states.
+        self._named: dict[str, Hook] = {}
+        seen = Counter[str]()
+        for hook in hooks:
+            kind = type(hook).__name__
+            self._named[f"{kind}.{seen[kind]}"] = hook
+            seen[kind] += 1
+
+    def listen_to(self, point: str) -> bool:
+        return bool(self._listeners[point])
+
+    def call(self, point: str, event: Event) -> None:
+        for listener in self._listeners[point]:
+            listener(event)
+
+    def release(self) -> None:
+        for hook in self._named.values():
+            hook._release()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: state for name, hook in self._named.items() if (state := hook.state_dict())}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        for name in states.keys() & self._named.keys():
+            self._named[name].load_state_dict(states[name])
+
+
+def _overrides(hook: Hook, method: str) -> bool:
+    return getattr(getattr(hook, method), "__func__", None) is not getattr(Hook, method)

@@ -1,0 +1,131 @@
+"""The run's log: values wait on the device, and become lines of metrics.jsonl when they are flushed."""
+
+import json
+import math
+import mmap
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samerun.checkpoint import disk
+from samerun.update.updater import Outcome
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Pending:
+    step: int
+    samples: int
+    means: Mapping[str, Tensor]
+    outcome: Outcome
+    seconds: float
+    waited_seconds: float
+
+
+class Log:
+    def __init__(self, batch_size: int, tokens_per_sample: int | None) -> None:
+        self.file: Path | None = None
+        """Set on the one rank that writes."""
+        self.scores: dict[str, float | None] = {}
+        """What is known on the host of the latest step: its values once flushed, and its evaluation's."""
+        self._diverged_steps = 0
+        self._batch_size, self._tokens_per_sample = batch_size, tokens_per_sample
+        self._pending: list[_Pending] = []
+        self._fresh: list[Line] = []
+
+    def add_step(
+        self,
+        step: int,
+        samples: int,
+        means: Mapping[str, Tensor],
+        outcome: Outcome,
+        seconds: float,
+        waited: float,
+    ) -> None:
+        self._pending.append(_Pending(step, samples, means, outcome, seconds, waited))
+        self.scores = {}
+
+    def add_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+        values = {name: _finite(value) for name, value in scores.items()}
+        self.scores |= values
+        self._write([{"step": step, **values}])
+
+    def flush(self) -> tuple[int, int]:
+        """Read the waiting values in one copy. Gives the longest streak of diverged steps, and its end."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return 0, 0
+        started = time.perf_counter()
+        tensors = [t for p in pending for t in (*p.means.values(), *p.outcome.measured.values(), p.outcome.diverged)]
+        values = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
+        speed = self._speed(pending, time.perf_counter() - started)
+        lines, longest = [], (0, 0)
+        for entry in pending:
+            means = {name: _finite(next(values)) for name in entry.means}
+            measured = {name: _finite(next(values)) for name in entry.outcome.measured}
+            self.scores = means | entry.outcome.scheduled | measured | {"skipped": bool(measured["skipped"])}
+            lines.append({"step": entry.step, "samples": entry.samples, **self.scores, **speed})
+            # A step that was skipped for another reason neither lengthens nor ends a streak.
+            self._diverged_steps = (self._diverged_steps + int(next(values))) * bool(measured["skipped"])
+            longest = max(longest, (self._diverged_steps, entry.step))
+        self._write(lines)
+        return longest
+
+    def take_fresh(self) -> list[Line]:
+        fresh, self._fresh = self._fresh, []
+        return fresh
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"diverged_steps": self._diverged_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._diverged_steps = state["diverged_steps"]
+
+    def _speed(self, pending: list[_Pending], catching_up_seconds: float) -> dict[str, float]:
+        """Means over the flushed steps: the host runs ahead of the device, so one step's time says little."""
+        seconds = sum(entry.seconds for entry in pending) + catching_up_seconds
+        samples_per_second = self._batch_size * len(pending) / seconds
+        speed = {"speed/step_seconds": seconds / len(pending), "speed/samples_per_second": samples_per_second}
+        if self._tokens_per_sample:
+            speed["speed/tokens_per_second"] = samples_per_second * self._tokens_per_sample
+        return speed | {"speed/data_wait_share": sum(entry.waited_seconds for entry in pending) / seconds}
+
+    def _write(self, lines: list[Line]) -> None:
+        self._fresh += lines
+        if self.file:
+            with disk.writing(self.file), self.file.open("a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines))
+
+
+def rewind(file: Path, step: int, inherit_from: Path | None = None) -> None:
+    """Drop what was logged after `step`, and any torn line. It reads from the end, so only that much."""
+    with disk.writing(file):
+        if inherit_from and inherit_from.exists() and inherit_from.resolve() != file.resolve():
+            shutil.copyfile(inherit_from, file)
+        if not (file.exists() and (size := file.stat().st_size)):
+            return
+        with file.open("r+b") as handle:
+            with mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                end = content.rfind(b"\n") + 1
+                while end and _step_of(content[(start := content.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
+                    end = start
+            if end < size:
+                handle.truncate(end)
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,94 @@
+"""Shows the run on standard output: a bar on a terminal, and plain lines elsewhere."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+from samerun.hooks.base import Event, Hook
+
+_SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_DRAWS = 0.1
+
+
+class Progress(Hook):
+    """Every run has one. Give the trainer `Progress(quiet=True)` to print nothing."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._console: Console | None = None
+        self._bar: progress.Progress | None = None
+        self._started = 0.0, 0
+        self._shown_at = 0.0
+        self._status = ""
+
+    def on_start(self, event: Event) -> None:
+        if self._quiet or event.trainer.rank != 0:
+            return
+        self._console = Console(markup=False, highlight=False, soft_wrap=True)
+        self._console.print(event.summary)
+        self._started, self._shown_at, self._status = (
+            (time.monotonic(), event.step),
+            -_SECONDS_BETWEEN_LINES,
+            "",
+        )
+        if self._console.is_terminal and event.step < event.trainer.total_steps:
+            columns = (
+                progress.BarColumn(20),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn("{task.description}"),
+            )
+            self._bar = progress.Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+            self._bar.add_task("", total=event.trainer.total_steps, completed=event.step)
+            self._bar.start()
+
+    def after_step(self, event: Event) -> None:
+        if self._console is None:
+            return
+        now, total = time.monotonic(), event.trainer.total_steps
+        if lines := [line for line in event.lines if "loss" in line]:
+            started_at, first_step = self._started
+            left = (now - started_at) / (event.step - first_step) * (total - event.step)
+            self._status = f"{_describe(lines[-1])}  {timedelta(seconds=round(left))} left"
+            if skipped := [str(line["step"]) for line in lines if line["skipped"]]:
+                self._console.print(f"Skipped the update of step {', '.join(skipped)}.")
+        if self._bar and now - self._shown_at >= _SECONDS_BETWEEN_DRAWS:
+            self._bar.update(self._bar.task_ids[0], completed=event.step, description=self._status, refresh=True)
+            self._shown_at = now
+        elif lines and (event.step == total or (not self._bar and now - self._shown_at >= _SECONDS_BETWEEN_LINES)):
+            self._console.print(f"step {event.step}/{total}  {self._status}")
+            self._shown_at = now
+
+    def after_eval(self, event: Event) -> None:
+        if self._console:
+            scores = "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items())
+            self._console.print(f"step {event.step}/{event.trainer.total_steps}  {scores}")
+
+    def on_end(self, event: Event) -> None:
+        console, trainer = self._console, event.trainer
+        self._release()
+        if console is None:
+            return
+        (started_at, first_step), run_dir = self._started, trainer.config.run_dir
+        if event.step >= trainer.total_steps and event.step == first_step:
+            console.print(f"This run is already finished, at step {event.step}. Nothing was changed.")
+        elif event.step >= trainer.total_steps:
+            took = timedelta(seconds=round(time.monotonic() - started_at))
+            console.print(f"Finished in {took}." + (f" The run is in {run_dir}." if run_dir else ""))
+        else:
+            saved = f" It is saved in {run_dir}, and goes on from there." if run_dir and event.step else ""
+            console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
+
+    def _release(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = self._console = None
+
+
+def _describe(line: Mapping[str, Any]) -> str:
+    unit = "tokens" if "speed/tokens_per_second" in line else "samples"
+    loss = "not finite" if line["loss"] is None else f"{line['loss']:.4f}"
+    return f"loss {loss}  lr {line['lr']:.2e}  {line[f'speed/{unit}_per_second']:,.0f} {unit}/s"
