@@ -11,7 +11,18 @@ import samerun
 from tests import toys
 from tests.runs import assert_same_run, assert_weights, logged, make_trainer, on_layout, train
 
-LAYOUTS = ["ddp=2", "ddp=3", "zero=2", "zero=3", "ddp=2,zero=2"]
+LAYOUTS = [
+    "ddp=2",
+    "ddp=3",
+    "zero=2",
+    "zero=3",
+    "ddp=2,zero=2",
+    "fsdp=2",
+    "fsdp=3",
+    "ddp=2,fsdp=2",
+    "tp=2",
+    "fsdp=2,tp=2",
+]
 """Those that compute in float64. tests/layouts has the rest."""
 
 RECIPE = {

@@ -61,12 +61,19 @@ class Sequences(torch.utils.data.Dataset):
         return tokens, self.targets[index]
 
 
+def tensor_plan(model):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    return {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
+
+
 def tied_task(randomness=False, size=50, depth=3, **fields):
     return samerun.Task(
         **{
             "model": lambda: TiedModel(0.2 if randomness else 0.0, depth),
             "train_data": Sequences(size, augment=randomness),
             "val_data": Sequences(11, seed=1),
+            "tensor_plan": tensor_plan,
             "criterion": None if "loss" in fields else nn.CrossEntropyLoss(),
         }
         | fields

@@ -38,6 +38,14 @@ def create(setup: Setup) -> Layout:
         from samerun.layouts.deepspeed import DeepSpeed
 
         return DeepSpeed(setup)
+    if factors.pp:
+        from samerun.layouts.pp import Pipeline
+
+        return Pipeline(setup)
+    if factors.fsdp or factors.tp:
+        from samerun.layouts.split import Split
+
+        return Split(setup)
     if factors.zero:
         from samerun.layouts.zero import Zero
 

@@ -76,6 +76,11 @@ def _build(task: Task, seed: int) -> nn.Module:
     for name, tensor in model.named_parameters():
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"The parameter {name} is lazy. Call the model once in the function that builds it.")
+        if hasattr(tensor, "device_mesh"):
+            raise InputError(
+                f"The parameter {name} is already sharded, perhaps by an earlier Trainer. "
+                "Give Task.model as a function that builds the model."
+            )
         if tensor.is_meta:
             raise InputError(f"The parameter {name} is on the meta device. Build the model with real weights.")
     for name, module in model.named_modules():

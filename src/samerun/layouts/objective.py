@@ -43,6 +43,9 @@ class Objective:
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
+    def turn_off_autocast(self) -> None:
+        self._autocast_dtype = None
+
     def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         batch = self.place(micro)
         self.notify("before_forward", micro, batch=batch)
@@ -75,8 +78,13 @@ class Root(nn.Module):
         self.terms: Terms = {}
         """Of the latest forward. They are not returned, as wrappers look through what is."""
 
-    def forward(self, micro: Callable[[], MicroBatch]) -> Tensor:
-        """The total to minimise. The micro-batch comes in a function, which no wrapper will copy or cast."""
+    def forward(self, micro: Callable[[], MicroBatch] | None = None) -> Tensor | None:
+        """The total to minimise. The micro-batch comes in a function, which no wrapper will copy or cast.
+
+        Without one it does nothing, which lets a wrapper finish setting itself up.
+        """
+        if micro is None:
+            return None
         self.terms = self._compute(self.model, micro())
         return torch.as_tensor(self.terms["loss"].total, dtype=torch.float64)
 

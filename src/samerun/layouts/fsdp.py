@@ -1,0 +1,238 @@
+"""`fsdp=N`: weights, gradients and optimizer state are sharded, and each block is gathered when it runs."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from samerun.config import Config
+from samerun.data.batches import map_tensors
+from samerun.errors import InputError, listing
+from samerun.layouts.batchnorm import batchnorms
+from samerun.layouts.blocks import Forward, Forwards
+from samerun.layouts.grid import Grid
+from samerun.layouts.objective import DTYPES
+from samerun.layouts.world import Channel, World
+
+
+class Sharding:
+    """Shards the modules through which a rank runs the model: the root, or a pipeline's stages."""
+
+    def __init__(
+        self, roots: Sequence[nn.Module], blocks: Sequence[nn.Module], config: Config, grid: Grid, world: World
+    ) -> None:
+        settings = config.parallel
+        if config.precision == "fp64" and (settings.param_dtype or settings.reduce_dtype):
+            setting = "parallel.param_dtype" if settings.param_dtype else "parallel.reduce_dtype"
+            raise InputError(f"{setting} would undo precision: fp64. Remove one.", setting)
+        self._roots: list[Any] = list(roots)
+        self._is_hybrid, self._reshards = grid.sizes["ddp"] > 1, settings.reshard_after_forward
+        self._param_dtype = DTYPES[settings.param_dtype] if settings.param_dtype else None
+        self._order = _CallOrder(Channel(grid.data_hosts))
+        self._used: set[Tensor] = set()
+        self._casts = Forwards()
+        self.units: list[Any] = _self_contained(roots, blocks)
+
+        whole = self._unshardable(roots, world, settings.cpu_offload)
+        options: dict[str, Any] = {
+            "mesh": grid.mesh["ddp", "fsdp"] if self._is_hybrid else grid.mesh["fsdp"],
+            "mp_policy": MixedPrecisionPolicy(
+                # Sums of gradients stay in fp32 unless the user says otherwise.
+                self._param_dtype,
+                DTYPES.get(settings.reduce_dtype or ("fp32" if self._param_dtype else "")),
+            ),
+            "offload_policy": CPUOffloadPolicy(world.device.type == "cuda")
+            if settings.cpu_offload
+            else OffloadPolicy(),
+            "ignored_params": whole,
+        }
+        # One block at a time, since fully_shard moves what it is given to the device whole.
+        for unit in self.units:
+            fully_shard(unit, reshard_after_forward=self._reshards, **options)
+        for root in roots:
+            fully_shard(root, reshard_after_forward=False, **options)
+        for module in self._modules:
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+            module.set_reduce_scatter_unused_params(True, recurse=False)
+        self.parameters: set[Tensor] = {tensor for root in roots for tensor in root.parameters()} - whole
+        """Those that are sharded, and whose gradients FSDP sums."""
+
+    def start(self, forwards: Forwards) -> None:
+        """Call once all ranks have built their parts."""
+        in_units = {module for unit in self.units for module in unit.modules()}
+        for number, unit in enumerate(self.units):
+            unit.register_forward_pre_hook(lambda _unit, _args, number=number: self._order.note(number), prepend=True)
+            self._watch_use(unit, list(unit.modules()))
+        for root in self._roots:
+            outside = [module for module in root.modules() if module not in in_units]
+            root.register_forward_hook(lambda *_: self._order.note(-1))
+            self._watch_use(root, outside)
+            if self._param_dtype:
+                for registry in (forwards, self._casts):
+                    self._cast_around(root, outside, registry)
+            with torch.no_grad():
+                root()  # or the first block to be called alone would take itself for the root
+        self._reshard()
+
+    def expect(self, is_last: bool) -> None:
+        """Shards are summed after every micro-batch, to hold no whole gradient; replicas only after the last."""
+        if self._is_hybrid:
+            for root in self._roots:
+                root.set_requires_all_reduce(is_last)
+
+    def take_used(self) -> set[Tensor]:
+        """The sharded parameters that had a gradient on this rank. FSDP gives the others one of zero."""
+        used = set(self._used)
+        self._used.clear()
+        return used
+
+    @contextmanager
+    def running(self, kind: str) -> Iterator[None]:
+        self._used.clear()
+        try:
+            with self._order.checked(kind):
+                yield
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                error.add_note(
+                    "Under fsdp a block's weights are whole only while the block is being called. If the loss "
+                    "uses them or calls the block's parts directly, leave that block out of Task.blocks."
+                )
+            raise
+        self._reshard()  # a forward with no backward leaves gathered copies, which the next update would outdate
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """With all weights whole, each rank can call any part of the model without the others."""
+        for unit in self.units:
+            unit.set_reshard_after_forward(False, recurse=False)
+        for module in self._modules:
+            module.unshard()
+        try:
+            with self._casts.installed():
+                yield
+        finally:
+            for unit in self.units:
+                unit.set_reshard_after_forward(self._reshards, recurse=False)
+            self._reshard()
+
+    @property
+    def _modules(self) -> list[Any]:
+        return [*self._roots, *self.units]
+
+    def _reshard(self) -> None:
+        for module in self._modules:
+            module.reshard()
+
+    def _unshardable(self, roots: Sequence[nn.Module], world: World, is_offloaded: bool) -> set[nn.Parameter]:
+        """Parameters that stay whole on every rank, moved to the device."""
+        names = {tensor: name for root in roots for name, tensor in root.named_parameters()}
+        dtypes = Counter(tensor.dtype for tensor in names if tensor.requires_grad)
+        usual = max(dtypes, key=dtypes.__getitem__, default=None)
+        whole = {tensor for tensor in names if not tensor.ndim or (tensor.requires_grad and tensor.dtype != usual)}
+        if self._param_dtype:  # BatchNorm's weights must have the type of its statistics
+            whole |= {tensor for root in roots for module in batchnorms(root) for tensor in module.parameters()}
+        if whole and is_offloaded and world.device.type != "cpu":
+            raise InputError(
+                f"parallel.cpu_offload needs all parameters sharded, but {listing(names[t] for t in whole)} "
+                "cannot be. Turn it off.",
+                "parallel.cpu_offload",
+            )
+        for tensor in names:
+            if tensor in whole or not tensor.is_contiguous():
+                tensor.data = tensor.data.to(world.device) if tensor in whole else tensor.data.contiguous()
+        return whole
+
+    def _watch_use(self, unit: nn.Module, members: list[nn.Module]) -> None:
+        """Gradients arrive at the gathered copies, which exist from the unit's first forward on."""
+        places = [
+            (module, name, tensor)
+            for module in members
+            for name, tensor in module.named_parameters(recurse=False)
+            if tensor.requires_grad and tensor in self.parameters
+        ]
+
+        def note(sharded: Tensor, gathered: Tensor) -> None:
+            if gathered.grad is not None:
+                self._used.add(sharded)
+
+        def watch(*_: object) -> None:
+            for module, name, sharded in places:
+                getattr(module, name).register_post_accumulate_grad_hook(partial(note, sharded))
+            handle.remove()
+
+        handle = unit.register_forward_pre_hook(watch)
+
+    def _cast_around(self, root: nn.Module, outside: list[nn.Module], forwards: Forwards) -> None:
+        """FSDP casts the inputs of blocks. The modules outside them need the same, and the loss fp32."""
+        for module in outside:
+            if any(tensor in self.parameters for tensor in module.parameters(recurse=False)):
+                forwards.wrap(module, partial(_casting, self._param_dtype, None))
+        for model in root.children():
+            forwards.wrap(model, partial(_casting, None, torch.float32))
+
+
+class _CallOrder:
+    """Ranks that call different blocks would hang, or gather one block's weights for another."""
+
+    def __init__(self, data_ranks: Channel) -> None:
+        self._ranks = data_ranks
+        self._seen: set[str] = set()
+        self._checks_each_call = False
+        self._trace = 0
+
+    def note(self, unit: int) -> None:
+        self._trace = zlib.crc32(b"%d," % unit, self._trace)
+        if self._checks_each_call:
+            self._compare()
+
+    @contextmanager
+    def checked(self, kind: str) -> Iterator[None]:
+        """Compare before each gather the first time, and after that only at the end, which costs less."""
+        self._checks_each_call, self._trace = kind not in self._seen, 0
+        self._seen.add(kind)
+        try:
+            yield
+        finally:
+            self._checks_each_call = False
+        self._compare()
+
+    def _compare(self) -> None:
+        most, least = self._ranks.largest([self._trace, -self._trace])
+        if most != -least:
+            raise InputError(
+                "The ranks called different blocks, but under fsdp they must gather each block together.\n"
+                "Let Task.blocks give only blocks that every forward calls."
+            )
+
+
+def _self_contained(roots: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """The blocks that can be sharded alone. One that shares a weight stays with the root, as ties need one group."""
+    modules = {module for root in roots for module in root.modules()}
+    block_of = {module: block for block in blocks for module in block.modules()}
+    users: dict[Tensor, set[nn.Module | None]] = {}
+    for module in modules:
+        for tensor in module.parameters(recurse=False):
+            users.setdefault(tensor, set()).add(block_of.get(module))
+    inside = Counter(module for block in blocks for module in block.modules())
+    return [
+        block
+        for block in blocks
+        if block in modules
+        and all(users[tensor] == {block} for tensor in block.parameters())
+        and all(inside[module] == 1 or not list(module.parameters()) for module in block.modules())
+    ]
+
+
+def _casting(inputs: torch.dtype | None, outputs: torch.dtype | None, forward: Forward) -> Forward:
+    def cast(dtype: torch.dtype | None, data: Any) -> Any:
+        return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, data) if dtype else data
+
+    return lambda *args, **kwargs: cast(outputs, forward(*cast(inputs, args), **cast(inputs, kwargs)))

@@ -1,0 +1,132 @@
+"""`tp=N`: single layers are split over ranks that all run the same micro-batches."""
+
+import math
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from samerun.errors import InputError, listing, suggest
+from samerun.layouts.grid import Grid
+from samerun.layouts.model import Catalog
+from samerun.layouts.world import World
+from samerun.shards import Shard
+from samerun.task import Task
+
+_HEAD_COUNTS = "num_heads", "n_heads", "n_head", "num_attention_heads", "num_key_value_heads", "n_kv_heads"
+
+
+def apply_plan(task: Task, model: nn.Module, catalog: Catalog, mesh: DeviceMesh, holds: Callable[[str], bool]) -> None:
+    styles = _styles_by_name(task, model)
+    _require_divisible(model, styles, mesh.size())
+    for name, style in styles.items():
+        module = model.get_submodule(name)
+        if all(holds(catalog.aliases.get(key, key)) for key, _ in module.named_parameters(name)):
+            # Every rank has built the same weights, so each just keeps its part.
+            parallelize_module(module, mesh, style, src_data_rank=None)
+    for alias, name in catalog.aliases.items():
+        if catalog.entries[name].is_parameter and holds(name):
+            _tie_again(model, name, alias)
+    for name in filter(holds, catalog.frozen):
+        model.get_parameter(name).requires_grad_(False)
+
+
+def split_dropouts(model: nn.Module) -> list[str]:
+    """Active dropouts that are registered between a layer that splits its output and one that joins it."""
+    names = []
+    for prefix, parent in model.named_modules():
+        is_split = False
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear) and isinstance(child.weight, DTensor):
+                axes = child.weight.device_mesh.mesh_dim_names or ()
+                is_split = "tp" in axes and child.weight.placements[axes.index("tp")].is_shard(0)
+            elif is_split and isinstance(child, nn.Dropout) and child.p:
+                names.append(f"{prefix}.{name}")
+    return names
+
+
+def require_equal_replicas(
+    parameters: Mapping[str, nn.Parameter], shards: Mapping[str, Shard], grid: Grid, world: World
+) -> None:
+    """A weight that the plan leaves alone must see whole activations, or each rank has only a part of its gradient."""
+    norms = {
+        name: torch.linalg.vector_norm(gradient).to(world.device, torch.float64)
+        for name, shard in shards.items()
+        if (gradient := shard.local.grad) is not None
+        and "tp" not in getattr(getattr(parameters[name], "device_mesh", None), "mesh_dim_names", ())
+    }
+    differing = []
+    if norms:
+        bounds = torch.stack([torch.stack([norm, -norm]) for norm in norms.values()])
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, grid.mesh.get_group("tp"))
+        spreads, largest = bounds.sum(1).tolist(), bounds[:, 0].tolist()
+        differing = [
+            name
+            for name, spread, norm in zip(norms, spreads, largest, strict=True)
+            if spread > 1e-3 * norm + 1e-6 * max(largest)  # GPU kernels may round differently on each rank
+        ]
+    if names := next(filter(None, world.hosts.gather(differing)), None):
+        raise InputError(
+            f"The tp ranks got different gradients for {listing(names, 4)}, which Task.tensor_plan leaves whole, "
+            "so they act on activations that it splits.\nGive them a style too, such as SequenceParallel.",
+            "layout",
+        )
+
+
+def _styles_by_name(task: Task, model: nn.Module) -> dict[str, ParallelStyle]:
+    if task.tensor_plan is None or not (plan := task.tensor_plan(model)):
+        raise InputError(
+            "layout has tp, which needs Task.tensor_plan to say how layers are split. Give one, or use fsdp.", "layout"
+        )
+    names, styles = [name for name, _ in model.named_modules()], {}
+    for pattern, style in plan.items():
+        if not isinstance(style, ParallelStyle):
+            raise InputError(f"Task.tensor_plan gives {style!r} for {pattern}, which is no ParallelStyle instance.")
+        if not (matched := [name for name in names if fnmatchcase(name, pattern)]):
+            raise InputError(
+                f"Task.tensor_plan has the pattern {pattern!r}, which matches no module.{suggest(pattern, names)}"
+            )
+        for name in matched:
+            if name in styles:
+                raise InputError(f"Task.tensor_plan has two patterns that match {name}. Keep one.")
+            styles[name] = style
+    return styles
+
+
+def _require_divisible(model: nn.Module, styles: Mapping[str, ParallelStyle], ranks: int) -> None:
+    sizes = {}
+    for name, style in styles.items():
+        module, parent = model.get_submodule(name), name.rpartition(".")[0]
+        if not (isinstance(module, nn.Linear) and isinstance(style, ColwiseParallel | RowwiseParallel)):
+            continue
+        owner = model.get_submodule(parent)
+        for attribute in _HEAD_COUNTS:
+            if isinstance(heads := getattr(owner, attribute, None), int):
+                sizes[f"the {heads} heads of {parent or 'the model'}"] = heads
+        size = module.out_features if isinstance(style, ColwiseParallel) else module.in_features
+        # DTensor can gather an uneven split again, but cannot hand it on as a plain local tensor.
+        if not (isinstance(style, ColwiseParallel) and style.output_layouts[0].is_replicate()):
+            sizes[f"the {size} features of {name}"] = size
+    if uneven := [what for what, size in sizes.items() if size % ranks]:
+        common = math.gcd(*sizes.values())
+        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        raise InputError(
+            f"layout has tp={ranks}, which does not divide {uneven[0]}.\nSet tp to one of {fitting}.", "layout"
+        )
+
+
+def _tie_again(model: nn.Module, name: str, alias: str) -> None:
+    """Styles make new parameters, which undoes ties."""
+    first, second = model.get_parameter(name), model.get_parameter(alias)
+    if getattr(first, "placements", None) != getattr(second, "placements", None):
+        raise InputError(
+            f"{name} and {alias} are tied, but Task.tensor_plan splits them differently. Split both along the "
+            "same dimension, or neither."
+        )
+    module, _, attribute = alias.rpartition(".")
+    setattr(model.get_submodule(module), attribute, first)
