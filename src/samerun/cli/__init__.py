@@ -11,6 +11,7 @@ from samerun.cli.demo import demo
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
 from samerun.cli.train import train
+from samerun.cli.verify import verify
 
 app = typer.Typer(
     help="Train PyTorch models with the same result on any layout.",
@@ -23,6 +24,7 @@ app.command()(demo)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(verify)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -1,0 +1,164 @@
+"""Runs a trial on one rank, with the real trainer, and takes its readings."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from samerun import layouts
+from samerun.config.schema import Eval
+from samerun.data.batches import MicroBatch, map_tensors
+from samerun.hooks import Event, Hook, Progress
+from samerun.layouts.objective import DTYPES
+from samerun.layouts.tally import Totals
+from samerun.trainer import Trainer
+from samerun.verify.dtypes import DtypeWatch
+from samerun.verify.trace import Key, Kind, Reading, Trace
+from samerun.verify.trial import Load, Trial
+from samerun.verify.validation import with_short_validation
+
+_SCHEDULED = "lr", "lr_min", "weight_decay", "weight_decay_min", "beta2", "skipped", "loss_scale"
+
+
+def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
+    """The trace, on rank 0."""
+    layouts.join(trial.config)
+    task, config, hooks = load(trial.config)
+    config, trace = config.model_copy(update={"run_dir": config.run_dir or spare_run_dir}), Trace()
+    if task.val_data is not None:
+        task, trace.evaluated_on = with_short_validation(task, config)
+        config = config.model_copy(update={"eval": Eval(every=f"{trial.steps} steps")})
+    trainer = Trainer(task, config, [*hooks, _Recorder(trial, trace, hooks), Progress(quiet=True)])
+    for step in trainer.steps():
+        if step.number == trial.steps:
+            break  # unlike stop_after, this saves nothing
+    return trace if trainer.rank == 0 else None
+
+
+class _Recorder(Hook):
+    def __init__(self, trial: Trial, trace: Trace, hooks: list[Hook]) -> None:
+        self._trial, self._trace, self._hooks = trial, trace, hooks
+        self._watch = DtypeWatch(DTYPES[trial.config.precision])
+        self._micro_losses: dict[int, float] = {}
+
+    def on_start(self, event: Event) -> None:
+        trace, state = self._trace, event.trainer._state
+        self._state, self._accumulate = state, state.layout.accumulate
+        # No hook point sees a step's micro-batches together, or its gradients before they are clipped.
+        vars(state.layout)["accumulate"] = self._watched_accumulate
+        trace.first_step = trace.last_step = event.step
+        trace.total_steps, trace.exceptions = event.trainer.total_steps, state.layout.exceptions()
+        trace.statistics = set(_running_statistics(event.model))
+        self._read_state(event)
+        if self._trial.nudge:
+            _nudge(state.layout, self._trial.nudge)
+
+    def after_loss(self, event: Event) -> None:
+        self._micro_losses[event.micro_batch or 0] = torch.as_tensor(event.terms["loss"].total).item()
+
+    def after_step(self, event: Event) -> None:
+        kinds = dict.fromkeys(_SCHEDULED, Kind.SCHEDULE) | {"loss": Kind.LOSS, "grad_norm": Kind.GRADIENT_NORM}
+        for name, value in event.metrics.items():
+            self._add(event.step, kinds.get(name, Kind.METRIC), name, float(value))
+        self._trace.last_step = event.step
+        self._trace.skipped_steps += bool(event.metrics["skipped"])
+        self._trace.narrowest_dtype = str(self._watch.narrowest).removeprefix("torch.")
+        self._read_state(event)
+
+    def after_eval(self, event: Event) -> None:
+        for name, value in event.metrics.items():
+            self._add(event.step, Kind.EVALUATION, name, value)
+
+    def _watched_accumulate(self, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> Totals:
+        samples = {micro.index: _checksum(micro.data) for micro in micro_batches if not micro.is_filler}
+        self._micro_losses = {}
+        with self._watch if self._trial.watches_dtypes else nullcontext():
+            totals = self._accumulate(micro_batches[::-1] if self._trial.is_reversed else micro_batches, loss_factor)
+        trainable = self._state.updater.trainable
+        squares = {
+            name: torch.linalg.vector_norm(gradient).item() ** 2
+            for name, gradient in trainable.gradients().items()
+            if trainable.counts(name)
+        }
+        everyone = self._state.layout.world.hosts.gather((samples, self._micro_losses, squares))
+        self._read_ranks(everyone)
+        parts = [part for _, _, part in everyone] if trainable.sum_over_ranks else [squares]
+        for name in trainable.shapes:
+            self._add(self._state.step + 1, Kind.GRADIENT, name, sum(part.get(name, 0.0) for part in parts) ** 0.5)
+        return totals
+
+    def _read_ranks(self, everyone: list[tuple[dict[int, int], dict[int, float], Any]]) -> None:
+        step = self._state.step + 1
+        for index in range(self._trial.config.batch.micro_batches):
+            name = f"micro-batch {index}"
+            read = {rank: samples[index] for rank, (samples, _, _) in enumerate(everyone) if index in samples}
+            self._trace.ranks[name] = min(read, default=0)
+            # Ranks that share a micro-batch add just one checksum, unless they have read different samples.
+            self._add(step, Kind.SAMPLES, name, float(sum(set(read.values()))))
+            for loss in [losses[index] for _, losses, _ in everyone if index in losses][:1]:
+                self._add(step, Kind.MICRO_LOSS, name, loss)
+
+    def _read_state(self, event: Event) -> None:
+        entries = self._state.layout.catalog.entries
+        for is_ema in (False, True) if self._state.ema else (False,):
+            for name, tensor in event.trainer.weights(ema=is_ema).items():
+                if event.trainer.rank == 0 and name in entries:
+                    kind = Kind.EMA if is_ema else Kind.WEIGHT if entries[name].is_parameter else Kind.BUFFER
+                    self._add(event.step, kind, name, _as_array(tensor))
+        self._trace.attributes[event.step] = dict(_attributes(event.model, self._hooks))
+
+    def _add(self, step: int, kind: Kind, name: str, values: NDArray[Any] | float) -> None:
+        self._trace.readings[Key(step, kind, name)] = Reading.of(values)
+
+
+@torch.no_grad()
+def _nudge(layout: layouts.Layout, share: float) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for parameter in layout.model.parameters():
+        if parameter.is_floating_point():
+            signs = torch.randint(2, parameter.shape, generator=generator, dtype=torch.int8) * 2 - 1
+            parameter.add_(parameter * signs.to(parameter.device), alpha=share)
+    layout.weights_changed()
+
+
+def _running_statistics(model: nn.Module) -> Iterator[str]:
+    for prefix, module in model.named_modules():
+        if module.training and getattr(module, "track_running_stats", False):
+            yield from (name for name, _ in module.named_buffers(prefix, recurse=False))
+
+
+def _attributes(model: nn.Module, hooks: list[Hook]) -> Iterator[tuple[str, int]]:
+    owners: list[tuple[str, object]] = [*model.named_modules(prefix="model"), *((type(h).__name__, h) for h in hooks)]
+    for prefix, owner in owners:
+        buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
+        for name, value in (vars(owner) | buffers).items():
+            if type(value) in (int, float):
+                yield f"{prefix}.{name}", hash(value)
+            elif type(value) is Tensor and value.layout == torch.strided and value.untyped_storage().nbytes():
+                yield f"{prefix}.{name}", _checksum(value)
+
+
+def _checksum(data: Any) -> int:
+    checksum = 0
+
+    def add(tensor: Tensor) -> Tensor:
+        nonlocal checksum
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            checksum = zlib.crc32(_as_array(tensor).tobytes(), checksum)
+        return tensor
+
+    map_tensors(add, data)
+    return checksum
+
+
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks most of these
+    return (tensor.float() if is_narrow else tensor).numpy()

@@ -1,0 +1,80 @@
+"""The table, printed a row at a time as the trials finish, and the findings under it."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+
+from samerun.verify.comparison import Difference
+from samerun.verify.trace import Key, Kind
+
+_COLUMNS = {
+    "weights": (Kind.WEIGHT, Kind.BUFFER, Kind.EMA, Kind.SCHEDULE),
+    "loss": (Kind.SAMPLES, Kind.LOSS, Kind.METRIC),
+    "gradient norm": (Kind.GRADIENT_NORM,),
+    "evaluation": (Kind.EVALUATION,),
+}
+_CELL_WIDTH, _TEXT_WIDTH = 16, 100
+
+
+class Report:
+    def __init__(self, layouts: Sequence[str]) -> None:
+        self._label_width = max(map(len, ["opposite order", *layouts])) + 2
+        self._notes: list[str] = []
+        self._findings: list[str] = []
+
+    @property
+    def is_sound(self) -> bool:
+        return not self._findings
+
+    def say(self, text: str = "") -> None:
+        print(_wrap(text), flush=True)
+
+    def header(self) -> None:
+        self.row("", [*_COLUMNS, "resume"])
+
+    def row(self, label: str, cells: Iterable[str]) -> None:
+        print((label.ljust(self._label_width) + "".join(c.ljust(_CELL_WIDTH) for c in cells)).rstrip(), flush=True)
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
+    def fault(self, title: str, lines: Iterable[str], verbatim: str = "") -> None:
+        body = [*(_wrap(line, "  ", "  ") for line in lines), textwrap.indent(verbatim, "  ")]
+        self._findings.append("\n".join([title, *filter(None, body)]))
+
+    def finish(self) -> None:
+        notes = "\n".join(_wrap(note, "Note: ", "  ") for note in self._notes)
+        verdict = "Passed: each layout and its resume give the single-process run." if self.is_sound else "Failed."
+        print("\n" + "\n\n".join(filter(None, [notes, *self._findings, verdict])), flush=True)
+
+
+def sizes(values: Mapping[Key, float]) -> list[str]:
+    """The largest in each column."""
+    columns = ([v for key, v in values.items() if key.kind in kinds and v < math.inf] for kinds in _COLUMNS.values())
+    return [_number(max(column)) if column else "-" for column in columns]
+
+
+def verdicts(checked: list[Difference], excepted: list[Difference]) -> list[str]:
+    cells = []
+    for kinds in _COLUMNS.values():
+        column = [d for d in checked if d.key.kind in kinds and d.allowed != math.inf]
+        gaps = [difference.gap for difference in column if difference.key.kind is not Kind.SAMPLES]
+        is_excepted = any(difference.key.kind in kinds for difference in excepted)
+        if any(difference.is_fault for difference in column):
+            cells.append(f"FAULT {_number(max(gaps, default=math.inf))}")
+        elif any(difference.key.step and difference.key.kind is not Kind.SAMPLES for difference in column):
+            cells.append(f"ok {_number(max(gaps))}" + "*" * is_excepted)
+        else:
+            cells.append("exception*" if is_excepted else "-")
+    return cells
+
+
+def _number(value: float) -> str:
+    return f"{value:.1e}" if value else "0"
+
+
+def _wrap(text: str, first: str = "", rest: str = "") -> str:
+    return textwrap.fill(
+        text, _TEXT_WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )

@@ -1,0 +1,128 @@
+"""Tasks for `samerun verify` to judge: sound ones, and ones that are broken on purpose."""
+
+import os
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import samerun
+from tests import toys
+
+
+class Attention(nn.Module):
+    """The key's bias has a true gradient of zero, so Adam blows its rounding up."""
+
+    def __init__(self, float32_softmax):
+        super().__init__()
+        self.embedding = nn.Embedding(toys.VOCABULARY, 8)
+        self.query, self.key, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, toys.VOCABULARY)
+        self.float32_softmax = float32_softmax
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens)
+        scores = self.query(hidden) @ self.key(hidden).mT
+        weights = (scores.float() if self.float32_softmax else scores).softmax(-1).to(hidden.dtype)
+        return self.head(functional.dropout(weights @ hidden, 0.1, self.training)).mT
+
+
+class Altered(nn.Module):
+    def __init__(self, alter):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 7), nn.Linear(7, 3)
+        self.alter, self.calls = alter, 0
+
+    def forward(self, inputs):
+        return self.alter(self, self.last(torch.tanh(self.first(inputs))))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            yield torch.randn(5), torch.randint(3, ())
+
+
+class Unseeded(torch.utils.data.Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return torch.from_numpy(np.random.default_rng().normal(size=5)).float(), index % 3
+
+
+def altered(alter, **fields):
+    return toys.batchnorm_task(model=lambda: Altered(alter), **fields)
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def randomness():
+    return toys.tied_task(randomness=True, val_data=toys.Sequences(40, seed=1))
+
+
+def batchnorm():
+    return toys.batchnorm_task(dropout=0.1)
+
+
+def attention(float32_softmax: bool = False):
+    return toys.tied_task(model=lambda: Attention(float32_softmax))
+
+
+def float32_only():
+    return altered(lambda _, output: output @ torch.eye(3), val_data=Stream())
+
+
+def reads_rank():
+    return altered(lambda _, output: output * (1 + 1e-9 * int(os.environ.get("RANK", 0))))
+
+
+def unseeded():
+    return altered(lambda _, output: output, train_data=Unseeded())
+
+
+def hashes():
+    return altered(lambda _, output: output * (1 + hash("word") % 2**30 / 2**30))
+
+
+def counts_calls():
+    def alter(model, output):
+        model.calls += model.training
+        return output * (1 + 1e-9 * model.calls)
+
+    return altered(alter)
+
+
+def doubles_gradient():
+    return altered(lambda _, output: output.detach() + (output - output.detach()) * world_size())
+
+
+def raises_on_ranks():
+    return altered(lambda _, output: output * (1 / (2 - world_size())))
+
+
+def not_finite():
+    return altered(lambda _, output: output * torch.nan)
+
+
+STEPS_SEEN = []
+
+
+class Shrinks(samerun.Hook):
+    """Keeps its state in the module, which only a fresh process loses."""
+
+    @torch.no_grad()
+    def after_step(self, event):
+        STEPS_SEEN.append(event.step)
+        next(event.model.parameters()).mul_(1 - 1e-15 * len(STEPS_SEEN))
+
+
+class RefusesFp64(samerun.Hook):
+    """Refuses as a layout does."""
+
+    def on_start(self, event):
+        if event.trainer.config.precision == "fp64" and world_size() > 1:
+            raise samerun.InputError("precision is fp64, which this cannot do.", "precision")
