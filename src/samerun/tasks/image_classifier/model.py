@@ -1,0 +1,91 @@
+"""A timm model by name: checked without its weights, and built later under the run's seed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from samerun import InputError
+from samerun.errors import suggest
+
+_SET_ELSEWHERE = {
+    "num_classes": "follows from the folders. Remove it",
+    "img_size": "has a key of its own. Set task_args.image_size instead",
+    "pretrained": "has a key of its own. Set task_args.pretrained instead",
+    "checkpoint_path": "has a key of its own. Set init.path instead",
+    "features_only": "would leave the model without a classifier. Remove it",
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    pretrained: bool
+    arguments: dict[str, Any]
+
+    def build(self) -> nn.Module:
+        try:
+            return timm.create_model(self.name, pretrained=self.pretrained, **self.arguments)
+        except (OSError, RuntimeError) as error:
+            if not self.pretrained:
+                raise
+            raise InputError(
+                f"The pretrained weights of {self.name} cannot be loaded: {error}\n"
+                "Check the connection and model_args, or set pretrained to false and give a file as init.path.",
+                "task_args.pretrained",
+            ) from None
+
+    def skeleton(self) -> Any:
+        """The model for its class and settings alone. It takes no memory, unless it cannot be built so."""
+        try:
+            try:
+                with torch.device("meta"), torch.random.fork_rng(devices=[]):
+                    return timm.create_model(self.name, **self.arguments)
+            except RuntimeError:
+                with torch.random.fork_rng(devices=[]):
+                    return timm.create_model(self.name, **self.arguments)
+        except (TypeError, AssertionError, KeyError) as error:
+            given = {key: value for key, value in self.arguments.items() if key != "num_classes"}
+            raise InputError(
+                f"timm cannot build {self.name} with {given}: {error!r}.\nCheck model_args and image_size.",
+                "task_args.model_args",
+            ) from None
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"timm cannot build {self.name}: {error}\nCheck model and model_args.", "task_args.model"
+            ) from None
+
+
+def plan_model(
+    name: str, pretrained: bool, model_args: dict[str, Any], classes: int, image_size: int | None
+) -> tuple[Blueprint, Any]:
+    """How to build the model, and its skeleton."""
+    for key in sorted(model_args.keys() & _SET_ELSEWHERE):
+        raise InputError(f"model_args.{key} {_SET_ELSEWHERE[key]}.", f"task_args.model_args.{key}")
+    if model_args.get("in_chans", 3) not in (1, 3):
+        raise InputError(
+            f"model_args.in_chans is {model_args['in_chans']!r}. Set it to 3 for colour or 1 for grey.",
+            "task_args.model_args.in_chans",
+        )
+    blueprint = Blueprint(_name_for_timm(name), pretrained, model_args | {"num_classes": classes})
+    skeleton = blueprint.skeleton()
+    if image_size and skeleton.pretrained_cfg.get("fixed_input_size"):  # the others take any size, and no img_size
+        blueprint = replace(blueprint, arguments=blueprint.arguments | {"img_size": image_size})
+        skeleton = blueprint.skeleton()
+    return blueprint, skeleton
+
+
+def _name_for_timm(name: str) -> str:
+    if ":" in name:
+        return name
+    if timm.is_model(registered := name.removeprefix("timm/")):
+        return registered
+    if Path(name).is_dir():
+        return f"local-dir:{name}"
+    if name.count("/") == 1 and not name.startswith("."):
+        return f"hf-hub:{name}"
+    hint = suggest(name.partition(".")[0], timm.list_models()) or " timm.list_models() gives all names."
+    raise InputError(f"model is {name!r}, which is no timm model and no folder.{hint}", "task_args.model")
