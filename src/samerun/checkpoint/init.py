@@ -1,5 +1,6 @@
 """`init`: starting weights from a run, a safetensors file or a PyTorch file."""
 
+import argparse
 import pickle
 import re
 import zipfile
@@ -15,15 +16,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samerun.checkpoint.export import names_of_weights
-from samerun.checkpoint.store import find_checkpoint
+from samerun.checkpoint.format import MANIFEST
+from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.errors import InputError, listing
 from samerun.layouts import Layout
 from samerun.layouts.world import Channel
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_OUTER_WRAPPERS = "module.", "model."
-"""DDP's and Lightning's. A model may use these names itself, so they go only if that makes names match."""
+_OUTER_WRAPPERS = [outer + inner for outer in ("", "module.", "model.") for inner in ("", "module.", "model.")]
+"""DDP's and Lightning's. A model may use these names itself, so they go only if more names then match."""
 _WEIGHT_KEYS = "state_dict", "model_state_dict", "model", "module", "net"
 _EMA_KEYS = "state_dict_ema", "model_ema", "ema_state_dict", "ema"
 
@@ -50,6 +52,10 @@ def load_initial_weights(settings: schema.Init, layout: Layout) -> None:
             )
         excluded |= {first_names.get(name, name) for name in matched}
     stored = {name: tensor for name, tensor in stored.items() if first_names.get(name, name) not in excluded}
+    if excluded >= catalog.entries.keys():
+        raise InputError(
+            "init.exclude leaves out every tensor of the model, so nothing would be loaded. Narrow it.", "init.exclude"
+        )
     sources = {first_names[name]: name for name in reversed(stored) if name in first_names}
 
     faults = {
@@ -82,45 +88,52 @@ def load_initial_weights(settings: schema.Init, layout: Layout) -> None:
 def _adapt_names(
     stored: dict[str, _Stored], rename: Mapping[str, str], wanted: Mapping[str, str]
 ) -> dict[str, _Stored]:
-    names = {name: name if name in wanted else _INNER_WRAPPERS.sub("", name) for name in stored}
+    # A module's extra state is no weight, and only some kinds of file hold it.
+    keys = [key for key in stored if key.rpartition(".")[2] != "_extra_state"]
     prefixes = {old.removesuffix("*").rstrip("."): new.removesuffix("*").rstrip(".") for old, new in rename.items()}
 
     def prefix_of(name: str) -> str | None:
         fitting = (old for old in prefixes if not old or f"{name}.".startswith(f"{old}."))
         return max(fitting, key=len, default=None)
 
-    while not any(name in wanted or prefix_of(name) for name in names.values()):
-        outer = next((w for w in _OUTER_WRAPPERS if all(name.startswith(w) for name in names.values())), None)
-        if outer is None or ("" in prefixes and outer != "module."):
-            break
-        names = {key: name.removeprefix(outer) for key, name in names.items()}
-    for old in prefixes.keys() - set(map(prefix_of, names.values())):
+    def renamed(name: str) -> str:
+        if (prefix := prefix_of(name)) is None:
+            return name
+        return ".".join(filter(None, [prefixes[prefix], name.removeprefix(prefix).lstrip(".")]))
+
+    def fit(names: list[str]) -> tuple[int, ...]:
+        return len(set(names)), len(set(map(prefix_of, names)) - {None}), sum(renamed(n) in wanted for n in names)
+
+    bare = [key if key in wanted else _INNER_WRAPPERS.sub("", key) for key in keys]
+    names = max(([name.removeprefix(outer) for name in bare] for outer in _OUTER_WRAPPERS), key=fit)
+    for old in sorted(prefixes.keys() - set(map(prefix_of, names))):
         raise InputError(
-            f"init.rename has the prefix {old!r}, with which no name starts. They are {listing(names.values())}.",
-            "init.rename",
+            f"init.rename has the prefix {old!r}, with which no name starts. They are {listing(names)}.", "init.rename"
         )
-    adapted = {}
-    for key, name in names.items():
-        if (prefix := prefix_of(name)) is not None:
-            name = ".".join(filter(None, [prefixes[prefix], name.removeprefix(prefix).lstrip(".")]))
-        if name in adapted:
-            raise InputError(f"init.rename gives two tensors the name {name}.", "init.rename")
-        adapted[name] = stored[key]
-    return adapted
+    adapted: dict[str, str] = {}
+    for key, name in zip(keys, map(renamed, names), strict=True):
+        if adapted.setdefault(name, key) != key:
+            raise InputError(
+                f"{adapted[name]} and {key} would both be loaded as {name}. Part them with init.rename.", "init.rename"
+            )
+    return {name: stored[key] for name, key in adapted.items()}
 
 
 def _open(path: Path, ema: bool, ranks: Channel) -> dict[str, _Stored]:
+    if path.is_dir() and not (path / MANIFEST).exists() and not Store(path).steps():
+        files = sorted(file.name for file in path.iterdir() if file.suffix.lower() in _OPENERS)
+        if files and not path.name.startswith("step-"):
+            raise InputError(
+                f"init.path is {path}, which is no run folder. Name a file: {listing(files)}.", "init.path"
+            )
     if not path.is_file():
         checkpoint = find_checkpoint(path, "init.path", ranks)
         shapes = checkpoint.shapes("")
         names = names_of_weights(checkpoint, ema).items()
         return {name: _Stored(shapes[saved], partial(checkpoint.read, saved)) for name, saved in names}
-    openers = {".safetensors": _open_safetensors} | dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), _open_torch)
-    if path.suffix.lower() not in openers:
-        raise InputError(f"init.path is {path}, but must be a run folder or end in {listing(openers)}.", "init.path")
-    if not (stored := openers[path.suffix.lower()](path, ema)):
-        raise InputError(f"init.path is {path}, which holds no {'EMA' if ema else 'state dict'}.", "init.path")
-    return stored
+    if path.suffix.lower() not in _OPENERS:
+        raise InputError(f"init.path is {path}, but must be a run folder or end in {listing(_OPENERS)}.", "init.path")
+    return _OPENERS[path.suffix.lower()](path, ema)
 
 
 def _open_safetensors(path: Path, ema: bool) -> dict[str, _Stored]:
@@ -133,12 +146,12 @@ def _open_safetensors(path: Path, ema: bool) -> dict[str, _Stored]:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
     except (SafetensorError, OSError) as error:
         raise InputError(f"init.path is {path}, which is no sound safetensors file: {error}.", "init.path") from None
-    return {} if ema else {name: _Stored(shape, partial(read, name)) for name, shape in shapes.items()}
+    if ema:
+        raise InputError(f"init.ema is true, but {path} holds just one set of weights. Remove init.ema.", "init.ema")
+    return {name: _Stored(shape, partial(read, name)) for name, shape in shapes.items()}
 
 
 def _open_torch(path: Path, ema: bool) -> dict[str, _Stored]:
-    import argparse
-
     try:
         # timm's checkpoints hold their command line as a Namespace, which is plain data.
         with torch.serialization.safe_globals([argparse.Namespace]):
@@ -149,10 +162,19 @@ def _open_torch(path: Path, ema: bool) -> dict[str, _Stored]:
             "Unpickling it could run any code.\nIf you trust it, load it yourself and save its state_dict().",
             "init.path",
         ) from None
-    except (RuntimeError, OSError, EOFError, KeyError, IndexError, ValueError) as error:
+    except Exception as error:  # the unpickler meets bad bytes with errors of every kind
         raise InputError(f"init.path is {path}, which PyTorch cannot read: {error!r}.", "init.path") from None
-    if not isinstance(content, Mapping):
-        return {}
-    inner = (content[key] for key in (_EMA_KEYS if ema else _WEIGHT_KEYS) if isinstance(content.get(key), Mapping))
-    tensors = next(inner, {} if ema else content).items()
-    return {str(name): _Stored(tuple(t.shape), t.detach) for name, t in tensors if isinstance(t, Tensor)}
+    content = content if isinstance(content, Mapping) else {}
+    keys = _EMA_KEYS if ema else _WEIGHT_KEYS
+    for part in [*map(content.get, keys), None if ema else content]:
+        items = part.items() if isinstance(part, Mapping) else ()
+        if tensors := {str(name): _Stored(tuple(t.shape), t.detach) for name, t in items if isinstance(t, Tensor)}:
+            return tensors
+    raise InputError(
+        f"init.path is {path}, which holds no {'EMA' if ema else 'state dict, by itself or'} under {listing(keys)}. "
+        f"Its keys are: {listing(map(str, content)) or 'none'}.\nSave the state dict that you want by itself.",
+        "init.ema" if ema else "init.path",
+    )
+
+
+_OPENERS = {".safetensors": _open_safetensors} | dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), _open_torch)
