@@ -4,10 +4,11 @@ A step is the unit of time. Step k, from 1, consumes `batch.size` samples and tr
 counts whether or not that update is skipped.
 """
 
+import atexit
 import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -22,10 +23,11 @@ from samerun.config.duration import Clock
 from samerun.data.batches import Hand, MicroBatch
 from samerun.data.loading import Feed
 from samerun.data.sources import describe
-from samerun.errors import InputError, Stopped, TrainingError
+from samerun.errors import InputError, TrainingError
 from samerun.hooks import Event, Hook, Step, metrics
 from samerun.hooks.dispatch import Hooks
 from samerun.loop import evaluation, machine
+from samerun.loop.session import Session
 from samerun.loop.stopping import StopRequests
 from samerun.loop.summary import summarise
 from samerun.loop.timetable import Timetable
@@ -33,8 +35,6 @@ from samerun.randomness import Generators
 from samerun.task import Task
 from samerun.update.ema import Ema
 from samerun.update.updater import Updater
-
-_SECONDS_FOR_SAVE_AFTER_ERROR = 3.0
 
 
 class Trainer:
@@ -82,9 +82,8 @@ class Trainer:
             pass
 
     def steps(self) -> Iterator[Step]:
-        """Train, and yield after each step. Leaving the loop early saves nothing: call `stop` for that."""
-        if self._loop and (earlier := self._loop()):
-            earlier.close()
+        """Train, and yield after each step. A `break` saves nothing: call `stop` in its place for that."""
+        self._close_loop()
         loop = self._steps()
         self._loop = weakref.ref(loop)
         return loop
@@ -104,7 +103,8 @@ class Trainer:
         """Whole CPU copies under the model's own names, ready for its `load_state_dict`."""
         shards = self._layout.weights() | (self._require_ema().shards if ema else {})
         extra = {name: module.get_extra_state() for name, module in modules_with_extra_state(self._layout.model)}
-        return self._layout.gather(shards) | extra
+        with self._world.naming_lost_ranks():
+            return self._layout.gather(shards) | extra
 
     @contextmanager
     def inference(self, ema: bool = False) -> Iterator[nn.Module]:
@@ -133,17 +133,18 @@ class Trainer:
         facts = {"length of train_data": train.length, "Task.tokens_per_sample": task.tokens_per_sample}
         self._keeper = Keeper(config, self._state, facts | updater.facts)
         self._keeper.restore()
+        self._session = Session(self._world, self._keeper, self._timetable, self._log, self._stop)
 
     def _steps(self) -> Generator[Step]:
-        with self._session() as hands:
+        with self._running() as hands:
             while True:
                 with self._in_control():
-                    is_stopping, is_time_to_save = self._agree()
-                    if is_stopping or self.step >= self._timetable.last_step:
+                    agreed = self._session.agree()
+                    if agreed.is_stopping or self.step >= self._timetable.last_step:
                         self._save()
                         return
                     step = self._train(hands)
-                    self._follow_up(step, is_time_to_save)
+                    self._follow_up(step, agreed.is_time_to_save)
                 yield step
 
     def _train(self, hands: Iterator[Hand]) -> Step:
@@ -191,71 +192,34 @@ class Trainer:
 
     def _save(self) -> None:
         self._flush()
+        self._session.wait_for_save()
         checkpoint = self._keeper.save(self._log.scores)
         self._timetable.note_save()
         if checkpoint and self._hooks.listen_to("after_save"):
-            self._keeper.wait()
+            self._session.wait_for_save()
             self._call("after_save", checkpoint=checkpoint)
 
-    def _agree(self) -> tuple[bool, bool]:
-        """Whether any rank has cause to stop, and to save. Only the hosts take part, so no device waits."""
-        stop, timetable = self._stop, self._timetable
-        signal, is_stopping, is_time_to_save, save_failed = self._world.hosts.largest(
-            [
-                stop.signal,
-                stop.is_asked or timetable.is_time_to_stop(),
-                timetable.is_time_to_save(),
-                self._keeper.has_failed,
-            ]
-        )
-        if save_failed:
-            self._keeper.wait()
-        stop.signal = signal or stop.signal
-        return bool(signal or is_stopping), bool(is_time_to_save)
-
     @contextmanager
-    def _session(self) -> Iterator[Iterator[Hand]]:
-        """Holds the run folder, the signals and the loader for as long as the loop runs."""
+    def _running(self) -> Iterator[Iterator[Hand]]:
+        """Holds the session, the hooks and the loader for as long as the loop runs."""
         if self._is_torn:
             raise TrainingError("This Trainer was interrupted in the middle of an update. Make a new one.")
-        has_work = self.step < self._timetable.last_step
         with ExitStack() as stack:
-            stack.enter_context(self._stop.listening())
+            # A loop that is still open when Python exits must end while the saving thread can still run.
+            stack.callback(atexit.unregister, atexit.register(self._close_loop))
+            stack.callback(self._hooks.release)
+            stack.enter_context(self._session.running(self.step, self._in_control, lambda: self._call("on_end")))
             with self._in_control():
-                stack.enter_context(self._keeper.training(has_work))
-                stack.callback(self._hooks.release)
-                self._start(has_work)
-            try:
-                with closing(self._train_feed.after(self.step, self._state.position)) as hands:
-                    yield hands
-            except GeneratorExit:  # perhaps on this rank alone, so nothing here may need the others
-                self._log.flush()
-                self._keeper.wait()
-                with self._in_control():
-                    self._call("on_end")
-                raise
-            except Exception:
-                with suppress(Exception):  # the first error is the one to show
-                    self._log.flush()
-                    self._keeper.wait(_SECONDS_FOR_SAVE_AFTER_ERROR if self._world.size > 1 else None)
-                raise
-            with self._in_control():
-                self._keeper.wait()
-                self._call("on_end")
-                self._agree()
-            if self._stop.signal:
-                raise Stopped(self._stop.signal)
+                self._call("on_start", summary=self._summary())
+            yield stack.enter_context(closing(self._train_feed.after(self.step, self._state.position)))
 
-    def _start(self, has_work: bool) -> None:
-        if self._world.device.type == "cpu":
-            machine.keep_freed_memory()
-        keeper = self._keeper
-        if has_work and self.rank == 0 and keeper.metrics_file:
-            metrics.rewind(keeper.metrics_file, self.step, keeper.inherited_metrics)
-            self._log.file, keeper.inherited_metrics = keeper.metrics_file, None
-        self._timetable.note_start()
+    def _close_loop(self) -> None:
+        if self._loop and (loop := self._loop()):
+            loop.close()
+
+    def _summary(self) -> str:
         sources = self._train_feed.source, self._val_feed.source if self._val_feed else None
-        self._call("on_start", summary=summarise(self._config, self._state, self._timetable, *sources, keeper.origin))
+        return summarise(self._config, self._state, self._timetable, *sources, self._keeper.origin)
 
     @contextmanager
     def _in_control(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Runs a job on the ranks of a layout: here, under another launcher, or in processes that PyTorch starts."""
 
 import json
-import logging
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -9,15 +9,37 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import astuple, dataclass, field
+from enum import IntEnum
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 from samerun.config.layout import Factors
-from samerun.errors import SamerunError, Stopped, TrainingError
-from samerun.processes import STOP_SIGNALS, STORE_VARIABLE, Launch, exit_with_parent
+from samerun.errors import SamerunError, Stopped
+from samerun.loop.stopping import announce_interrupt
+from samerun.processes import STOP_SIGNALS, STORE_VARIABLE, Launch, die_with_parent, holding_stop_signals
 
 _GRACE_SECONDS = 0.5
+_POLL_SECONDS = 0.1
+
+
+class _Kind(IntEnum):
+    """How a rank ended. The lower, the likelier that this is why the others did."""
+
+    ERROR = 0
+    DEATH = 1
+    LOST_ANOTHER = 2
+    STOP = 3
+
+
+@dataclass(frozen=True)
+class _Report:
+    kind: _Kind
+    message: str
+    exit_code: int
+    at: float = field(default_factory=time.time)
 
 
 def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
@@ -31,79 +53,118 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
 
     import samerun.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
 
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
-        # Forking is safe, since this process has run no user code and no kernel, and has not touched CUDA.
-        ranks = torch.multiprocessing.start_processes(
-            _run_rank,
-            (processes, os.getpid(), Path(folder), job),
-            processes,
-            join=False,
-            start_method="fork" if sys.platform == "linux" else "spawn",
-        )
-        _supervise(ranks, Path(folder))
+    with ExitStack() as stack:
+        with holding_stop_signals():
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samerun-")))
+            # Forking is safe, since this process has run no user code and no kernel, and has not touched CUDA.
+            ranks = torch.multiprocessing.start_processes(
+                _run_rank,
+                (processes, os.getpid(), folder, job),
+                processes,
+                join=False,
+                start_method="fork" if sys.platform == "linux" else "spawn",
+            ).processes
+            stack.enter_context(_answering_for(ranks))
+        reports = _wait(ranks, folder)
+    if reports:
+        cause = min(reports, key=lambda report: (report.kind, report.at))
+        print(cause.message, end="", file=sys.stderr, flush=True)
+        sys.exit(cause.exit_code)
 
 
-def _supervise(ranks: Any, folder: Path) -> None:
-    from torch.multiprocessing import ProcessExitedException
-
-    received: list[int] = []
+@contextmanager
+def _answering_for(ranks: Sequence[BaseProcess]) -> Iterator[None]:
+    """Pass signals on to the ranks, and leave none alive."""
+    is_interrupted = False
 
     def pass_on(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        for process in ranks.processes:
-            if process.exitcode is None:
-                os.kill(process.pid, number)
+        nonlocal is_interrupted
+        if number == signal.SIGINT:
+            if is_interrupted:
+                raise KeyboardInterrupt
+            is_interrupted = True
+            announce_interrupt()
+        for process in ranks:
+            if process.pid and process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
 
     before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
-        while not ranks.join(grace_period=_GRACE_SECONDS):
-            pass
-    except ProcessExitedException as failure:
-        if -failure.exit_code in STOP_SIGNALS:  # before training began or after it ended, so nothing is lost
-            raise Stopped(-failure.exit_code) from None
-        if not (folder / f"report-{failure.error_index}").exists():
-            how = f"was killed by {failure.signal_name}" if failure.signal_name else f"exited with {failure.exit_code}"
-            raise TrainingError(f"Rank {failure.error_index} {how}, so the other ranks were ended too.") from None
+        yield
     finally:
-        for process in ranks.processes:
+        for process in ranks:
             process.kill()
+        for process in ranks:
             process.join()
         for number, handler in before.items():
             signal.signal(number, handler)
-    if reports := sorted(json.loads(path.read_text()) for path in folder.glob("report-*")):
-        _, message, exit_code = next((report for report in reports if report[1]), reports[0])
-        print(message, end="", file=sys.stderr, flush=True)
-        sys.exit(exit_code)
+
+
+def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
+    """Until all ranks have ended, or one has failed.
+
+    PyTorch's own `join` would wait for a rank that has failed but cannot exit, and for one that is dead
+    while some child of it lives.
+    """
+    while True:
+        running = [process.sentinel for process in ranks if process.exitcode is None]
+        reports = [report for rank, process in enumerate(ranks) if (report := _report_on(rank, process, folder))]
+        if not running:
+            return reports
+        if any(report.kind != _Kind.STOP for report in reports):
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while time.monotonic() < deadline and any(process.exitcode is None for process in ranks):
+                time.sleep(_POLL_SECONDS)
+            return reports
+        multiprocessing.connection.wait(running, _POLL_SECONDS)
+
+
+def _report_on(rank: int, process: BaseProcess, folder: Path) -> _Report | None:
+    code, path = process.exitcode, folder / f"report-{rank}"  # in this order, as a rank reports before it exits
+    if path.exists():
+        return _Report(*json.loads(path.read_text()))
+    if not code:
+        return None
+    if -code in STOP_SIGNALS:  # before training began or after it ended, so nothing is lost
+        return _Report(_Kind.DEATH, "", 128 - code)
+    names = {number.value: number.name for number in signal.Signals}
+    how = f"exited with {code}" if code > 0 else f"was killed by {names.get(-code, f'signal {-code}')}"
+    return _Report(_Kind.DEATH, f"Rank {rank} {how}, so the other ranks were ended too.\n", 1)
 
 
 def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[], None]) -> None:
     import torch
 
-    exit_with_parent(launcher)
+    die_with_parent(launcher)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
     os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
     os.environ[STORE_VARIABLE] = str(folder / "store")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     try:
         job()
-    except Stopped as stop:
-        _report(folder, rank, "", 128 + stop.signal)  # and exit with 0, so that no other rank is hurried
-    except SamerunError as error:
-        _report(folder, rank, f"{error}\n", error.exit_code)
-        sys.exit(1)
-    except Exception:
-        _report(folder, rank, f"Rank {rank} failed:\n{traceback.format_exc()}", 1)
-        sys.exit(1)
+    except (Exception, Stopped, KeyboardInterrupt) as error:
+        for stream in (sys.stdout, sys.stderr):  # the launcher may kill this process once it has the report
+            with suppress(OSError, ValueError):
+                stream.flush()
+        partial = folder / f"partial-{rank}"
+        partial.write_text(json.dumps(astuple(_describe(rank, error))))
+        partial.rename(folder / f"report-{rank}")
 
 
-def _report(folder: Path, rank: int, message: str, exit_code: int) -> None:
-    partial = folder / f"partial-{rank}"
-    partial.write_text(json.dumps([time.time(), message, exit_code]))
-    partial.rename(folder / f"report-{rank}")
+def _describe(rank: int, error: BaseException) -> _Report:
+    from samerun.layouts.world import is_lost_connection
+
+    if isinstance(error, Stopped):
+        return _Report(_Kind.STOP, "", 128 + error.signal)
+    if isinstance(error, KeyboardInterrupt):
+        return _Report(_Kind.ERROR, "", 128 + signal.SIGINT)
+    kind = _Kind.LOST_ANOTHER if is_lost_connection(error) or is_lost_connection(error.__cause__) else _Kind.ERROR
+    if isinstance(error, SamerunError):
+        return _Report(kind, f"{error}\n", error.exit_code)
+    return _Report(kind, f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", 1)

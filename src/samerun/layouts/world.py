@@ -1,7 +1,6 @@
 """The processes of a run: who they are, and how they agree."""
 
 import atexit
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +16,14 @@ from torch import Tensor
 
 from samerun.errors import InputError, SamerunError, TrainingError, listing
 from samerun.layouts import rendezvous
-from samerun.processes import Launch
+from samerun.processes import Errand, Launch
 
 T = TypeVar("T")
 
-_LOST_RANK = re.compile(r"gloo|nccl|connection (closed|reset)|timed out waiting", re.IGNORECASE)
-_ROLL_CALL_SECONDS = 2.0
+_GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|connectFullMesh")
+"""Gloo raises plain RuntimeErrors. Words as common as "connection reset" would match the user's own too."""
+_ROLL_CALL_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class World:
     def join(cls, timeout_seconds: float, needs_group: bool = False) -> "World":
         """Join the processes that a launcher started, if any. `needs_group` makes one even for a lone process."""
         timeout, launch = timedelta(seconds=timeout_seconds), Launch.find()
-        device = _choose_device(launch.local_rank)
+        device = _choose_device(launch)
+        rendezvous.follow_torchrun()
         if not dist.is_initialized():
             if launch.size == 1 and not needs_group:
                 return cls(device, timeout)
@@ -120,25 +122,49 @@ class World:
         try:
             yield
         except RuntimeError as error:
-            if self.size == 1 or not _LOST_RANK.search(str(error)) or not (lost := self._roll_call()):
+            if self.size == 1 or not is_lost_connection(error):
                 raise
-            timed_out = "timed out" in str(error).lower()
+            atexit.unregister(_leave)  # which could wait for the lost rank
+            lost, timed_out = self._roll_call(bool(re.search("timed out|timeout", str(error), re.IGNORECASE)))
+            if not lost:
+                raise
             cause = f"parallel.timeout ({self.timeout.total_seconds():g} seconds)"
             raise TrainingError(
                 f"Rank {listing(map(str, lost))} "
                 + (f"did not answer within {cause}." if timed_out else "failed, died or stopped answering.")
+                # NCCL fails in the same way for causes on this rank.
+                + (f"\nRank {self.rank} saw: {error}" if isinstance(error, dist.DistError) else "")
             ) from error
 
-    def _roll_call(self) -> list[int]:
-        """Ranks that wait for a lost one all fail at about this time. Those that do not are the cause."""
+    def _roll_call(self, timed_out: bool) -> tuple[list[int], bool]:
+        """Ranks that wait for a lost one all fail at about this time. Gives those that do not, which are the
+        cause, and whether any ran out of time: the first to do so hangs up on the rest."""
         assert self.group is not None
-        try:
-            store = self.group.get_group_store()
+        store, deadline = self.group.get_group_store(), time.monotonic() + _ROLL_CALL_SECONDS
+        lost = [0] if self.rank else []  # if the store does not answer, as it is on that rank's host
+
+        def call() -> None:
+            nonlocal lost, timed_out
+            if timed_out:
+                store.set("samerun/timed-out", "")
             store.set(f"samerun/waiting/{self.rank}", "")
-            time.sleep(_ROLL_CALL_SECONDS)
-            return [rank for rank in range(self.size) if not store.check([f"samerun/waiting/{rank}"])]
-        except RuntimeError:
-            return [0]  # the store was on its host
+            absent = list(range(self.size))
+            while len(absent) > 1 and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                lost = absent = [rank for rank in absent if not store.check([f"samerun/waiting/{rank}"])]
+                timed_out = store.check(["samerun/timed-out"])
+            if self.rank == 0:
+                time.sleep(10 * _POLL_SECONDS)  # the store may end with this process, and the others still read it
+
+        Errand(call).is_done_within(_ROLL_CALL_SECONDS + 1)
+        return lost, timed_out
+
+
+def is_lost_connection(error: BaseException | None) -> bool:
+    """Whether a collective failed, which is most often the echo of another rank's failure."""
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
+    )
 
 
 @cache
@@ -151,12 +177,12 @@ def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any,
     return devices, Channel(hosts), Channel(background)
 
 
-def _choose_device(local_rank: int) -> torch.device:
+def _choose_device(launch: Launch) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if count == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_RANK" not in os.environ:
-        local_rank = 0  # Slurm shows each task only its own GPU
+    count, local_rank = torch.cuda.device_count(), launch.local_rank
+    if count == 1 and launch.is_slurm:
+        local_rank = 0  # Slurm may show each task only its own GPU
     if local_rank >= count:
         raise InputError(
             f"layout needs a GPU for each process, but this host has {count} and runs at least {local_rank + 1}.\n"

@@ -4,10 +4,14 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from samerun.processes import STOP_SIGNALS, STORE_VARIABLE
+from samerun.processes import STOP_SIGNALS, STORE_VARIABLE, Launch
+
+# Handlers belong to the process, and two loops that run side by side may end in either order.
+_listeners: list["StopRequests"] = []
+_replaced: dict[int, Any] = {}
 
 
 class StopRequests:
@@ -16,20 +20,67 @@ class StopRequests:
         self.is_asked = False
         self._interrupts = 0
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether Ctrl-C was pressed twice."""
+        return self._interrupts > 1
+
     @contextmanager
     def listening(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if is_main}
+        is_owed = False
+        _listeners.append(self)
         try:
+            _install()
             yield
+        except GeneratorExit:
+            # The caller left before the loop could act on a signal, so the next loop does.
+            is_owed = not self.is_urgent
+            raise
         finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            self.signal, self.is_asked, self._interrupts = 0, False, 0
+            self.signal, self.is_asked, self._interrupts = self.signal * is_owed, False, 0
+            _listeners[:] = [listener for listener in _listeners if listener is not self]
+            if not _listeners:
+                _restore(*STOP_SIGNALS)
 
-    def _note(self, number: int, _frame: Any) -> None:
-        self._interrupts += number == signal.SIGINT
-        # A rank of `samerun train` gets each Ctrl-C twice, so its launcher does the counting.
-        if self._interrupts > 1 and STORE_VARIABLE not in os.environ:
-            raise KeyboardInterrupt
+    def _note(self, number: int) -> None:
         self.signal = self.signal or number
+        # A rank of `samerun train` gets each Ctrl-C twice, so its launcher does the counting.
+        self._interrupts += number == signal.SIGINT and STORE_VARIABLE not in os.environ
+
+
+def announce_interrupt() -> None:
+    with suppress(OSError):  # not print, which must not be entered again from a signal handler
+        os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave at once, without saving.\n")
+
+
+def _handle(number: int, _frame: object) -> None:
+    if not _listeners:  # the last loop ended on a thread that may not set handlers
+        _restore(*STOP_SIGNALS)
+        signal.raise_signal(number)
+        return
+    for listener in _listeners:
+        listener._note(number)
+    if number == signal.SIGINT and STORE_VARIABLE not in os.environ:
+        if any(listener.is_urgent for listener in _listeners):
+            raise KeyboardInterrupt
+        if Launch.find().rank == 0:
+            announce_interrupt()
+
+
+def _install() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if (handler := signal.getsignal(number)) is not _handle:
+                _replaced[number] = signal.SIG_DFL if handler is None else handler
+                signal.signal(number, _handle)
+
+
+def _restore(*numbers: int) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            if signal.getsignal(number) is _handle:  # else the user has set another since
+                signal.signal(number, _replaced[number])
+
+
+# A pool that the user's code forks ends its processes by SIGTERM, and would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: _restore(signal.SIGTERM))

@@ -26,6 +26,7 @@ class Timetable:
         self.last_step = min(self.total_steps, stop_steps or self.total_steps)
         self._has_val_data = has_val_data
         self._started_at = self._saved_at = time.monotonic()
+        self._is_running = False
 
     def logs_at(self, step: int) -> bool:
         return step % self.log_steps == 0 or step == self.total_steps or self.evaluates_at(step)
@@ -39,7 +40,13 @@ class Timetable:
     # By this rank's wall clock. Ranks must agree before they act on these.
 
     def note_start(self) -> None:
-        self._started_at = self._saved_at = time.monotonic()
+        """The clocks run on over a loop that was left early. Else a caller of many short loops would never save."""
+        if not self._is_running:
+            self._started_at = self._saved_at = time.monotonic()
+        self._is_running = True
+
+    def note_stop(self) -> None:
+        self._is_running = False
 
     def note_save(self) -> None:
         self._saved_at = time.monotonic()

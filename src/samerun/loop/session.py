@@ -1,0 +1,116 @@
+"""One stretch of training: what it holds, how the ranks agree to save or stop, and each way it can end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+from samerun.checkpoint.keeper import Keeper
+from samerun.errors import Stopped
+from samerun.hooks import metrics
+from samerun.layouts.world import World
+from samerun.loop import machine
+from samerun.loop.stopping import StopRequests
+from samerun.loop.timetable import Timetable
+from samerun.processes import Errand
+
+_SECONDS_FOR_SAVE_AFTER_ERROR = 3.0
+_SECONDS_FOR_SAVE_AFTER_INTERRUPT = 0.5
+_SECONDS_BETWEEN_HEARTBEATS = 0.25
+
+
+@dataclass(frozen=True)
+class Agreement:
+    signal: int
+    is_stopping: bool
+    is_time_to_save: bool
+
+
+@dataclass(frozen=True)
+class Session:
+    world: World
+    keeper: Keeper
+    timetable: Timetable
+    log: metrics.Log
+    stop: StopRequests
+
+    @contextmanager
+    def running(
+        self, step: int, in_control: Callable[[], AbstractContextManager[None]], on_end: Callable[[], None]
+    ) -> Iterator[None]:
+        """Hold the signals and the run folder, to train on from `step`."""
+        with self.stop.listening(), ExitStack() as folder:
+            with in_control():
+                self._begin(step, folder)
+            try:
+                yield
+                with in_control():
+                    self.wait_for_save()
+                    on_end()
+                    signal = self.agree().signal
+            except GeneratorExit:  # perhaps on this rank alone, so nothing here may need the others
+                if self.stop.is_urgent:
+                    self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
+                else:
+                    with in_control():
+                        self.log.flush()
+                        self.keeper.wait()
+                        on_end()
+                raise
+            except KeyboardInterrupt:
+                self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
+                raise
+            except BaseException:
+                with suppress(Exception):  # the first error is the one to show
+                    self.log.flush()
+                self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None)
+                raise
+            self.timetable.note_stop()
+            if signal:
+                raise Stopped(signal)
+
+    def agree(self) -> Agreement:
+        """Whether any rank has cause to stop, and to save. Only the hosts take part, so no device waits."""
+        signal, is_stopping, is_time_to_save, save_failed = self.world.hosts.largest(
+            [
+                self.stop.signal,
+                self.stop.is_asked or self.timetable.is_time_to_stop(),
+                self.timetable.is_time_to_save(),
+                self.keeper.has_failed,
+            ]
+        )
+        if save_failed:
+            self.wait_for_save()
+        return Agreement(signal, bool(signal or is_stopping), bool(is_time_to_save))
+
+    def wait_for_save(self) -> None:
+        """A save may take far longer than parallel.timeout. So that a rank which hangs meanwhile is still
+        noticed, the ranks keep hearing from each other."""
+        if self.world.size == 1:
+            self.keeper.wait()
+            return
+        waiting = Errand(self.keeper.wait)
+        while self.world.hosts.largest([not waiting.is_done_within(_SECONDS_BETWEEN_HEARTBEATS)])[0]:
+            pass
+        if waiting.error:
+            raise waiting.error
+
+    def _begin(self, step: int, folder: ExitStack) -> None:
+        keeper, has_work = self.keeper, step < self.timetable.last_step
+        folder.enter_context(keeper.training(has_work))
+        if self.world.device.type == "cpu":
+            machine.keep_freed_memory()
+        if has_work and self.world.rank == 0 and keeper.metrics_file:
+            metrics.rewind(keeper.metrics_file, step, keeper.inherited_metrics)
+            self.log.file, keeper.inherited_metrics = keeper.metrics_file, None
+        self.timetable.note_start()
+
+    def _abandon(self, folder: ExitStack, seconds: float | None) -> None:
+        """Wait only so long for a save in progress. The folder stays claimed until that ends, or the next
+        Trainer in this process would sweep its files from under it."""
+        claim = folder.pop_all()
+
+        def release() -> None:
+            with claim:
+                self.keeper.wait()
+
+        Errand(release).is_done_within(seconds)
