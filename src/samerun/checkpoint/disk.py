@@ -10,6 +10,9 @@ from safetensors import SafetensorError
 
 from samerun.errors import CheckpointError
 
+_BLOCK_BYTES = 16 << 20
+"""Large, because after each block the thread that saves takes the GIL from the one that trains."""
+
 
 def flush(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
@@ -34,8 +37,12 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        block = memoryview(bytearray(min(path.stat().st_size + 1, _BLOCK_BYTES)))
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()
 
 
 @contextmanager

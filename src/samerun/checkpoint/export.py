@@ -1,5 +1,6 @@
 """Plain weights out of a run folder, with neither the task's code nor other processes."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from samerun.config.schema import Best
 from samerun.errors import InputError, listing
 from samerun.layouts.world import Channel
 
+logger = logging.getLogger("samerun")
+
 
 def choose(run_dir: Path, best: bool = False, step: int | None = None, average: int | None = None) -> list[Path]:
     """The checkpoints that `--best`, `--step` or `--average` mean; with none of them, the newest sound one."""
@@ -24,17 +27,17 @@ def choose(run_dir: Path, best: bool = False, step: int | None = None, average: 
     if not best and step is None and average is None:
         return [find_checkpoint(run_dir, "The run", Channel()).path]
     store = Store(run_dir)
-    steps, scores = store.steps(), store.scores()
-    if not steps:
+    if not (steps := store.steps()):
         raise InputError(f"{run_dir} is no run folder, or has no checkpoint yet.")
     if step is not None:
         if step not in steps:
             raise InputError(f"{run_dir} has no checkpoint of step {step}. It has {listing(map(str, steps), 20)}.")
         return [store.path(step)]
+    scores = store.scores()
     settings = Checkpoint.open(store.path(max(scores or steps))).manifest["settings"]["checkpoint"]["best"]
     if best and not settings:
         raise InputError(f"--best needs checkpoint.best, which the run in {run_dir} did not set. Use --step.")
-    order = ranked(scores, Best(**settings)) if settings else steps[::-1]
+    order = ranked(scores, Best(**settings)) if settings else sorted(scores, reverse=True)
     if len(order) < (average or 1):
         which = f" with a value of {settings['metric']}" if settings else ""
         raise InputError(f"{run_dir} has {len(order)} checkpoints{which}, but {average or 1} are needed.")
@@ -51,13 +54,20 @@ def names_of_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
     return names | {alias: names[name] for alias, name in checkpoint.manifest["aliases"].items()}
 
 
-def averaged(checkpoints: Sequence[Checkpoint], name: str) -> Tensor:
-    """The mean of a tensor over checkpoints. Integers, such as counters, come from the first."""
-    first = checkpoints[0].read(name)
-    if len(checkpoints) == 1 or not first.is_floating_point():
-        return first
-    total = sum((checkpoint.read(name) for checkpoint in checkpoints[1:]), first.to(torch.float64))
-    return (total / len(checkpoints)).to(first.dtype)
+class Average:
+    """The mean of the weights, or the EMAs, of checkpoints. Integers, such as counters, come from the first."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint], ema: bool) -> None:
+        self._sources = [(checkpoint, names_of_weights(checkpoint, ema)) for checkpoint in checkpoints]
+        self.names = list(self._sources[0][1])
+
+    def read(self, name: str) -> Tensor:
+        tensors = (checkpoint.read(names[name]) for checkpoint, names in self._sources)
+        first = next(tensors)
+        if len(self._sources) == 1 or not (first.is_floating_point() or first.is_complex()):
+            return first
+        total = sum(tensors, first.to(torch.complex128 if first.is_complex() else torch.float64))
+        return (total / len(self._sources)).to(first.dtype)
 
 
 @torch.no_grad()
@@ -68,11 +78,14 @@ def load_average(paths: Sequence[Path], state: RunState) -> list[int]:
         state.require_same_model(checkpoint)
     state.load(checkpoints[0], with_optimizer=False)
     if len(checkpoints) > 1:
+        weights = Average(checkpoints, ema=False)
         for name, shard in state.layout.weights().items():
-            shard.fill_from(averaged(checkpoints, f"weights/{name}"))
+            shard.fill_from(weights.read(name))
         state.layout.weights_changed()
-        for name, shard in state.ema.shards.items() if state.ema else ():
-            shard.fill_from(averaged(checkpoints, names_of_weights(checkpoints[0], ema=True)[name]))
+        if state.ema:
+            emas = Average(checkpoints, ema=True)
+            for name, shard in state.ema.shards.items():
+                shard.fill_from(emas.read(name))
     return [checkpoint.step for checkpoint in checkpoints]
 
 
@@ -82,13 +95,14 @@ def export(paths: Sequence[Path], out: Path, ema: bool) -> None:
     if (out.resolve().parent / MANIFEST).exists() and out.resolve().parent.name.startswith("step-"):
         raise InputError(f"The output is {out}, which lies inside a checkpoint. Choose another folder.")
     checkpoints = [verified(path, Channel()) for path in paths]
-    for checkpoint in checkpoints:
-        names = names_of_weights(checkpoint, ema)
+    average = Average(checkpoints, ema)
     # A tied tensor is written under each of its names, so that the file loads strictly.
-    tensors = {name: averaged(checkpoints, saved_name) for name, saved_name in names.items()}
+    tensors = {name: average.read(name) for name in average.names}
     for name, value in checkpoints[0].manifest["state"].items():
         if name.startswith("extra/") and isinstance(value, dict) and "$tensor" in value:
             tensors[name.removeprefix("extra/")] = checkpoints[0].read(name)
+        elif name.startswith("extra/"):
+            logger.warning("%s is no tensor, so it is left out. Load with strict=False.", name.removeprefix("extra/"))
     steps = ",".join(str(checkpoint.step) for checkpoint in checkpoints)
     with disk.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,9 @@ import logging
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from samerun.checkpoint import disk
 from samerun.checkpoint.format import MANIFEST
@@ -19,9 +20,16 @@ METRICS = "metrics.jsonl"
 _LOCK = ".samerun.lock"
 
 logger = logging.getLogger("samerun")
-_held: set[Path] = set()
-"""POSIX locks never conflict within one process, so its own are listed here."""
-os.register_at_fork(after_in_child=_held.clear)
+_held: set[IO[str]] = set()
+
+
+def _disown_locks() -> None:
+    """A loader worker that outlives its rank must not keep the folder locked."""
+    while _held:
+        _held.pop().close()
+
+
+os.register_at_fork(after_in_child=_disown_locks)
 
 
 @contextmanager
@@ -35,30 +43,33 @@ def claim(run_dir: Path, world: World) -> Iterator[None]:
 
 @contextmanager
 def _locked(run_dir: Path) -> Iterator[None]:
-    """The system drops this kind of lock when its process dies, and loader workers do not inherit it."""
-    _require_ours(run_dir)
-    path = run_dir.resolve() / _LOCK
-    in_use = InputError(
-        f"run_dir is {run_dir}, which another run is using right now.\nStop that one, or choose another run_dir.",
-        "run_dir",
-    )
-    if path in _held:
-        raise in_use
+    """The system drops the lock when its process dies.
+
+    It is no `lockf`, which is lost when the process closes any handle of the file, as in copying the folder.
+    """
     with disk.writing(run_dir):
+        _require_ours(run_dir)
         run_dir.mkdir(parents=True, exist_ok=True)
-        file = path.open("a")
+        file = (run_dir / _LOCK).open("a")
     with file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise in_use from None
+                raise InputError(
+                    f"run_dir is {run_dir}, which another run is using right now.\n"
+                    "Stop that one, or choose another run_dir.",
+                    "run_dir",
+                ) from None
             logger.warning("%s cannot be locked (%s), so a second launch would go unnoticed.", run_dir, error)
-        _held.add(path)
+        _held.add(file)
         try:
             yield
         finally:
-            _held.discard(path)
+            if file in _held:
+                _held.remove(file)
+                with suppress(OSError):  # a child that was forked just now may not have closed its handle yet
+                    fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _require_ours(run_dir: Path) -> None:

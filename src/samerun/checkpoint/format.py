@@ -64,6 +64,14 @@ class Checkpoint:
         return self.manifest["step"]
 
     @property
+    def run_dir(self) -> Path | None:
+        """The run folder that it lies in now, if any."""
+        for path in (self.path.absolute(), self.path.resolve()):
+            if path.parent.name == "checkpoints":
+                return path.parent.parent.resolve()
+        return None
+
+    @property
     def files(self) -> list[str]:
         return list(self.manifest["files"])
 
@@ -88,20 +96,27 @@ class Checkpoint:
         return trees.decode(self.manifest["state"].get(name), self.read)
 
     def read(self, name: str) -> Tensor:
-        whole = torch.empty(self.manifest["tensors"][name]["shape"], dtype=self.dtype(name))
+        whole = torch.empty(self.manifest["tensors"][name]["shape"], dtype=self.dtype(name), device="cpu")
         self.read_into(name, Shard.whole(whole))
         return whole
 
     def read_into(self, name: str, shard: Shard) -> None:
         """Fill a shard from the saved chunks that overlap it, however the tensor was split then."""
+        filled = 0
         for target, chunk, source in self._overlaps(name, shard):
             # Opened for each read, so that the pages of the file that were touched are let go again.
             with safe_open(self.path / chunk["file"], "pt") as file:
-                target.copy_(file.get_tensor(chunk["key"])[source])
+                values = file.get_tensor(chunk["key"])
+                target.copy_((torch.view_as_complex(values) if self.dtype(name).is_complex else values)[source])
+            filled += target.numel()
+        if filled != shard.local.numel():
+            raise CheckpointError(f"{self.path} holds {filled} values for a part of {name} with {shard.local.numel()}.")
 
     def _overlaps(self, name: str, shard: Shard) -> Iterator[tuple[Tensor, Any, tuple[slice, ...]]]:
         chunks = self.manifest["tensors"][name]["chunks"]
-        if len(chunks) == 1:  # spares the second that importing the resharder takes
+        if not shard.local.numel():
+            return
+        if [tuple(chunk["shape"]) for chunk in chunks] == [shard.shape]:  # spares a second for importing the resharder
             yield from ((box, chunks[0], region(corner, box.shape)) for corner, box in shard.boxes())
             return
         from torch.distributed.checkpoint import metadata, planner_helpers

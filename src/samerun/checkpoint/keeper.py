@@ -1,5 +1,6 @@
 """Looks after a run's folder: where the run starts from, and what is saved and kept."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -30,6 +31,8 @@ class Keeper:
         self._saver = Saver(self._store, self._world) if self._store else None
         self._retention = Retention(config.checkpoint, {})
         self._newest_step: int | None = None
+        self._first_step = 0
+        self._before_save = self._newest_step, self._retention
         self._history: list[dict[str, Any]] = []
         self.origin = "new"
         """Where the weights came from, in words."""
@@ -46,8 +49,13 @@ class Keeper:
         return self._saver is not None and self._saver.has_failed
 
     def wait(self, seconds: float | None = None) -> None:
-        if self._saver:
-            self._saver.wait(seconds)
+        try:
+            if self._saver:
+                self._saver.wait(seconds)
+        except Exception:
+            # The step is not on disk after all, so another `fit` saves it once there is room.
+            self._newest_step, self._retention = self._before_save
+            raise
 
     def restore(self) -> None:
         """Take the first that exists: the newest sound checkpoint, `resume.path`, `init.path`."""
@@ -60,7 +68,7 @@ class Keeper:
             elif config.resume.path:
                 checkpoint = find_checkpoint(config.resume.path, "resume.path", hosts)
                 self._resume(checkpoint, config.resume.optimizer)
-                self.inherited_metrics = checkpoint.path.parent.parent / folder.METRICS
+                self.inherited_metrics = checkpoint.run_dir / folder.METRICS if checkpoint.run_dir else None
             elif config.init.path:
                 load_initial_weights(config.init, state.layout)
                 self.origin = f"new, with weights from {config.init.path}"
@@ -92,9 +100,10 @@ class Keeper:
     def save(self, scores: Scores) -> Path | None:
         """Start saving the current step, and give its folder. None if there is nothing new to save."""
         step = self._state.step
-        if not (self._saver and self._store) or step in (0, self._newest_step):
+        if not (self._saver and self._store) or step in (self._first_step, self._newest_step):
             return None
-        self._saver.wait()
+        self.wait()
+        self._before_save = self._newest_step, copy.deepcopy(self._retention)
         header = {
             "step": step,
             "settings": as_data(self._config),
@@ -111,7 +120,7 @@ class Keeper:
     def _resume(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
         saved = checkpoint.manifest
         self._state.require_same_model(checkpoint)
-        changes = differences(saved["settings"], as_data(self._config)) + [
+        changes = differences(saved["settings"], as_data(self._config), checkpoint.run_dir) + [
             f"{name}: {saved['facts'][name]} -> {value}"
             for name, value in self._facts.items()
             if saved["facts"].get(name, value) != value
@@ -125,6 +134,7 @@ class Keeper:
         if changes and self._world.rank == 0:
             logger.warning("Going on from step %d with these changes:%s", checkpoint.step, shown)
         self._state.load(checkpoint, with_optimizer)
+        self._first_step = checkpoint.step
         entry = {"step": checkpoint.step, "layout": str(self._state.layout.factors), "changes": changes}
         self._history = [*saved["history"], entry]
         self.origin = f"resumed from {checkpoint.path}"

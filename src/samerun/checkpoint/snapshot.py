@@ -46,8 +46,11 @@ class Snapshot:
         chunks = []
         for corner, values in shard.boxes():
             key = name if shard.is_whole else f"{name}@{','.join(map(str, corner))}"
-            copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
-            self._files[file][key] = copy.copy_(values, non_blocking=True)
+            copy = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda)
+            copy.copy_(values, non_blocking=True)
+            self._files[file][key] = (
+                torch.view_as_real(copy) if copy.is_complex() else copy
+            )  # safetensors lacks complex128
             chunks.append({"file": file, "key": key, "offset": corner, "shape": tuple(values.shape)})
         dtype = str(shard.local.dtype).removeprefix("torch.")
         self.index.tensors[name] = {"dtype": dtype, "shape": shard.shape, "chunks": chunks}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -47,7 +47,7 @@ class RunState:
             snapshot.add_shards("ema/", self.ema.shards)
         self._optimizer.save(snapshot, world.rank == 0)
         if world.rank == 0:
-            snapshot.add_value("position", asdict(self.position))
+            snapshot.add_value("position", self.position.saved())
             for name, part in self._small_parts().items():
                 snapshot.add_value(name, part.state_dict())
             for name, module in modules_with_extra_state(self.layout.model):
@@ -73,7 +73,8 @@ class RunState:
             if (with_optimizer or name != "loss_scale") and (state := checkpoint.value(name)) is not None:
                 part.load_state_dict(state)
         for name, module in modules_with_extra_state(self.layout.model):
-            module.set_extra_state(checkpoint.value(f"extra/{name}"))
+            if f"extra/{name}" in checkpoint.manifest["state"]:
+                module.set_extra_state(checkpoint.value(f"extra/{name}"))
         self.step, self.position = checkpoint.step, Position(**checkpoint.value("position"))
 
     def require_same_model(self, checkpoint: Checkpoint) -> None:

@@ -28,15 +28,22 @@ class Store:
         return self.folder / f".partial-{step:08}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        try:  # a glob would hide errors, and a folder that cannot be read would pass for a new run's
+            names = [re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name) for path in self.folder.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise CheckpointError(f"Could not read {self.folder}: {error.strerror}.") from error
         return sorted(int(name[1]) for name in names if name)
 
     def scores(self) -> dict[int, Scores]:
         """By step. A checkpoint whose manifest is damaged is left out, so retention never deletes it."""
         scores = {}
         for step in self.steps():
-            with suppress(Damaged):
+            try:
                 scores[step] = Checkpoint.open(self.path(step)).manifest["scores"]
+            except Damaged as damage:
+                logger.warning("%s It is not counted among the newest or the best.", damage)
         return scores
 
     def newest_sound(self, ranks: Channel, set_aside: bool = False) -> Checkpoint | None:

@@ -15,8 +15,11 @@ from samerun.errors import InputError
 def encode(value: Any, name: str, keep: Callable[[str, Tensor], None]) -> Any:
     """`value` as strict JSON. Each tensor goes to `keep` under `name` and its path, and leaves a reference."""
     match value:
-        case np.generic():
-            return encode(value.item(), name, keep)
+        case np.integer() | np.floating():  # a float32 that came back as a float would round its sums differently
+            number = int(value) if isinstance(value, np.integer) else float(value)
+            return {"$number": [value.dtype.name, encode(number, name, keep)]}
+        case np.bool_():
+            return bool(value)
         case None | bool() | int() | str():
             return value
         case float():
@@ -48,6 +51,8 @@ def decode(data: Any, read: Callable[[str], Tensor]) -> Any:
             return [decode(item, read) for item in data]
         case {"$float": text}:
             return float(text)
+        case {"$number": [dtype, number]}:
+            return np.dtype(dtype).type(decode(number, read))
         case {"$bytes": text}:
             return base64.b64decode(text)
         case {"$tensor": name}:

@@ -13,7 +13,7 @@ import typer
 from samerun.cli import code, options
 from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
-from samerun.config.changes import moved
+from samerun.config.changes import moved, with_defaults
 from samerun.config.files import Source
 from samerun.config.layout import Factors
 from samerun.errors import InputError
@@ -38,7 +38,7 @@ def evaluate(
     paths = choose(run, best, step, average)
     checkpoint = Checkpoint.open(paths[0])
     names_of_weights(checkpoint, ema)
-    config = _config(checkpoint.manifest["settings"], paths[0].resolve().parent.parent, layout or "auto")
+    config = _config(with_defaults(checkpoint.manifest["settings"]), checkpoint.run_dir or run, layout or "auto")
     source = Source(run / "config.yaml")
     code.check_references(config, source)
     run_on_ranks(config.layout, partial(_evaluate, config, source, paths, ema))
@@ -55,7 +55,7 @@ def _config(saved: dict[str, Any], run_dir: Path, layout: str) -> FileConfig:
         """A project that has moved as a whole has taken its task and data along."""
         if isinstance(value, list):
             return [follow(item) for item in value]
-        new = moved(value, saved["run_dir"], str(run_dir))
+        new = moved(value, saved["run_dir"], run_dir.resolve())
         return new if new != value and not _exists(value) and _exists(new) else value
 
     settings = {key: saved[key] for key in _KEPT}
@@ -70,7 +70,10 @@ def _config(saved: dict[str, Any], run_dir: Path, layout: str) -> FileConfig:
 
 def _exists(reference: str) -> bool:
     path = Path(reference.rpartition(".py:")[0] + ".py" if ".py:" in reference else reference)
-    return path.exists() or any(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    try:
+        return path.exists() or any(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    except (OSError, ValueError):  # such as the home folder of whoever made the run
+        return False
 
 
 def _processes(layout: str) -> int:
@@ -92,5 +95,6 @@ def _evaluate(config: FileConfig, source: Source, paths: list[Path], only_ema: b
         steps = load_average(paths, trainer._state)
         scores = trainer.evaluate()
     if trainer.rank == 0:
-        shown = {k: v if math.isfinite(v) else None for k, v in scores.items() if not only_ema or "_ema/" in k}
+        prefix = "val_ema/" if only_ema else ""
+        shown = {name: v if math.isfinite(v) else None for name, v in scores.items() if name.startswith(prefix)}
         print(json.dumps({"step": steps[0] if len(steps) == 1 else steps, **shown}), flush=True)

@@ -5,9 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from pydantic_core import to_jsonable_python
 
 from samerun.config.duration import Duration
+from samerun.config.schema import Config
+from samerun.config.section import Section
 
 _FREE = (
     *("run_dir", "layout", "parallel.*", "compile", "deterministic", "exact", "data.workers", "ema.device"),
@@ -17,32 +21,57 @@ _FREE = (
 _BOUND = "parallel.sync_batchnorm", "parallel.param_dtype", "parallel.reduce_dtype"
 _DURATIONS = "duration", "interval", "schedule.warmup"
 _CODE = "task", "task_args*", "hooks"
+_UNSET = object()
 
 
-def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """A line for each setting that differs and may change the result. Both come from `as_data`."""
-    before, after = dict(_flatten(saved)), dict(_flatten(current))
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any], run_dir: Path | None = None) -> list[str]:
+    """A line for each setting that differs and may change the result. Both come from `as_data`.
+
+    `run_dir` is where the saved run's folder is now. A path that has moved along with it is the same path.
+    """
+    before, after = dict(_flatten(with_defaults(saved))), dict(_flatten(current))
+
+    def is_same(old: Any, new: Any) -> bool:
+        if isinstance(old, list) and isinstance(new, list):
+            return len(old) == len(new) and all(map(is_same, old, new))
+        return new in (old, moved(old, saved["run_dir"], run_dir))
+
     # A run made in Python names no code, so there is none to compare.
     free = _FREE if "task" in saved and "task" in current else (*_FREE, *_CODE)
     lines = []
     for key in before | after:
         if key not in _BOUND and any(fnmatchcase(key, pattern) for pattern in free):
             continue
-        old, new = before.get(key), after.get(key)
-        if old == new or (key in _DURATIONS and Duration.parse(old or "") == Duration.parse(new or "")):
-            continue
-        if moved(old, saved["run_dir"], current["run_dir"]) != new:
-            lines.append(f"{key}: {json.dumps(old, ensure_ascii=False)} -> {json.dumps(new, ensure_ascii=False)}")
+        absent: Any = _UNSET if "args." in key else None  # an argument's default need not be null
+        old, new = before.get(key, absent), after.get(key, absent)
+        if not (Duration.parse(old) == Duration.parse(new) if key in _DURATIONS else is_same(old, new)):
+            lines.append(f"{key}: {_show(old)} -> {_show(new)}")
     return lines
 
 
-def moved(value: Any, old_run_dir: str | None, new_run_dir: str | None) -> Any:
-    """`value` with its absolute paths where they would be had they moved along with the run folder."""
-    if isinstance(value, list):
-        return [moved(item, old_run_dir, new_run_dir) for item in value]
+def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
+    """Saved settings, with the default of each key that a later release has added."""
+    if not isinstance(saved, Mapping):
+        return [with_defaults(item, section) for item in saved] if isinstance(saved, list) else saved
+    filled = dict(saved)
+    for name, field in section.model_fields.items():
+        if name not in saved and not field.is_required():
+            filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if name in saved and isinstance(kind, type) and issubclass(kind, Section):
+                filled[name] = with_defaults(saved[name], kind)
+    return filled
+
+
+def moved(value: Any, old_run_dir: str | None, new_run_dir: Path | None) -> Any:
+    """If `value` is an absolute path, where it would be had it moved along with the run folder."""
     if old_run_dir and new_run_dir and isinstance(value, str) and Path(value).is_absolute():
-        return os.path.normpath(Path(new_run_dir) / os.path.relpath(value, old_run_dir))
+        return os.path.normpath(new_run_dir / os.path.relpath(value, old_run_dir))
     return value
+
+
+def _show(value: Any) -> str:
+    return "not set" if value is _UNSET else json.dumps(value, ensure_ascii=False)
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -21,6 +21,11 @@ class Position:
     epoch: int = 0
     place: int = 0
     stream_state: Any = None
+    fingerprint: int = dataclasses.field(default=0, compare=False)
+    """Of the first sample that a reader has taken from a stream, for ranks to compare. 0 after its first hand."""
+
+    def saved(self) -> dict[str, Any]:
+        return {"samples": self.samples, "epoch": self.epoch, "place": self.place, "stream_state": self.stream_state}
 
 
 @dataclass(frozen=True)

@@ -61,20 +61,20 @@ def evaluation_plans(source: Source, batch: Batch, seat: Seat) -> Iterator[Plan]
 
 class PlanLoader(Dataset[Hand | InputError]):
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
         self._epoch: int | None = None
 
     def __getitem__(self, plan: Plan) -> Hand | InputError:
         try:
             micro_batches = [
-                self._source.micro_batch(plan.step, pick.index, self._load(pick), pick.is_filler) for pick in plan.picks
+                self.source.micro_batch(plan.step, pick.index, self._load(pick), pick.is_filler) for pick in plan.picks
             ]
         except InputError as error:
             return error  # raised in a worker, it would arrive with a traceback inside its message
         return Hand(micro_batches, plan.position)
 
     def _load(self, pick: Pick) -> list[Any]:
-        source, generators, samples = self._source, Generators(self._source.seed), []
+        source, generators, samples = self.source, Generators(self.source.seed), []
         for epoch, place, index in pick.samples:
             if epoch != self._epoch and hasattr(source.dataset, "set_epoch"):
                 generators.seed(source.name, "epoch", epoch)

@@ -1,12 +1,12 @@
 """Feeds one rank its hands, from worker processes if there are any."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from samerun.config.schema import Batch
 from samerun.data import indexed, streams
@@ -26,17 +26,18 @@ class Feed:
 
     def after(self, step: int, position: Position) -> Generator[Hand]:
         """A hand for each step after `step`, without end."""
-        arguments = self.source, self.batch, self.seat, step, position
-        if self.source.is_stream:
-            return self._read(streams.StreamLoader(partial(streams.training_hands, *arguments)))
-        return self._read(indexed.PlanLoader(self.source), indexed.training_plans(*arguments))
+        source, batch, seat = self.source, self.batch, self.seat
+        if source.is_stream:
+            hands = partial(streams.training_hands, batch=batch, seat=seat, step=step, position=position)
+            return self._read(streams.StreamLoader(source, hands))
+        return self._read(indexed.PlanLoader(source), indexed.training_plans(source, batch, seat, step, position))
 
     def once(self) -> Generator[Hand]:
         """Hands that, with those of the other data ranks, hold each sample once."""
-        arguments = self.source, self.batch, self.seat
-        if self.source.is_stream:
-            return self._read(streams.StreamLoader(partial(streams.evaluation_hands, *arguments)))
-        return self._read(indexed.PlanLoader(self.source), indexed.evaluation_plans(*arguments))
+        source, batch, seat = self.source, self.batch, self.seat
+        if source.is_stream:
+            return self._read(streams.StreamLoader(source, partial(streams.evaluation_hands, batch=batch, seat=seat)))
+        return self._read(indexed.PlanLoader(source), indexed.evaluation_plans(source, batch, seat))
 
     def _read(self, loader: Any, plans: Iterable[indexed.Plan] | None = None) -> Generator[Hand]:
         hands: Iterable[Hand | InputError]
@@ -49,7 +50,7 @@ class Feed:
                 num_workers=1 if plans is None else self.source.workers,
                 collate_fn=_unchanged,
                 pin_memory=self.pin_memory,
-                worker_init_fn=partial(_start_worker, self.source.worker_init),
+                worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
         else:
@@ -64,7 +65,10 @@ def _unchanged(hand: Any) -> Any:
     return hand
 
 
-def _start_worker(user_init: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(worker: int) -> None:
     leave_stopping_to_parent()
-    if user_init:
-        user_init(worker)
+    info: Any = get_worker_info()
+    source = info.dataset.source
+    object.__setattr__(info, "dataset", source.dataset)  # the user's code looks there for its own dataset
+    if source.worker_init:
+        source.worker_init(worker)

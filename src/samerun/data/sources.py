@@ -1,6 +1,6 @@
 """One description for whatever the user gives as data: a dataset, a stream or a DataLoader."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -131,12 +131,14 @@ def _from_loader(source: Source, loader: torch_data.DataLoader[Any], config: Con
 
 def _with_sampler(source: Source, sampler: Any) -> Source:
     may_shuffle = source.name == "train_data"
-    if type(sampler) is torch_data.SequentialSampler:
+    if type(sampler) is torch_data.SequentialSampler and len(sampler) == source.length:
         return replace(source, shuffle=False)
-    if type(sampler) is torch_data.DistributedSampler:  # samerun deals to the ranks, so only its shuffling counts
-        return replace(source, shuffle=sampler.shuffle and may_shuffle)
-    if type(sampler) is torch_data.RandomSampler and not sampler.replacement and len(sampler) == source.length:
-        return replace(source, shuffle=may_shuffle)
+    if type(sampler) is torch_data.DistributedSampler and len(cast(Sized, sampler.dataset)) == source.length:
+        return replace(source, shuffle=sampler.shuffle and may_shuffle)  # samerun deals to the ranks itself
+    if type(sampler) is torch_data.RandomSampler and not sampler.replacement:
+        if len(sampler) == len(sampler.data_source) == source.length:
+            return replace(source, shuffle=may_shuffle)
+        return replace(source, shuffle=False, sampler=sampler)
     if getattr(sampler, "num_replicas", 1) != 1:
         raise InputError(
             f"The sampler of {source.name}, a {type(sampler).__name__}, splits the data between ranks, which "

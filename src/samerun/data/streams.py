@@ -2,9 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
 from samerun.config.schema import Batch
@@ -50,9 +53,10 @@ class _Epoch:
         return samples
 
     def state(self) -> dict[str, Any] | None:
-        holders = {"dataset": self._source.dataset}
+        # A dataset that is its own iterator counts as the iterator, as its __iter__ may reset what was loaded.
+        holders: dict[str, Any] = {"iterator": self._iterator}
         if self._iterator is not self._source.dataset:
-            holders["iterator"] = self._iterator
+            holders["dataset"] = self._source.dataset
         state = {
             name: copy.deepcopy(holder.state_dict())
             for name, holder in holders.items()
@@ -66,7 +70,7 @@ def training_hands(source: Source, batch: Batch, seat: Seat, step: int, position
     epoch = _Epoch(source, position.epoch, position.place, position.stream_state)
     hand = seat.hand(batch.micro_batches)
     for number, start in enumerate(itertools.count(position.samples, batch.size), step + 1):
-        mine = {}
+        mine, fingerprint = {}, 0
         for index in range(batch.micro_batches):
             samples = epoch.take(batch.micro_size)
             while len(samples) < batch.micro_size:
@@ -74,10 +78,12 @@ def training_hands(source: Source, batch: Batch, seat: Seat, step: int, position
                     raise _empty(source, epoch.epoch)
                 epoch = _Epoch(source, epoch.epoch + 1)
                 samples += epoch.take(batch.micro_size - len(samples))
+            if (number, index) == (step + 1, 0):
+                fingerprint = _fingerprint(samples[0])
             if (index, False) in hand:
                 mine[index] = source.micro_batch(number, index, samples, is_filler=False)
         micro_batches = [mine[index].as_filler() if is_filler else mine[index] for index, is_filler in hand]
-        yield Hand(micro_batches, Position(start + batch.size, epoch.epoch, epoch.place, epoch.state()))
+        yield Hand(micro_batches, Position(start + batch.size, epoch.epoch, epoch.place, epoch.state(), fingerprint))
 
 
 def evaluation_hands(source: Source, batch: Batch, seat: Seat) -> Iterator[Hand]:
@@ -87,14 +93,33 @@ def evaluation_hands(source: Source, batch: Batch, seat: Seat) -> Iterator[Hand]
         samples = epoch.take(size * seat.ranks)
         if not epoch.place:
             raise _empty(source, 0)
-        micro_batches = []
+        micro_batches, fingerprint = [], 0 if first else _fingerprint(samples[0])
         if mine := samples[seat.rank * size : (seat.rank + 1) * size]:
             micro_batches.append(source.micro_batch(None, first + seat.rank, mine, is_filler=False))
         elif samples and seat.lockstep:
             micro_batches.append(source.micro_batch(None, first, samples[:size], is_filler=True))
-        yield Hand(micro_batches, Position(place=epoch.place, epoch=int(len(samples) < size * seat.ranks)))
-        if len(samples) < size * seat.ranks:
+        has_ended = len(samples) < size * seat.ranks
+        yield Hand(micro_batches, Position(epoch=int(has_ended), place=epoch.place, fingerprint=fingerprint))
+        if has_ended:
             return
+
+
+def _fingerprint(sample: Any) -> int:
+    """A checksum of the tensors, arrays, numbers and strings in a sample."""
+    match sample:
+        case torch.Tensor() if sample.layout == torch.strided and not (sample.is_nested or sample.is_quantized):
+            values = sample.detach().cpu().flatten()[:4096].tolist()
+        case np.ndarray() | np.generic() if not sample.dtype.hasobject:
+            values = sample.flatten()[:4096].tolist()
+        case int() | float() | str() | bytes():
+            values = [sample]
+        case Mapping():
+            values = sorted(map(_fingerprint, sample.values()))
+        case list() | tuple():
+            values = list(map(_fingerprint, sample))
+        case _:
+            values = []
+    return zlib.crc32(ascii(values).encode())
 
 
 def _empty(source: Source, epoch: int) -> InputError:
@@ -104,11 +129,11 @@ def _empty(source: Source, epoch: int) -> InputError:
 
 
 class StreamLoader(IterableDataset[Hand | InputError]):
-    def __init__(self, hands: Callable[[], Iterator[Hand]]) -> None:
-        self._hands = hands
+    def __init__(self, source: Source, hands: Callable[[Source], Iterator[Hand]]) -> None:
+        self.source, self._hands = source, hands
 
     def __iter__(self) -> Iterator[Hand | InputError]:
         try:
-            yield from self._hands()
+            yield from self._hands(self.source)
         except InputError as error:
             yield error  # raised in a worker, it would arrive with a traceback inside its message
