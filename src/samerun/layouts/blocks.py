@@ -47,7 +47,7 @@ class Forwards:
 
 
 class BlockKeys:
-    """Seeds the generators on entering and leaving each call of a block, so a pipeline may cut at any."""
+    """Seeds the generators on entering and leaving each call of a block."""
 
     def __init__(self, generators: Generators) -> None:
         self._generators = generators
@@ -59,11 +59,19 @@ class BlockKeys:
     def forget(self) -> None:
         self._replays.clear()
 
-    def begin(self, micro_batch: Key, after_block: int | None = None) -> None:
-        """Seed for the start of a forward, or for the point at which it has just left a block."""
-        self._micro_batch = micro_batch
-        self._calls.clear()
-        self._generators.seed(*micro_batch, *(("forward",) if after_block is None else (after_block, 0, "leave")))
+    @property
+    def calls(self) -> dict[int, int]:
+        """How often this forward has called each block."""
+        return dict(self._calls)
+
+    def begin(self, micro_batch: Key) -> None:
+        """Seed for the start of a forward."""
+        self.resume(micro_batch, {})
+        self._generators.seed(*micro_batch, "forward")
+
+    def resume(self, micro_batch: Key, calls: dict[int, int]) -> None:
+        """Go on with a forward that an earlier stage of a pipeline has begun."""
+        self._micro_batch, self._calls = micro_batch, Counter(calls)
 
     def keyed(self, block: int, forward: Forward) -> Forward:
         def keyed_forward(*args: Any, **kwargs: Any) -> Any:
@@ -99,12 +107,16 @@ def wrap_blocks(
         )
     if config.compile:
         for module in blocks or [model]:
-            # Inductor's own random numbers would differ from those of the uncompiled run.
-            forwards.wrap(module, lambda forward: torch.compile(forward, options={"fallback_random": True}))
+            forwards.wrap(module, compiled)
     for index, block in enumerate(blocks):
         forwards.wrap(block, lambda forward, index=index: keys.keyed(index, forward))  # type: ignore[misc]
         if math.ceil((index + 1) * share) > math.ceil(index * share):
             forwards.wrap(block, lambda forward, block=block: _recomputed(block, forward))  # type: ignore[misc]
+
+
+def compiled(forward: Forward) -> Forward:
+    # Inductor's own random numbers would differ from those of the uncompiled run.
+    return torch.compile(forward, options={"fallback_random": True})
 
 
 def _recomputed(block: nn.Module, forward: Forward) -> Forward:

@@ -108,7 +108,12 @@ class Split(Layout):
         del tensors
         roots = self._cut()
         if self.factors.tp:
-            tp.apply_plan(self.task, self.model, self.catalog, self.grid.mesh["tp"], self._holds)
+            # Also on the empty stand-ins for other stages' weights, since one module may have both kinds.
+            tp.apply_plan(self.task, self.model, self.catalog, self.grid.mesh["tp"], lambda _name: True)
+        self._place(roots)
+
+    def _place(self, roots: list[nn.Module]) -> None:
+        """Shard the roots, or move them to the device whole."""
         if self.factors.fsdp:
             self._sharding = Sharding(roots, self.blocks, self.config, self.grid, self.world)
             if self.config.parallel.param_dtype:

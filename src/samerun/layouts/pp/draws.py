@@ -1,0 +1,34 @@
+"""Hands a forward's random generators on to the next stage.
+
+A block's own draws are keyed. Those between two blocks follow one another, and a cut may fall among them.
+"""
+
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Draws(NamedTuple):
+    """As plain values, which travel between the hosts."""
+
+    torch_states: list[bytes]
+    numpy_state: Any
+    python_state: Any
+
+    @classmethod
+    def now(cls, device: torch.device) -> "Draws":
+        states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
+        return cls(states, np.random.get_state(legacy=False), random.getstate())
+
+    def restore(self, device: torch.device) -> None:
+        for generator, state in zip(_generators(device), self.torch_states, strict=True):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        np.random.set_state(self.numpy_state)
+        random.setstate(self.python_state)
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_device]

@@ -1,0 +1,71 @@
+"""Carries autograd across the cuts, so that a stage's backward pass starts from a scalar, like any other."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.layouts.pp.internals import backward_to_input
+from samerun.layouts.pp.wire import Parcel
+
+Gradients = list[Tensor | None]
+"""One for each tensor of a parcel that requires one. None where the loss did not use the tensor."""
+
+
+class Seams:
+    """Both ends of one micro-batch's graph on one stage."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.input_gradients: Gradients = []
+        self.output_gradients: Gradients = []
+        self._anchor = torch.empty((), device=device, requires_grad=True)
+
+    def enter(self, parcel: Parcel) -> Parcel:
+        """The parcel with tensors whose gradients will land in `input_gradients`."""
+        values = [tensor.detach() for tensor in parcel.tensors if tensor.requires_grad]
+        self.input_gradients = [None] * len(values)
+        joined = iter(_Enter.apply(self._anchor, self.input_gradients, values) if values else ())
+        return Parcel(parcel.frame, [next(joined) if tensor.requires_grad else tensor for tensor in parcel.tensors])
+
+    def leave(self, parcel: Parcel) -> Tensor:
+        """A scalar whose backward pass gives the parcel's tensors the `output_gradients`."""
+        outputs = [tensor for tensor in parcel.tensors if tensor.requires_grad]
+        return _Leave.apply(self._anchor.device, self.output_gradients, *outputs)
+
+    def backward_to_inputs(self, scalar: Tensor, weights: Sequence[nn.Parameter]) -> Callable[[], None] | None:
+        """The half of the backward pass that the stage before waits for. Gives the other half, if there is one."""
+        if not self.input_gradients:
+            return scalar.backward
+        if not weights:
+            scalar.backward()
+            return None
+        return backward_to_input(scalar, self._anchor, weights)
+
+
+class _Enter(torch.autograd.Function):
+    """Its outputs are no leaves, so a stage may start with an operation in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, gradients: Gradients, values: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.gradients = gradients
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ctx.gradients[:] = gradients
+        return None, None, None
+
+
+class _Leave(torch.autograd.Function):
+    """It keeps no output, so each is freed once it has been sent."""
+
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, gradients: Gradients, *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return torch.zeros((), device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients
