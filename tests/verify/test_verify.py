@@ -85,6 +85,14 @@ def test_rounding_that_adam_amplifies_is_no_fault(verify, dtype):
     outcome = verify("attention", softmax, "--layout", "ddp=2")
     assert outcome.code == 0
     assert "in fp64" in outcome.text and f"floor for {dtype}" in outcome.text
+    assert "is that of key.bias" in outcome.text
+
+
+def test_exact_run_has_no_tolerance(verify):
+    outcome = verify("randomness", "exact=true", "--layout", "ddp=2", "--steps", "2")
+    assert outcome.code == 0
+    assert outcome.row("tolerance") == ["same bits"] * 5
+    assert outcome.row("ddp=2") == ["ok 0"] * 4 + ["ok, same bits"]
 
 
 def test_batchnorm_statistics_are_an_exception(verify):
@@ -116,7 +124,7 @@ def test_refusal_of_fp64_falls_back_and_a_fault_still_shows_in_bf16(verify):
 
 
 def test_reading_the_rank_is_found(verify):
-    outcome = verify("reads_rank", "--layout", "ddp=2")
+    outcome = verify("reads_rank", "--layout", "ddp=2", "--steps", "2")
     assert outcome.code == 1
     assert "at step 1, the loss total of micro-batch 2" in outcome.text
     assert "First tensor: the gradient of first.weight" in outcome.text

@@ -120,7 +120,9 @@ def _describe(fault: Difference) -> str:
     bound = f"; rounding explains {fault.allowed:.1e}" if fault.allowed else ""
     if actual.size == expected.size == 1:
         verb = "has a norm of" if kind is Kind.GRADIENT else "is"
-        return f"{subject} {verb} {actual.number:.6g}, not {expected.number:.6g} (off by {fault.gap:.1e}{bound})"
+        pairs = ((f"{actual.number:.{digits}g}", f"{expected.number:.{digits}g}") for digits in range(4, 18))
+        found, wanted = next((pair for pair in pairs if pair[0] != pair[1]), (actual.number, expected.number))
+        return f"{subject} {verb} {found}, not {wanted} (off by {fault.gap:.1e}{bound})"
     return f"{subject} differs (by {fault.gap:.1e}{bound})"
 
 

@@ -24,10 +24,13 @@ def split_off(
     sweeping = [
         note
         for note in trace.exceptions
-        if ("sync_batchnorm" in note and is_split) or ("dropout" in note.lower() and factors.tp > 1)
+        if ("sync_batchnorm" in note and is_split) or ("tp splits" in note and factors.tp > 1)
     ]
     if sweeping and any(difference.is_fault for difference in differences):
         covered = [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES]
-        reason = f"{' '.join(sweeping)} Only the initial weights, the samples and the resume are checked."
+        reason = (
+            f"{' '.join(sweeping)} Only the initial weights, the samples and the resume are checked. "
+            "Turn it off to check the rest."
+        )
     keys = {difference.key for difference in covered}
     return [difference for difference in differences if difference.key not in keys], covered, reason

@@ -12,20 +12,18 @@ from samerun.config.schema import Checkpoint, Eval, Resume
 from samerun.errors import InputError, SamerunError, TrainingError
 from samerun.verify import causes, exceptions
 from samerun.verify.comparison import Difference, compare, first_faults, follows_from_statistics
-from samerun.verify.report import Report, sizes, verdicts
+from samerun.verify.report import Report, verdicts
 from samerun.verify.tolerance import Rounding
 from samerun.verify.trace import Key, Kind, Trace
 from samerun.verify.trial import Runner, Trial
-
-_LOOSE = 0.1
-"""A gradient norm that may be off by this share no longer tells much."""
 
 
 @dataclass(frozen=True)
 class _Baseline:
     trial: Trial
     reference: Trace
-    allowed: dict[Key, float]
+    allowed: dict[Key, float] | None
+    """None asks for the same bits."""
     depends_on_order: bool
 
 
@@ -125,36 +123,27 @@ class Verification:
         return not faults
 
     def _measure(self, trial: Trial, reference: Trace, rounding: Rounding) -> _Baseline:
+        plain = replace(trial, config=_with(trial.config, exact=False))  # exact sums in one order, whatever is run
         # Opposite order alone shows nothing with two micro-batches, nor what float32 parts do to an fp64 run.
-        nudged = compare(self._run(replace(trial, nudge=rounding.floor)), reference)
+        nudged = compare(self._run(replace(plain, nudge=rounding.floor)), reference)
         floor = rounding.tolerance(reference, nudged)
         opposite = []
         if trial.config.batch.micro_batches > 1:
-            opposite = compare(self._run(replace(trial, is_reversed=True)), reference, floor)
+            opposite = compare(self._run(replace(plain, is_reversed=True)), reference, floor)
             opposite = [d for d in opposite if not follows_from_statistics(d.key, reference.statistics)]
         # A gap that rounding cannot explain comes from state that is carried between micro-batches.
         faults = [difference for difference in opposite if difference.is_fault]
         depends_on_order = any(fault.key.kind < Kind.BUFFER for fault in faults)
+        if trial.config.exact:
+            self._report.exact()
+            return _Baseline(trial, reference, None, depends_on_order)
         allowed = floor if faults else rounding.tolerance(reference, nudged + opposite)
 
-        report = self._report
-        report.say(
-            f"Two identical single-process runs give the same bits. Each value's tolerance is {rounding.margin} "
-            f"times its gap to a run that sums micro-batches in opposite order, or times the floor for "
-            f"{rounding.dtype}, the narrowest type computed in: {rounding.floor:.1e} of the value, or what moving "
-            "the initial weights by that share does to it. Each cell shows its largest."
-        )
-        report.say()
-        report.header()
-        report.row("opposite order", sizes({difference.key: difference.gap for difference in opposite}))
-        report.row("tolerance", [*sizes(allowed), "same bits"])
+        self._report.tolerance(rounding, {difference.key: difference.gap for difference in opposite}, allowed)
         if faults:
-            report.note("The order of micro-batches changes more than rounding can, so only the floor is used.")
-        if rounding.is_coarse:
-            report.note(f"{rounding.dtype} hides small faults, and metrics other than the loss are not compared.")
-        norms = [(key, reading) for key, reading in reference.readings.items() if key.kind is Kind.GRADIENT_NORM]
-        if loose := [key.step for key, reading in norms if allowed[key] > _LOOSE * reading.scale > 0]:
-            report.note(f"At step {loose[0]} rounding may move the gradient norm by over {_LOOSE:.0%}: a weak check.")
+            self._report.note("The order of micro-batches changes more than rounding can, so only the floor is used.")
+        for caveat in rounding.caveats(reference, allowed):
+            self._report.note(caveat)
         return _Baseline(trial, reference, allowed, depends_on_order)
 
     def _check(self, layout: str, baseline: _Baseline) -> None:
@@ -163,7 +152,7 @@ class Verification:
         differences = compare(trace, baseline.reference, baseline.allowed)
         checked, excepted, reason = exceptions.split_off(differences, trial.config, baseline.reference, trace)
         if excepted:
-            self._report.note(f"(*) {reason}")
+            self._report.exception(reason)
         if faults := first_faults(checked):
             cause = causes.of_layout(faults, trace, baseline.depends_on_order)
             self._fault(f"{layout} does not give the single-process run.", faults, cause)

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from samerun.verify.comparison import Difference
+from samerun.verify.tolerance import Rounding
 from samerun.verify.trace import Key, Kind
 
 _COLUMNS = {
@@ -21,6 +22,7 @@ class Report:
         self._label_width = max(map(len, ["opposite order", *layouts])) + 2
         self._notes: list[str] = []
         self._findings: list[str] = []
+        self._has_exceptions = False
 
     @property
     def is_sound(self) -> bool:
@@ -29,8 +31,25 @@ class Report:
     def say(self, text: str = "") -> None:
         print(_wrap(text), flush=True)
 
-    def header(self) -> None:
+    def tolerance(self, rounding: Rounding, opposite: Mapping[Key, float], allowed: Mapping[Key, float]) -> None:
+        """Start the table with what was measured."""
+        self.say(
+            f"Two identical single-process runs give the same bits. Each value may be off by {rounding.margin} "
+            "times the larger of its gap to a run that sums micro-batches in opposite order, and the floor for "
+            f"{rounding.dtype}, the narrowest type computed in. That floor is {rounding.floor:.1e} of the value, or "
+            "the effect of moving the initial weights by that share. A cell shows the largest in its column."
+        )
+        self.say()
         self.row("", [*_COLUMNS, "resume"])
+        self.row("opposite order", _sizes(opposite))
+        self.row("tolerance", [*_sizes(allowed), "same bits"])
+
+    def exact(self) -> None:
+        """Start the table of a run that has no tolerance."""
+        self.say("Two identical single-process runs give the same bits. With exact: true, so must each layout.")
+        self.say()
+        self.row("", [*_COLUMNS, "resume"])
+        self.row("tolerance", ["same bits"] * (len(_COLUMNS) + 1))
 
     def row(self, label: str, cells: Iterable[str]) -> None:
         print((label.ljust(self._label_width) + "".join(c.ljust(_CELL_WIDTH) for c in cells)).rstrip(), flush=True)
@@ -39,17 +58,22 @@ class Report:
         if text not in self._notes:
             self._notes.append(text)
 
+    def exception(self, reason: str) -> None:
+        self._has_exceptions = True
+        self.note(f"(*) {reason}")
+
     def fault(self, title: str, lines: Iterable[str], verbatim: str = "") -> None:
         body = [*(_wrap(line, "  ", "  ") for line in lines), textwrap.indent(verbatim, "  ")]
         self._findings.append("\n".join([title, *filter(None, body)]))
 
     def finish(self) -> None:
         notes = "\n".join(_wrap(note, "Note: ", "  ") for note in self._notes)
-        verdict = "Passed: each layout and its resume give the single-process run." if self.is_sound else "Failed."
+        passed = "Passed: each layout and its resume give the single-process run"
+        verdict = f"{passed}{', but for what is marked *' * self._has_exceptions}." if self.is_sound else "Failed."
         print("\n" + "\n\n".join(filter(None, [notes, *self._findings, verdict])), flush=True)
 
 
-def sizes(values: Mapping[Key, float]) -> list[str]:
+def _sizes(values: Mapping[Key, float]) -> list[str]:
     """The largest in each column."""
     columns = ([v for key, v in values.items() if key.kind in kinds and v < math.inf] for kinds in _COLUMNS.values())
     return [_number(max(column)) if column else "-" for column in columns]

@@ -1,7 +1,7 @@
 """How far rounding can move each value of a run. It is measured, as it differs by orders between tensors."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from samerun.verify.comparison import Difference
@@ -9,6 +9,10 @@ from samerun.verify.trace import Key, Kind, Trace
 
 _EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _EPSILONS |= {"complex128": _EPSILONS["float64"], "complex64": _EPSILONS["float32"]}
+_LOOSE = 0.1
+"""A gradient norm that may be off by this share no longer tells much."""
+_AMPLIFIED = 100
+"""How far above the typical tensor's a tolerance must be for the report to say whose it is."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,19 @@ class Rounding:
             elif self.is_coarse and key.kind in (Kind.METRIC, Kind.EVALUATION) and not key.name.endswith("/loss"):
                 allowed[key] = math.inf  # an accuracy jumps when rounding breaks a near tie
         return allowed
+
+    def caveats(self, reference: Trace, allowed: dict[Key, float]) -> Iterator[str]:
+        """Where the check is weaker than it looks, or stronger."""
+        if self.is_coarse:
+            yield f"{self.dtype} hides small faults, and metrics other than the loss are not compared."
+        for key, reading in reference.readings.items():
+            if key.kind is Kind.GRADIENT_NORM and allowed[key] > _LOOSE * reading.scale > 0:
+                yield f"At step {key.step} the gradient norm may be off by over {_LOOSE:.0%}, which is a weak check."
+                break
+        last = sorted((a, k.name) for k, a in allowed.items() if (k.step, k.kind) == (reference.last_step, Kind.WEIGHT))
+        (typical, _), (widest, name) = last[len(last) // 2], last[-1]
+        if widest > _AMPLIFIED * typical > 0:
+            yield (
+                f"The tolerance of {widest:.1e} is that of {name}; the median tensor's is {typical:.1e}. "
+                "Adam amplifies rounding where a gradient is near zero."
+            )

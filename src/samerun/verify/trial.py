@@ -1,5 +1,6 @@
 """One short run of the user's task, and how to start it in fresh processes."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -71,6 +72,7 @@ class Runner:
             raise _first_error(folder, process.exitcode or 0)
 
     def _launch(self, trial: Trial, folder: Path, parent: int) -> None:
+        gc.freeze()  # a collection would copy every page that this fork shares with its parent
         exit_with_parent(parent)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
