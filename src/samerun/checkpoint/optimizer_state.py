@@ -12,6 +12,7 @@ from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.snapshot import Snapshot
 from samerun.shards import Shard
+from samerun.update.optimizers import describe, innermost
 
 _NAME = "optimizer/main"
 """The optimizer's name leaves room for runs with several."""
@@ -24,12 +25,13 @@ class OptimizerState:
 
     def __init__(self, optimizer: Optimizer, shards: Mapping[str, Shard]) -> None:
         self._optimizer, self._shards = optimizer, shards
+        self._holder = innermost(optimizer)
         self._first_options = copy.deepcopy([_options(group) for group in optimizer.param_groups])
-        self._kind = type(optimizer).__name__
+        self._kind = describe(optimizer)
 
     def save(self, snapshot: Snapshot, is_first_rank: bool) -> None:
         for name, shard in self._shards.items():
-            if shard.speaks_for(name) and (state := self._optimizer.state.get(shard.local)):
+            if shard.speaks_for(name) and (state := self._holder.state.get(shard.local)):
                 self._save_parameter(snapshot, name, shard, state)
         if is_first_rank:
             snapshot.add_value(_NAME, {"kind": self._kind, **self._shared_state()})
@@ -38,14 +40,14 @@ class OptimizerState:
         optimizer, shared = self._optimizer, checkpoint.value(_NAME)
         if shared["other"]:
             optimizer.load_state_dict(optimizer.state_dict() | shared["other"])
-        optimizer.state.update(shared["state"])
+        self._holder.state.update(shared["state"])
         if len(shared["groups"]) == len(optimizer.param_groups):
             for group, changed in zip(optimizer.param_groups, shared["groups"], strict=True):
                 group.update(changed)
         groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
         for name, shard in self._shards.items():
             if (data := checkpoint.manifest["state"].get(f"{_NAME}/{name}")) is not None:
-                optimizer.state[shard.local] = _load_parameter(checkpoint, name, shard, groups[shard.local], data)
+                self._holder.state[shard.local] = _load_parameter(checkpoint, name, shard, groups[shard.local], data)
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.manifest["state"][_NAME]["kind"] == self._kind
@@ -70,7 +72,7 @@ class OptimizerState:
         ]
         return {
             "groups": groups,
-            "state": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
+            "state": {key: value for key, value in self._holder.state.items() if isinstance(key, str)},
             "other": {k: v for k, v in optimizer.state_dict().items() if k not in ("state", "param_groups")},
         }
 

@@ -40,6 +40,13 @@ class Group(Section):
     weight_decay_scale: Amount = 1.0
     """Multiplies the weight decay."""
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # A scale of 1 is let through, so that a sweep may include it.
+        if self.model_fields_set == {"match"}:
+            raise Conflict("match", "has no effect without lr_scale or weight_decay_scale. Give one.")
+        return self
+
 
 class Optimizer(Section):
     name: Name = "adamw"

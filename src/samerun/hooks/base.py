@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -44,11 +45,14 @@ class Event:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """The step's as tensors in `after_step`, and the evaluation's as floats in `after_eval`."""
     lines: Sequence[Mapping[str, Any]] = ()
-    """The lines of metrics.jsonl that are new since the last event. They are already on the host."""
+    """New lines of metrics.jsonl, on the host. Each comes once: in `after_step`, `after_eval` or `on_end`."""
     checkpoint: Path | None = None
     """In `after_save`: the folder, which is complete on disk."""
     summary: str = ""
     """In `on_start`: what will run."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "terms", MappingProxyType(self.terms))  # the backward pass reads the same dict
 
 
 class Hook:

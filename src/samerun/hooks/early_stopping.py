@@ -1,10 +1,13 @@
 """Stops a run whose evaluations no longer improve."""
 
+import logging
 import math
 from typing import Any, Literal
 
 from samerun.errors import InputError, listing
 from samerun.hooks.base import Event, Hook
+
+logger = logging.getLogger("samerun")
 
 
 class EarlyStopping(Hook):
@@ -48,11 +51,20 @@ class EarlyStopping(Hook):
         self._stop_if_due(event)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
+        return {"watched": [self._metric, self._sign], "best": self._best, "misses": self._misses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        if state["watched"] == [self._metric, self._sign]:  # another metric's best says nothing about this one
+            self._best, self._misses = state["best"], state["misses"]
 
     def _stop_if_due(self, event: Event) -> None:
-        if self._misses >= self._patience:
-            event.trainer.stop()
+        if self._misses < self._patience or event.step >= event.trainer.total_steps:
+            return
+        event.trainer.stop()
+        if event.trainer.rank == 0:
+            logger.warning(
+                "Stopping early: %s has not improved on %.6g in %d evaluations. Raise patience to go on.",
+                self._metric,
+                self._best,
+                self._misses,
+            )

@@ -1,13 +1,17 @@
 """Shows the run on standard output: a bar on a terminal, and plain lines elsewhere."""
 
+import math
 import time
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich import progress
 from rich.console import Console
 
+from samerun.checkpoint.store import Store
+from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -30,12 +34,9 @@ class Progress(Hook):
             return
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         self._console.print(event.summary)
-        self._started, self._shown_at, self._status = (
-            (time.monotonic(), event.step),
-            -_SECONDS_BETWEEN_LINES,
-            "",
-        )
-        if self._console.is_terminal and event.step < event.trainer.total_steps:
+        self._started = time.monotonic(), event.step
+        self._shown_at, self._status = -math.inf, ""
+        if self._console.is_interactive and event.step < event.trainer.total_steps:
             columns = (
                 progress.BarColumn(20),
                 progress.MofNCompleteColumn(),
@@ -53,13 +54,13 @@ class Progress(Hook):
             started_at, first_step = self._started
             left = (now - started_at) / (event.step - first_step) * (total - event.step)
             self._status = f"{_describe(lines[-1])}  {timedelta(seconds=round(left))} left"
-            if skipped := [str(line["step"]) for line in lines if line["skipped"]]:
-                self._console.print(f"Skipped the update of step {', '.join(skipped)}.")
-        if self._bar and now - self._shown_at >= _SECONDS_BETWEEN_DRAWS:
-            self._bar.update(self._bar.task_ids[0], completed=event.step, description=self._status, refresh=True)
-            self._shown_at = now
-        elif lines and (event.step == total or (not self._bar and now - self._shown_at >= _SECONDS_BETWEEN_LINES)):
+        _report_skips(self._console, event)
+        is_due = now - self._shown_at >= (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
+        if event.step == total or (lines and is_due and not self._bar):
             self._console.print(f"step {event.step}/{total}  {self._status}")
+            self._shown_at = now
+        elif self._bar and is_due:
+            self._bar.update(self._bar.task_ids[0], completed=event.step, description=self._status, refresh=True)
             self._shown_at = now
 
     def after_eval(self, event: Event) -> None:
@@ -72,6 +73,7 @@ class Progress(Hook):
         self._release()
         if console is None:
             return
+        _report_skips(console, event)
         (started_at, first_step), run_dir = self._started, trainer.config.run_dir
         if event.step >= trainer.total_steps and event.step == first_step:
             console.print(f"This run is already finished, at step {event.step}. Nothing was changed.")
@@ -79,13 +81,28 @@ class Progress(Hook):
             took = timedelta(seconds=round(time.monotonic() - started_at))
             console.print(f"Finished in {took}." + (f" The run is in {run_dir}." if run_dir else ""))
         else:
-            saved = f" It is saved in {run_dir}, and goes on from there." if run_dir and event.step else ""
+            saved = _describe_saved(run_dir, event.step) if run_dir else ""
             console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
 
     def _release(self) -> None:
         if self._bar:
             self._bar.stop()
         self._bar = self._console = None
+
+
+def _report_skips(console: Console, event: Event) -> None:
+    if skipped := [str(line["step"]) for line in event.lines if line.get("skipped")]:
+        console.print(f"Skipped the update of step {listing(skipped)}.")
+
+
+def _describe_saved(run_dir: Path, step: int) -> str:
+    """Leaving the loop by `break` saves nothing, so only the folder can tell."""
+    newest = max(Store(run_dir).steps(), default=None)
+    if newest is None:
+        return " Nothing is saved."
+    if newest == step:
+        return f" It is saved in {run_dir}, and goes on from there."
+    return f" It goes on from step {newest}, the last one saved in {run_dir}."
 
 
 def _describe(line: Mapping[str, Any]) -> str:

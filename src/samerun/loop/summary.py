@@ -8,6 +8,8 @@ from samerun.config import Config
 from samerun.data.sources import Source
 from samerun.errors import listing
 from samerun.loop.timetable import Timetable
+from samerun.task import Task
+from samerun.update.optimizers import describe
 from samerun.update.updater import Updater
 
 
@@ -29,7 +31,7 @@ def summarise(
         "layout": f"{layout.factors} on {layout.world.device.type}, {config.precision}"
         + ", compiled" * config.compile
         + f"; a rank holds {_span(s[0] for s in shares)} parameters and updates {_span(s[1] for s in shares)}",
-        "update": _describe_update(config, state.updater, layout.task.scheduler is not None),
+        "update": _describe_update(config, state.updater, layout.task),
     }
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = layout.exceptions()
@@ -44,9 +46,11 @@ def _describe(source: Source, purpose: str) -> str:
     return f"{'a stream of ' * source.is_stream}{size} {purpose}"
 
 
-def _describe_update(config: Config, updater: Updater, has_own_scheduler: bool) -> str:
-    parts = [type(updater.optimizer).__name__]
-    parts.append("the task's scheduler" if has_own_scheduler else f"{config.schedule.name} schedule")
+def _describe_update(config: Config, updater: Updater, task: Task) -> str:
+    parts = [describe(updater.optimizer)]
+    parts.append("the task's scheduler" if task.scheduler else f"{config.schedule.name} schedule")
+    if task.clip:
+        parts.append("clipped by the task")
     if config.clip.value is not None:
         parts.append(f"clipped by {config.clip.mode} at {config.clip.value:g}")
     if config.ema:

@@ -26,7 +26,7 @@ class Ema:
         self._copied: list[str] = []
         for name, shard in self.shards.items():
             tensor = shard.local
-            if (tensor.is_floating_point() or tensor.is_complex()) and not _has_infinity(tensor):
+            if (tensor.is_floating_point() or tensor.is_complex()) and tensor.isfinite().all():
                 self._averaged.setdefault((tensor.device, tensor.dtype), []).append(name)
             else:
                 self._copied.append(name)
@@ -57,10 +57,6 @@ class Ema:
             kept = weights[name].local.clone()
             weights[name].local.copy_(shard.local)
             shard.local.copy_(kept)
-
-
-def _has_infinity(tensor: Tensor) -> bool:
-    return bool(tensor.isinf().any())
 
 
 def _device(name: str | None) -> torch.device | None:

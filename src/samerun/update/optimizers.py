@@ -1,6 +1,7 @@
 """Builds the optimizer: any of timm's registry, or the task's own."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ _WITHOUT_TIMM = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
 class Builder:
     def __init__(self, config: Config, own: Factory | None, groups: Sequence[Group]) -> None:
         self._settings, self._own, self.groups = config.optimizer, own, groups
+        self.weight_decay_end = config.schedule.weight_decay_end
+        ratio = config.batch.size / (self._settings.lr_batch or config.batch.size)
+        self._lr_factor = ratio if self._settings.lr_scaling == "linear" else math.sqrt(ratio)
         self.label = "Task.optimizer" if own else f"optimizer.name {self._settings.name}"
         if own:
             for key in ("name", "betas", "eps", "momentum", "args"):
@@ -36,15 +40,12 @@ class Builder:
         if self._own:
             optimizer = self._own(groups)
             self._check_own(optimizer, tensors)
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * self._lr_factor
         else:
-            optimizer = _by_name(groups, self._settings)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure and closure.default is inspect.Parameter.empty:
-            raise InputError(
-                f"{self.label} gives {type(optimizer).__name__}, which needs a closure to compute the loss "
-                "again. A step computes it once, so choose another optimizer."
-            )
-        _start_fused_sgd(optimizer)
+            # Scaled beforehand, as some optimizers keep the lr that they were built with.
+            optimizer = _by_name(groups, self._settings, self._settings.lr * self._lr_factor)
+        _start_fused_sgd(innermost(optimizer))
         return optimizer
 
     def _options(self, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -56,16 +57,22 @@ class Builder:
             "weight_decay_scale": group.weight_decay_scale,
         }
         # A group's value overrides the optimizer's own argument, so a task's optimizer gets only what is set.
-        for key in ("lr", "weight_decay"):
-            if not self._own or key in self._settings.model_fields_set:
-                options[key] = getattr(self._settings, key)
+        if self._own:
+            options |= self._set_for_own()
+        else:
+            options["weight_decay"] = self._settings.weight_decay
         if not group.weight_decay_scale:
             options["weight_decay"] = 0.0
         return options
 
+    def _set_for_own(self) -> dict[str, float]:
+        settings = self._settings
+        return {key: getattr(settings, key) for key in ("lr", "weight_decay") if key in settings.model_fields_set}
+
     def _check_own(self, optimizer: object, tensors: Mapping[str, Tensor]) -> None:
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"Task.optimizer must return an Optimizer, but gave a {type(optimizer).__name__}.")
+        _refuse_unless_steppable(optimizer)
         scales = {tensor: group.get("lr_scale", 1.0) for group in optimizer.param_groups for tensor in group["params"]}
         wanted = {name: group.lr_scale for group in self.groups for name in group.names if name in tensors}
         if lost := [name for name, scale in wanted.items() if scales.get(tensors[name]) != scale]:
@@ -75,6 +82,43 @@ class Builder:
             )
         if len(scales) > len(wanted):
             raise InputError("Task.optimizer added tensors that are no trainable parameters of the model.")
+        if (self._settings.weight_decay or self.weight_decay_end) and "weight_decay" not in optimizer.defaults:
+            key = "optimizer.weight_decay" if self._settings.weight_decay else "schedule.weight_decay_end"
+            raise InputError(f"{key} has no effect, as {describe(optimizer)} has no weight decay. Remove it.", key)
+        regrouped = [group for group in optimizer.param_groups if "lr_scale" not in group]
+        for key, value in self._set_for_own().items():
+            if regrouped and all(group.get(key, 0.0) != value for group in optimizer.param_groups):
+                raise InputError(
+                    f"optimizer.{key} has no effect, as Task.optimizer makes groups of its own. "
+                    "Build on the groups that it is given, or remove the setting.",
+                    f"optimizer.{key}",
+                )
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that holds the state. A wrapper such as timm's Lookahead shares only its groups."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner is not optimizer and inner.param_groups is optimizer.param_groups:
+            return innermost(inner)
+    return optimizer
+
+
+def describe(optimizer: Optimizer) -> str:
+    inner, name = innermost(optimizer), type(optimizer).__name__
+    return name if inner is optimizer else f"{name}({type(inner).__name__})"
+
+
+def _refuse_unless_steppable(optimizer: Optimizer) -> None:
+    closure = inspect.signature(innermost(optimizer).step).parameters.get("closure")
+    if closure and closure.default is inspect.Parameter.empty:
+        lack = "a closure to compute the loss again, and a step computes it once"
+    elif getattr(optimizer, "is_second_order", False):
+        lack = "second derivatives, and a step keeps no graph for them"
+    elif any(group.get("lr") is None for group in optimizer.param_groups):
+        raise InputError("Task.optimizer gives an optimizer with no lr to schedule. Set optimizer.lr.")
+    else:
+        return
+    raise InputError(f"Task.optimizer gives {describe(optimizer)}, which needs {lack}. Choose another optimizer.")
 
 
 def takes_scale_and_skip(optimizer: Optimizer) -> bool:
@@ -96,7 +140,7 @@ def _start_fused_sgd(optimizer: Optimizer) -> None:
                 optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
 
 
-def _by_name(groups: list[dict[str, Any]], settings: recipe.Optimizer) -> Optimizer:
+def _by_name(groups: list[dict[str, Any]], settings: recipe.Optimizer, lr: float) -> Optimizer:
     name = settings.name.lower()
     arguments = {key: getattr(settings, key) for key in ("betas", "eps", "momentum")}
     arguments = {key: value for key, value in arguments.items() if value is not None} | settings.args
@@ -107,7 +151,7 @@ def _by_name(groups: list[dict[str, Any]], settings: recipe.Optimizer) -> Optimi
     for key in arguments.keys() - accepted.keys():
         setting = f"optimizer.args.{key}" if key in settings.args else f"optimizer.{key}"
         raise InputError(f"{setting} is not an argument of {name}.{suggest(key, accepted)} Remove it.", setting)
-    if "betas" in arguments and len(arguments["betas"]) != (count := len(accepted["betas"].default)):
+    if "betas" in arguments and len(arguments["betas"]) != (count := len(accepted["betas"].default or range(2))):
         raise InputError(f"optimizer.betas must have {count} values for {name}.", "optimizer.betas")
     if defaults.get("nesterov") and (arguments.get("momentum") == 0 or arguments.get("dampening")):
         defaults["nesterov"] = False  # timm's sgd is Nesterov's, which PyTorch refuses with these
@@ -118,14 +162,13 @@ def _by_name(groups: list[dict[str, Any]], settings: recipe.Optimizer) -> Optimi
         elif "foreach" in accepted and kind.__module__.startswith("torch."):
             defaults["foreach"] = True  # timm's own choose foreach wherever it serves their options
     try:
-        optimizer = kind(groups, **defaults | {"lr": settings.lr, "weight_decay": 0.0} | arguments)
+        optimizer = kind(groups, **defaults | {"lr": lr, "weight_decay": 0.0} | arguments)
     except (ValueError, TypeError, AssertionError, RuntimeError) as error:
         raise InputError(f"optimizer.name {name} does not accept these settings: {error}", "optimizer") from None
     if name.startswith("lookahead_"):
         from timm.optim import Lookahead
 
         optimizer = Lookahead(optimizer)
-        optimizer.state = optimizer.base_optimizer.state  # so that the slow weights are saved with the rest
     return optimizer
 
 

@@ -3,20 +3,18 @@
 Step k (from 1) is at time t = k - 1. A skipped step moves the schedule on like any other.
 """
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from samerun.config import Config, recipe
 from samerun.config.duration import Clock
-from samerun.errors import InputError, suggest
+from samerun.errors import InputError
+from samerun.update.timm_schedules import timm_curve
 
 Curve = Callable[[int], float]
 """From t to the lr as a share of the peak."""
@@ -32,16 +30,10 @@ class Schedule:
     ) -> None:
         self._optimizer, self._settings, self._total_steps = optimizer, config.schedule, clock.total_steps
         groups = optimizer.param_groups
-        if lr_batch := config.optimizer.lr_batch:
-            ratio = config.batch.size / lr_batch
-            for group in groups:
-                group["lr"] *= ratio if config.optimizer.lr_scaling == "linear" else math.sqrt(ratio)
-        if any(group.get("lr") is None for group in groups):
-            raise InputError("Task.optimizer gives an optimizer with no lr to schedule. Set optimizer.lr.")
         self.peak_lrs = [float(group["lr"]) for group in groups]
         self.first_decays = [float(group.get("weight_decay", 0.0)) for group in groups]
-        self._first_beta2s = [group["betas"][1] if "betas" in group else None for group in groups]
-        if self._settings.beta2_power is not None and not any("betas" in group for group in groups):
+        self._first_beta2s = [group["betas"][1] if group.get("betas") else None for group in groups]
+        if self._settings.beta2_power is not None and all(beta2 is None for beta2 in self._first_beta2s):
             raise InputError(
                 f"schedule.beta2_power has no effect, as {type(optimizer).__name__} has no beta2. Remove it.",
                 "schedule.beta2_power",
@@ -91,7 +83,7 @@ def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve
             "schedule.warmup",
         )
     if settings.name.startswith("timm/"):
-        return _timm_curve(settings, clock, warmup, peak_lr or 1.0)
+        return timm_curve(settings, clock, warmup, peak_lr or 1.0)
 
     def curve(t: int) -> float:
         if t < warmup:
@@ -118,50 +110,6 @@ def _after_warmup(settings: recipe.Schedule, p: float) -> float:
 
 def _half_cosine(p: float) -> float:
     return 0.5 + 0.5 * math.cos(math.pi * p)
-
-
-def _timm_curve(settings: recipe.Schedule, clock: Clock, warmup: int, peak_lr: float) -> Curve:
-    from timm.scheduler import create_scheduler_v2
-
-    name, interval = settings.name.removeprefix("timm/"), clock.interval_steps
-    if name in ("plateau", "none"):
-        raise InputError(
-            f"schedule.name is {settings.name}, but a schedule must be a function of the step. Choose another.",
-            "schedule.name",
-        )
-    # timm counts in epochs. Fractions turn back into exactly our numbers of steps.
-    ours = {
-        "sched": name,
-        "num_epochs": Fraction(clock.total_steps, interval),
-        "warmup_epochs": Fraction(warmup, interval),
-        "warmup_lr": settings.start * peak_lr,
-        "step_on_epochs": False,
-        "updates_per_epoch": interval,
-    }
-    accepted = inspect.signature(create_scheduler_v2).parameters.keys() - {"optimizer", *ours}
-    for key in settings.args.keys() - accepted:
-        cause = "follows from duration, interval, schedule.warmup and schedule.start"
-        if key not in ours:
-            cause = "is no argument of timm's create_scheduler_v2"
-        raise InputError(f"schedule.args.{key} {cause}.{suggest(key, accepted)}", f"schedule.args.{key}")
-
-    def build(arguments: dict[str, object]) -> Curve:
-        stand_in = torch.optim.SGD([torch.zeros(())], lr=peak_lr)
-        scheduler, _ = create_scheduler_v2(stand_in, **ours, **arguments)
-
-        def curve(t: int) -> float:
-            scheduler.step_update(t)
-            return float(stand_in.param_groups[0]["lr"]) / peak_lr
-
-        return curve
-
-    try:
-        curve = build(settings.args)
-        for t in (0, warmup, clock.total_steps - 1):
-            curve(t)
-    except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
-        raise InputError(f"schedule.name is {settings.name}, and timm says: {error}", "schedule.name") from None
-    return curve
 
 
 class _Replayed:

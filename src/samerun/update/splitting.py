@@ -14,27 +14,30 @@ from samerun.update.optimizers import Builder
 from samerun.update.trainable import Trainable
 
 _ELEMENTWISE = "adamw", "adam"
-_STEPS = 7  # Lookahead first acts on its sixth
-_SIDE = 160  # Adafactor factors only dimensions of 128 or more
+_GRADIENT_SIZES = 1.0, 1e-3, 1e-3, 30.0, 1.0, 0.1, 1.0
+"""One for each step. Lookahead first acts on its sixth, and some optimizers only on a spike or a lull."""
+_SIDES = 32, 160
+"""Adafactor factors only dimensions of 128 or more. Kron takes gigabytes at that size, so it must fail before."""
 
 
 def refuse_unless_splittable(builder: Builder, trainable: Trainable) -> None:
     if trainable.split == "nothing" or builder.label in (f"optimizer.name {name}" for name in _ELEMENTWISE):
         return
+    for side in _SIDES:
+        _try_at_size(side, builder, trainable)
+
+
+def _try_at_size(side: int, builder: Builder, trainable: Trainable) -> None:
     generator = torch.Generator().manual_seed(0)
     shapes = {}
     for group in builder.groups:
         # Two parameters of each rank of tensor, as an optimizer may treat matrices unlike vectors.
         for ndim in {len(trainable.shapes[name]) for name in group.names} - {0}:
             for name in [name for name in group.names if len(trainable.shapes[name]) == ndim][:2]:
-                shapes[name] = (_SIDE, _SIDE, *[1] * ndim)[:ndim]
-    # Row 0 holds the weights, and each later row one step's gradients.
-    toys = {
-        name: torch.randn(_STEPS + 1, *shape, generator=generator, dtype=torch.float64)
-        for name, shape in shapes.items()
-    }
+                shapes[name] = (side, side, *[1] * ndim)[:ndim]
+    toys = {name: _toy(shape, generator) for name, shape in shapes.items()}
     whole = _train(builder, toys, trainable.device)
-    for part in _parts(toys, trainable.split):
+    for part in _parts(toys, side, trainable.split):
         for name, weights in _train(builder, part, trainable.device).items():
             expected = whole[name][tuple(slice(size) for size in weights.shape)]
             if not torch.allclose(weights, expected, rtol=0, atol=1e-13):
@@ -47,13 +50,25 @@ def refuse_unless_splittable(builder: Builder, trainable: Trainable) -> None:
                 )
 
 
-def _parts(toys: dict[str, Tensor], split: str) -> Iterable[dict[str, Tensor]]:
+def _toy(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Row 0 holds the weights, and each later row one step's gradients."""
+    toy = torch.randn(1 + len(_GRADIENT_SIZES), *shape, generator=generator, dtype=torch.float64)
+    for gradient, size in zip(toy[1:], _GRADIENT_SIZES, strict=True):
+        gradient *= size
+    if len(shape) > 1:
+        # AdamP and SGDP act only on a gradient at right angles to the weights, as it is before a normalisation.
+        weights, first = toy[0], toy[1]
+        first -= weights * (first * weights).sum(1, keepdim=True) / weights.square().sum(1, keepdim=True)
+    return toy
+
+
+def _parts(toys: dict[str, Tensor], side: int, split: str) -> Iterable[dict[str, Tensor]]:
     yield dict(list(toys.items())[::2])
     if len(toys) > 1:
         yield dict(list(toys.items())[1::2])
     if split == "elements":
-        yield {name: toy[:, : _SIDE // 2] for name, toy in toys.items()}
-        yield {name: toy[:, :, : _SIDE // 2] if toy.ndim > 2 else toy for name, toy in toys.items()}
+        yield {name: toy[:, : side // 2] for name, toy in toys.items()}
+        yield {name: toy[:, :, : side // 2] if toy.ndim > 2 else toy for name, toy in toys.items()}
 
 
 def _train(builder: Builder, toys: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -61,7 +76,9 @@ def _train(builder: Builder, toys: dict[str, Tensor], device: torch.device) -> d
     optimizer = builder.build(weights)
     for group in optimizer.param_groups:
         group["lr"] = 0.01  # large enough to show a difference, whatever the run's is
-    for step in range(1, _STEPS + 1):
+        if builder.weight_decay_end:  # LARS treats each value by itself until there is a weight decay
+            group["weight_decay"] = builder.weight_decay_end * group.get("weight_decay_scale", 1.0)
+    for step in range(1, 1 + len(_GRADIENT_SIZES)):
         for name, tensor in weights.items():
             tensor.grad = toys[name][step].to(device, copy=True).contiguous()
         optimizer.step()

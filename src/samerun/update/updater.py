@@ -14,7 +14,7 @@ from samerun.task import Task
 from samerun.update.clipping import global_norm, make_clip
 from samerun.update.groups import Group
 from samerun.update.loss_scale import LossScale
-from samerun.update.optimizers import Builder, takes_scale_and_skip
+from samerun.update.optimizers import Builder, describe, takes_scale_and_skip
 from samerun.update.schedules import Schedule
 from samerun.update.splitting import refuse_unless_splittable
 from samerun.update.trainable import Trainable
@@ -45,7 +45,7 @@ class Updater:
         self.optimizer = builder.build({name: shard.local for name, shard in trainable.updated.items()})
         # What a task's own optimizer is cannot be told from the settings, but a resume must not change it.
         peaks = sorted({(group.get("lr"), group.get("weight_decay", 0)) for group in self.optimizer.param_groups})
-        own = f"{type(self.optimizer).__name__} with (lr, weight decay) {peaks}"
+        own = f"{describe(self.optimizer)} with (lr, weight decay) {peaks}"
         self.facts = {"Task.optimizer": own if task.optimizer else None}
         self.schedule = Schedule(self.optimizer, config, clock, task.scheduler)
         self.loss_scale = None
@@ -53,10 +53,11 @@ class Updater:
             self.loss_scale = LossScale(config.batch.size * (task.tokens_per_sample or 1), trainable.device)
         self._max_norm = config.clip.value if config.clip.mode == "norm" else None
         self._clip = make_clip(config.clip, task.clip, trainable, final_layer)
-        self._is_fused = takes_scale_and_skip(self.optimizer)
+        # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
+        self._optimizer_skips = takes_scale_and_skip(self.optimizer) and not task.clip
         # The fused kernels take their divisor in float32, which is too coarse for float64 gradients.
         self._optimizer_divides = (
-            self._is_fused
+            self._optimizer_skips
             and not self._clip
             and all(shard.local.dtype == torch.float32 for shard in trainable.held.values())
         )
@@ -93,7 +94,7 @@ class Updater:
 
     def _step(self, gradients: list[Tensor], divisor: Tensor, skipped: Tensor) -> None:
         optimizer: Any = self.optimizer
-        if self._is_fused:
+        if self._optimizer_skips:
             optimizer.found_inf = skipped.float()
         elif skipped:  # the one read of the device that an optimizer without a fused kernel costs
             return
