@@ -1,8 +1,12 @@
-"""The built-in `language-model` task: a small GPT, trained on text files. See docs/language-model.md."""
+"""The built-in `language-model` task: a small GPT or a Hugging Face model, trained on text files.
 
+See docs/language-model.md and docs/hugging-face.md.
+"""
+
+from samerun.tasks.language_model.hugging_face.export import export_folder
 from samerun.tasks.language_model.loss import next_token_loss
 from samerun.tasks.language_model.model import GPT
 from samerun.tasks.language_model.sampling import generate
 from samerun.tasks.language_model.task import make_task
 
-__all__ = ["GPT", "generate", "make_task", "next_token_loss"]
+__all__ = ["GPT", "export_folder", "generate", "make_task", "next_token_loss"]

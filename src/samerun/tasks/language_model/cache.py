@@ -13,7 +13,7 @@ from pathlib import Path
 from samerun import InputError
 
 # Raise it whenever the same files and arguments would give other contents.
-_VERSION = 1
+_VERSION = 2
 _SIZES = "sizes.json"
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from samerun import InputError
+from samerun.data.packing import Packer, Piece
 from samerun.errors import listing
 from samerun.tasks.language_model.cache import cached
 from samerun.tasks.language_model.digests import content_digest
+from samerun.tasks.language_model.documents import Chat, Completion, Fields
 from samerun.tasks.language_model.mapped import MappedArray
 from samerun.tasks.language_model.records import file_format, read_documents
 from samerun.tasks.language_model.tokenizer import Tokenizer
@@ -23,22 +25,37 @@ class Corpus:
         self.identity = folder.name
         self._tokens = MappedArray(folder / "tokens", dtype)
         self._offsets = MappedArray(folder / "offsets", "<i8")
+        # A byte for each token, 1 in prompts. It is empty if there are none.
+        self._prompts = MappedArray(folder / "prompts", "u1") if (folder / "prompts").stat().st_size else None
 
-    def lengths(self) -> Iterator[int]:
-        return (end - start for start, end in pairwise(self._offsets))
+    def pieces(self, packer: Packer) -> Iterator[Piece]:
+        """All that have something to learn. One that lies wholly in a prompt has not."""
+        pieces = packer.cut(end - start for start, end in pairwise(self._offsets))
+        if self._prompts is None:
+            return pieces
+        return (piece for piece in pieces if (self.read(*piece)[1] != Packer.IGNORED).any())
+
+    def count_cut_prompts(self, context: int) -> int:
+        """How many documents have a prompt and do not fit in one row."""
+        if self._prompts is None:
+            return 0
+        long = ((start, end) for start, end in pairwise(self._offsets) if end - start - 1 > context)
+        return sum(bool(self._prompts.read(start + 1, end).any()) for start, end in long)
 
     def read(self, document: int, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """A piece's tokens and their targets. A target that is not to be learned would be masked here."""
+        """A piece's tokens and their targets."""
         start += int(self._offsets.read(document, document + 1)[0])
         span = self._tokens.read(start, start + length + 1)
-        return span[:-1], span[1:]
+        if self._prompts is None:
+            return span[:-1], span[1:]
+        return span[:-1], np.where(self._prompts.read(start + 1, start + length + 1), Packer.IGNORED, span[1:])
 
 
-def tokenise(files: list[Path], tokenizer: Tokenizer, text_field: str, setting: str) -> Corpus:
+def tokenise(files: list[Path], tokenizer: Tokenizer, fields: Fields, setting: str) -> Corpus:
     dtype = "<u2" if tokenizer.vocabulary <= 1 << 16 else "<u4"
 
     def build(folder: Path) -> None:
-        _write(folder, files, tokenizer, text_field, dtype)
+        _write(folder, files, tokenizer, fields, dtype)
         for path, digest in zip(files, digests, strict=True):
             # Otherwise the new text's tokens would be filed under the old text's key.
             if content_digest(path) != digest:
@@ -46,25 +63,38 @@ def tokenise(files: list[Path], tokenizer: Tokenizer, text_field: str, setting: 
 
     try:
         digests = [content_digest(path) for path in files]
-        key = [tokenizer.identity, text_field, digests, [file_format(path) for path in files]]
+        key = [tokenizer.identity, fields, digests, [file_format(path) for path in files]]
         return Corpus(cached("tokens", key, build), dtype)
     except InputError as error:
         raise InputError(str(error), setting) from None
 
 
-def _write(folder: Path, files: list[Path], tokenizer: Tokenizer, text_field: str, dtype: str) -> None:
+def _write(folder: Path, files: list[Path], tokenizer: Tokenizer, fields: Fields, dtype: str) -> None:
     empty_length = sum(map(len, tokenizer.encode([])))
     has_text = False
     end = 0
-    with (folder / "tokens").open("wb") as tokens, (folder / "offsets").open("wb") as offsets:
+    with (
+        (folder / "tokens").open("wb") as tokens,
+        (folder / "offsets").open("wb") as offsets,
+        (folder / "prompts").open("wb") as prompts,
+    ):
         offsets.write(struct.pack("<q", end))
         for path in files:
-            for document in read_documents(path, text_field):
+            for document in read_documents(path, fields):
                 start = end
-                for part in tokenizer.encode(document):
+                if isinstance(document, Completion | Chat):
+                    whole, learned = tokenizer.encode_answers(document)
+                    prompts.seek(start)  # the gap over plain texts reads as zeros
+                    prompts.write((~learned).tobytes())
+                    parts = iter([whole])
+                else:
+                    parts = tokenizer.encode(document)
+                for part in parts:
                     tokens.write(part.astype(dtype).tobytes())
                     end += len(part)
                 offsets.write(struct.pack("<q", end))
                 has_text |= end - start > empty_length
+        if prompts.tell():
+            prompts.truncate(end)
     if not has_text:
         raise InputError(f"There is no text in {listing(map(str, files), 3)}. Give files that have some.")

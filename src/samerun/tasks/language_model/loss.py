@@ -24,13 +24,15 @@ def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
 
 
 def head_loss(head: nn.Linear, features: Tensor, targets: Tensor) -> Mean:
-    features, targets = features.flatten(0, -2), targets.flatten()
-    if head.out_features <= _SMALL_VOCABULARY:
-        logits = head(features)
-        total = F.cross_entropy(logits.to(_at_least_float32(logits.dtype)), targets, reduction="sum")
-    else:
-        total = _ChunkedCrossEntropy.apply(features, head.weight, targets, torch.is_grad_enabled())
+    if head.out_features <= _SMALL_VOCABULARY or head.bias is not None:
+        return logits_loss(head(features.flatten(0, -2)), targets)
+    total = _ChunkedCrossEntropy.apply(features.flatten(0, -2), head.weight, targets.flatten(), torch.is_grad_enabled())
     return Mean(total, (targets != Packer.IGNORED).sum())
+
+
+def logits_loss(logits: Tensor, targets: Tensor) -> Mean:
+    logits = logits.flatten(0, -2).to(_at_least_float32(logits.dtype))
+    return Mean(F.cross_entropy(logits, targets.flatten(), reduction="sum"), (targets != Packer.IGNORED).sum())
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

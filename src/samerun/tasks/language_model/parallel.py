@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def layers(model: GPT) -> list[nn.Module]:
     """The model's own modules, as a chain that computes `next_token_loss`."""
     blocks = [_BlockLayer(block, model.head_width) for block in model.blocks]
-    return [_EmbeddingLayer(model.embedding), *blocks, _LossLayer(model.norm, model.head)]
+    return [EmbeddingLayer(model.embedding), *blocks, LossLayer(model.norm, model.head)]
 
 
 def tensor_plan(model: GPT) -> dict[str, "ParallelStyle"]:
@@ -32,7 +32,7 @@ def tensor_plan(model: GPT) -> dict[str, "ParallelStyle"]:
     }
 
 
-class _EmbeddingLayer(nn.Module):
+class EmbeddingLayer(nn.Module):
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.embedding = embedding
@@ -51,7 +51,7 @@ class _BlockLayer(nn.Module):
         return self.block(hidden, *block_arguments(hidden, batch.get("positions"), self.head_width))
 
 
-class _LossLayer(nn.Module):
+class LossLayer(nn.Module):
     def __init__(self, norm: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.norm = norm

@@ -3,17 +3,17 @@
 import csv
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from samerun import InputError
-from samerun.errors import listing, missing_extra, suggest
+from samerun.errors import missing_extra
 from samerun.tasks.language_model.decoding import open_bytes, read_lines, read_parts
+from samerun.tasks.language_model.documents import Document, Fields, as_document, candidates, choose, describe
 
 _DELIMITERS = ",;\t|"
-_JSON_NAMES = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
 def file_format(path: Path) -> str:
@@ -22,15 +22,14 @@ def file_format(path: Path) -> str:
     return ending if ending in _READERS else ""
 
 
-def read_documents(path: Path, text_field: str) -> Iterator[Iterable[str]]:
-    """Each document as the parts of its text, since a plain file may be larger than memory."""
+def read_documents(path: Path, fields: Fields) -> Iterator[Document]:
     if ending := file_format(path):
-        yield from ([text] for text in _READERS[ending](path, text_field))
+        yield from _READERS[ending](path, fields)
     else:
         yield read_parts(path)
 
 
-def _read_jsonl(path: Path, field: str) -> Iterator[str]:
+def _read_jsonl(path: Path, fields: Fields) -> Iterator[Document]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
     for number, line in enumerate(read_lines(path), 1):
         # Files that were joined with `cat` keep their byte order marks.
@@ -48,12 +47,9 @@ def _read_jsonl(path: Path, field: str) -> Iterator[str]:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: {error}. Mend or remove the line.") from None
         if not isinstance(record, dict):
-            raise InputError(
-                f'{place}: the line is {_describe(record)}. Make each line one object: {{"{field}": "..."}}.'
-            )
-        if field not in record:
-            raise _missing_field(f"{place}: the record", "key", field, list(record))
-        yield _checked_text(record[field], field, place)
+            example = json.dumps(dict.fromkeys(fields or ["text"], "..."), ensure_ascii=False)
+            raise InputError(f"{place}: the line is {describe(record)}. Make each line one object: {example}.")
+        yield as_document(record, choose(fields, record, f"{place}: the record", "key"), place)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,25 +60,26 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _read_csv(path: Path, field: str) -> Iterator[str]:
-    rows = _csv_rows(path, field)
+def _read_csv(path: Path, fields: Fields) -> Iterator[Document]:
+    rows = _csv_rows(path, fields)
     number, header = next(rows, (0, []))
     if not header:
         return
     names = [name.strip() for name in header]
-    if field not in names:
-        names = [field if name.casefold() == field.casefold() else name for name in names]
-    column = _column(names, field, f"{path}:{number}: the header, which must be the first row,")
+    for field in candidates(fields):
+        if field not in names:
+            names = [field if name.casefold() == field.casefold() else name for name in names]
+    columns = _columns(names, fields, f"{path}:{number}: the header, which must be the first row,")
     for number, row in rows:
         if len(row) != len(header):
             raise InputError(
                 f"{path}:{number}: the record has {len(row)} field(s), but the header has {len(header)}. "
                 "Put double quotes around text that has a delimiter or a line break in it."
             )
-        yield row[column]
+        yield as_document(dict(zip(names, row, strict=True)), columns, f"{path}:{number}")
 
 
-def _csv_rows(path: Path, field: str) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(path: Path, fields: Fields) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line that it starts on."""
     lines = read_lines(path)
     skipped = 0
@@ -93,7 +90,7 @@ def _csv_rows(path: Path, field: str) -> Iterator[tuple[int, list[str]]]:
         skipped += 1
     else:
         return
-    delimiter = _delimiter(header, field)
+    delimiter = _delimiter(header, fields)
     # A text may start with a space. Only a header like "id, text" shows that the spaces are mere layout.
     spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
     reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -117,15 +114,16 @@ def _csv_rows(path: Path, field: str) -> Iterator[tuple[int, list[str]]]:
             yield number, row
 
 
-def _delimiter(header: str, field: str) -> str:
-    """The delimiter that makes `field` a column. The header alone decides: text is full of punctuation."""
+def _delimiter(header: str, fields: Fields) -> str:
+    """The delimiter that makes a column of a field. The header alone decides: text is full of punctuation."""
+    wanted = {field.casefold() for field in candidates(fields)}
     for delimiter in _DELIMITERS:
-        if field.casefold() in (name.strip().strip('"').casefold() for name in header.split(delimiter)):
+        if wanted & {name.strip().strip('"').casefold() for name in header.split(delimiter)}:
             return delimiter
     return max(_DELIMITERS, key=header.count)
 
 
-def _read_parquet(path: Path, field: str) -> Iterator[str]:
+def _read_parquet(path: Path, fields: Fields) -> Iterator[Document]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -135,51 +133,25 @@ def _read_parquet(path: Path, field: str) -> Iterator[str]:
     with open_bytes(path) as file:
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            _column(table.schema_arrow.names, field, f"{path}: the table")
-            batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-            values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-            for number, value in enumerate(values, 1):
-                yield _checked_text(value, field, f"{path}, row {number}")
+            columns = _columns(table.schema_arrow.names, fields, f"{path}: the table")
+            batches = table.iter_batches(batch_size=256, columns=list(columns), use_threads=False)
+            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                yield as_document(record, columns, f"{path}, row {number}")
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(
                 f"{path} is not a sound Parquet file ({str(error).strip().rstrip('.')}). Copy it again."
             ) from None
 
 
-def _column(names: Sequence[str], field: str, subject: str) -> int:
-    if field not in names:
-        raise _missing_field(subject, "column", field, names)
-    if names.count(field) > 1:
-        raise InputError(f"{subject} has {names.count(field)} columns named {field!r}. Rename all but one.")
-    return names.index(field)
+def _columns(names: Sequence[str], fields: Fields, subject: str) -> Fields:
+    columns = choose(fields, names, subject, "column")
+    for column in columns:
+        if names.count(column) > 1:
+            raise InputError(f"{subject} has {names.count(column)} columns named {column!r}. Rename all but one.")
+    return columns
 
 
-def _missing_field(subject: str, kind: str, field: str, names: Sequence[str]) -> InputError:
-    present = f", only {listing(repr(name[:40]) for name in names)}" if names else ""
-    return InputError(
-        f"{subject} has no {kind} {field!r}{present}.{suggest(field, names)}\n"
-        f"Set task_args.text_field to the {kind} that holds the text, or mend the file."
-    )
-
-
-def _checked_text(value: object, field: str, place: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{place}: {field!r} is {_describe(value)}, not text. Mend or remove the record.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{place}: {field!r} has {value[error.start]!a}, which is half of a surrogate pair and no "
-            "character. Mend or remove the record."
-        ) from None
-    return value
-
-
-def _describe(value: object) -> str:
-    return _JSON_NAMES.get(type(value), f"of type {type(value).__name__}")
-
-
-_READERS: dict[str, Callable[[Path, str], Iterator[str]]] = {
+_READERS: dict[str, Callable[[Path, Fields], Iterator[Document]]] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_jsonl,

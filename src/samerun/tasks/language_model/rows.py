@@ -1,5 +1,6 @@
 """A corpus as the rows of a training and a validation set. Which pieces make a row is cached as well."""
 
+import logging
 import random
 import struct
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,8 @@ from samerun.tasks.language_model.corpus import Corpus
 from samerun.tasks.language_model.mapped import MappedArray
 
 Batch = dict[str, Tensor]
+
+logger = logging.getLogger("samerun")
 
 
 class Rows(Dataset[Batch]):
@@ -56,14 +59,22 @@ def lay_out(corpus: Corpus, context: int, packing: bool, val_share: float) -> tu
     packer = Packer(context)
 
     def build(folder: Path) -> None:
-        total = sum(1 for _ in packer.cut(corpus.lengths()))
+        total = sum(1 for _ in corpus.pieces(packer))
+        (folder / "cut-prompts").write_text(str(corpus.count_cut_prompts(context)))
         held_out = _count_held_out(total, val_share, context)
         for name, wanted in ("train", False), ("val", True):
-            marked = _mark(packer.cut(corpus.lengths()), total, held_out)
+            marked = _mark(corpus.pieces(packer), total, held_out)
             pieces = (piece for piece, is_held_out in marked if is_held_out == wanted)
             _write(folder / name, packer.fill(pieces) if packing else ([piece] for piece in pieces))
 
     folder = cached("rows", [corpus.identity, context, packing, val_share], build)
+    if cut := int((folder / "cut-prompts").read_text()):
+        logger.warning(
+            "%d record(s) with a prompt are longer than context, %d tokens. They are cut, so part of their answers "
+            "is learned without the whole prompt. Raise task_args.context to avoid that.",
+            cut,
+            context,
+        )
     train = Rows(corpus, folder / "train", context, packing)
     return train, Rows(corpus, folder / "val", context, packing) if val_share else None
 

@@ -1,16 +1,16 @@
 """The task's arguments, checked and turned into a `Task`."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 from samerun import InputError, Task
 from samerun.errors import listing
+from samerun.tasks.language_model.architectures import built_in, from_hugging_face
 from samerun.tasks.language_model.corpus import tokenise
+from samerun.tasks.language_model.documents import as_fields
 from samerun.tasks.language_model.files import find_files, standard_library
-from samerun.tasks.language_model.loss import next_token_loss
-from samerun.tasks.language_model.model import GPT, check_shape
-from samerun.tasks.language_model.parallel import layers, tensor_plan
 from samerun.tasks.language_model.rows import collate_padded, lay_out
-from samerun.tasks.language_model.tokenizer import ByteTokenizer
 
 _VAL_SHARE = 0.01
 
@@ -20,54 +20,77 @@ def make_task(
     data: Path | list[Path] | None = None,
     val_data: Path | list[Path] | None = None,
     val_share: float | None = None,
-    text_field: str = "text",
+    text_field: str | list[str] | None = None,
     context: int,
     packing: bool = True,
-    width: int = 128,
-    depth: int = 4,
-    heads: int = 4,
-    dropout: float = 0.0,
+    width: int | None = None,
+    depth: int | None = None,
+    heads: int | None = None,
+    dropout: float | None = None,
+    # Not `Path`, or a config's hub name would be taken for a path beside the file.
+    model: str | os.PathLike[str] | None = None,
+    pretrained: bool | None = None,
+    model_config: dict[str, Any] | None = None,
+    lora: dict[str, Any] | None = None,
 ) -> Task:
-    """A GPT that learns to predict the next byte of text.
+    """A model that learns to predict the next token: a small GPT on bytes, or a Hugging Face model.
 
     Args:
         data: Files, folders or globs. Default: the source of Python's standard library.
         val_data: Likewise, to evaluate on. Default: a share of `data`, which is then not trained on.
         val_share: That share. Default: 0.01. With 0, there is no evaluation.
-        text_field: The key or column that holds a record's text in .jsonl, .csv and .parquet files.
+        text_field: The key or column that holds a record's text in .jsonl, .csv and .parquet files, or the two
+            that hold a prompt and its completion. Default: `text`, `messages`, or `prompt` and `completion`.
         context: Tokens in a row. Longer documents are cut into pieces of this length.
         packing: Whether short pieces share a row. Otherwise each has its own, padded.
-        width: The size of a token's hidden state.
-        depth: The number of blocks.
-        heads: Attention heads in a block.
-        dropout: The share of each attention's and MLP's output that is dropped in training.
+        width: The size of a token's hidden state in the small GPT. Default: 128.
+        depth: Its number of blocks. Default: 4.
+        heads: Attention heads in each of them. Default: 4.
+        dropout: The share of each attention's and MLP's output that is dropped in training. Default: 0.
+        model: A Hugging Face model's hub name or folder, in place of the small GPT.
+        pretrained: Whether to start from its weights. Default: true.
+        model_config: Changes to its config.json.
+        lora: Train only adapters: `rank`, and optionally `alpha`, `dropout` and `targets`.
     """
     if type(context) is not int or context < 1:
         raise InputError(f"context is {context!r}. Set it to a whole number from 1.", "task_args.context")
-    check_shape(width=width, depth=depth, heads=heads, dropout=dropout)
+    shape = _given(width=width, depth=depth, heads=heads, dropout=dropout)
+    options = _given(pretrained=pretrained, model_config=model_config, lora=lora)
+    if model is None:
+        _refuse(options, "applies only to a Hugging Face model. Remove it, or set task_args.model.")
+    else:
+        _refuse(shape, f"applies only to the built-in GPT. Remove it, and change {model} through model_config.")
+    fields = as_fields(text_field)
     share = _held_out_share(val_share, val_data is not None)
     train_files = standard_library() if data is None else find_files(data, "task_args.data")
     val_files = [] if val_data is None else find_files(val_data, "task_args.val_data")
     _check_apart(train_files, val_files)
 
-    tokenizer = ByteTokenizer()
-    corpus = tokenise(train_files, tokenizer, text_field, "task_args.data")
+    tokenizer, model_fields = (
+        built_in(**shape) if model is None else from_hugging_face(model, context, packing, **options)
+    )
+    corpus = tokenise(train_files, tokenizer, fields, "task_args.data")
     train_rows, val_rows = lay_out(corpus, context, packing, share)
     if val_files:
-        val_corpus = tokenise(val_files, tokenizer, text_field, "task_args.val_data")
+        val_corpus = tokenise(val_files, tokenizer, fields, "task_args.val_data")
         val_rows, _ = lay_out(val_corpus, context, packing, 0.0)
 
     return Task(
-        model=lambda: GPT(vocabulary=tokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout),
         train_data=train_rows,
         val_data=val_rows,
-        loss=next_token_loss,
         collate=None if packing else collate_padded,
-        blocks=lambda model: model.blocks,
-        layers=layers,
-        tensor_plan=tensor_plan,
         tokens_per_sample=context,
+        **model_fields,
     )
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _refuse(arguments: dict[str, Any], reason: str) -> None:
+    for name in arguments:
+        raise InputError(f"{name} {reason}", f"task_args.{name}")
 
 
 def _held_out_share(val_share: float | None, has_val_data: bool) -> float:

@@ -1,0 +1,13 @@
+"""What is known of each architecture, by `model_type`. tests/tasks/test_hugging_face.py proves every entry.
+
+Any other causal language model trains too, through its own forward, unpacked and on data-parallel layouts.
+"""
+
+LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+"""An embedding, rotary blocks with Llama's names, a norm and a head, and nothing between them."""
+
+PLAIN_HEAD = (*LLAMA_FAMILY, "gemma", "gpt2", "gpt_neox", "olmo2", "phi", "phi3", "smollm3", "starcoder2")
+"""The logits are the head's output on the base model's, with no scale or cap."""
+
+PACKABLE = (*PLAIN_HEAD, "gemma2", "gemma3_text", "granite")
+"""Tokens meet only in attention, whose mask starts anew wherever `position_ids` do."""

@@ -1,0 +1,21 @@
+"""The next-token loss of a Hugging Face model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from samerun import Mean
+from samerun.tasks.language_model.hugging_face.families import PLAIN_HEAD
+from samerun.tasks.language_model.loss import head_loss, logits_loss
+
+
+def causal_loss(model: Any, batch: Mapping[str, Tensor]) -> Mean:
+    # transformers keeps packed documents apart by their positions, but only without a cache or an attention_mask.
+    inputs = {"input_ids": batch["tokens"], "use_cache": False, "return_dict": True}
+    if "positions" in batch:
+        inputs["position_ids"] = batch["positions"]
+    if model.config.model_type in PLAIN_HEAD:
+        features = model.base_model(**inputs).last_hidden_state
+        return head_loss(model.get_output_embeddings(), features, batch["targets"])
+    return logits_loss(model(**inputs).logits, batch["targets"])

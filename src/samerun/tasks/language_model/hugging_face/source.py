@@ -1,0 +1,190 @@
+"""A model on the hub or in a folder: its config, tokenizer and weights. None of its own code is ever run."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun import InputError
+from samerun.errors import listing, missing_extra, suggest
+from samerun.tasks.language_model.hugging_face.families import PACKABLE
+
+_DTYPES = "float32", "bfloat16", "float16"
+# These say which code runs, and not what it computes.
+_NO_SETTINGS = "architectures", "auto_map", "model_type", "transformers_version"
+
+
+class Source:
+    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any]) -> None:
+        try:
+            import transformers
+        except ImportError:
+            raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
+
+        self.name = _locate(model)
+        with self._loading("config"):
+            stored = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        # A private key can name an attention kernel, which transformers would fetch from the hub and run.
+        settings = {key: value for key, value in stored.to_dict().items() if key[0] != "_" and key != "auto_map"}
+        _check_changes(changes, [key for key in settings if key not in _NO_SETTINGS], stored.attribute_map)
+        try:
+            self.config: Any = type(stored).from_dict(settings | dict(changes))
+        except Exception as error:  # the validators' errors share no narrower class
+            raise InputError(
+                f"model_config does not suit {self.name}: {_cause(error)}", "task_args.model_config"
+            ) from None
+        self._dtype = changes.get("dtype")
+        self._check_trainable()
+
+    def check_rows(self, context: int, packing: bool) -> None:
+        config = self.config.get_text_config()
+        if 0 < (longest := getattr(config, "max_position_embeddings", None) or 0) < context:
+            raise InputError(
+                f"context is {context}, but {self.name} has {longest} positions. Set it to {longest} or less.",
+                "task_args.context",
+            )
+        if packing and self.config.model_type not in PACKABLE:
+            raise InputError(
+                f"Packed documents might see each other in a model of type {self.config.model_type}. "
+                f"Set task_args.packing to false.\nPacking works with {listing(sorted(PACKABLE), 30)}.",
+                "task_args.packing",
+            )
+        rope = getattr(config, "rope_parameters", None) or {}
+        if packing and rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
+            raise InputError(
+                f"In {self.name}, a document of over {rope['original_max_position_embeddings']} tokens changes the "
+                "rotary frequencies of those beside it. Lower context to that, or set task_args.packing to false.",
+                "task_args.packing",
+            )
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._loading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        # Without its files, transformers makes up a tokenizer that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise InputError(
+                f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained.", "task_args.model"
+            )
+        return tokenizer
+
+    def pretrained(self) -> Any:
+        """In the dtype that it is stored in. The run then widens what it trains."""
+        from transformers import AutoModelForCausalLM
+
+        with self._loading("weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                config=copy.deepcopy(self.config),
+                dtype=self._dtype or "auto",
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # to name them below
+            )
+        if lacking := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
+            raise InputError(
+                f"{self.name} has no weights of the right shape for {listing(lacking, 3)}. "
+                "Undo model_config's changes to the shape, or set task_args.pretrained to false.",
+                "task_args.model",
+            )
+        return model
+
+    def fresh(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        with self._loading("architecture"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=getattr(torch, self._dtype or "float32"), trust_remote_code=False
+            )
+
+    def _check_trainable(self) -> None:
+        from transformers.models.auto import modeling_auto
+
+        config, kind = self.config.get_text_config(), self.config.model_type
+        is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+            config, "is_decoder", False
+        )
+        looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        if (
+            kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            or self.config.is_encoder_decoder
+            or is_encoder
+            or looks_ahead
+            or not getattr(config, "is_causal", True)
+        ):
+            problem = f"is no causal language model (its type is {kind}). Choose one, or write a task of your own"
+        elif getattr(self.config, "quantization_config", None):
+            problem = "is quantized, and such weights cannot be sharded or saved. Choose its unquantized original"
+        elif getattr(config, "output_router_logits", False):
+            problem = "asks for a router loss, which this task lacks. Set model_config.output_router_logits to false"
+        else:
+            return
+        raise InputError(f"{self.name} {problem}.", "task_args.model")
+
+    @contextmanager
+    def _loading(self, part: str) -> Iterator[None]:
+        try:
+            with without_progress_bars():
+                yield
+        except MemoryError:
+            raise
+        except Exception as error:  # bad files raise anything, down to the tokenizers library's bare Exception
+            if "trust_remote_code" in str(error):
+                message = f"{self.name} needs code of its own, which samerun never runs. Write a task that loads it."
+            elif part == "config" and not Path(self.name).is_dir() and isinstance(error, OSError):
+                message = (
+                    f"model is {self.name!r}, which is no folder, and the Hugging Face hub did not give it: "
+                    f"{_cause(error)}\nCheck the name, the network and your login. Write a folder as ./name."
+                )
+            else:
+                message = f"The {part} of {self.name} cannot be loaded: {_cause(error)}"
+            raise InputError(message, "task_args.model") from None
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Each rank would draw its own over the run's. Those of downloads are the hub's, and stay."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    previous = set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
+def _locate(model: str | os.PathLike[str]) -> str:
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    is_hub_name = isinstance(model, str) and name[:1].isalnum() and name.count("/") < 2
+    if is_hub_name and not path.exists():
+        return name
+    if not name or not (path / "config.json").is_file():
+        problem = "has no config.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
+        raise InputError(
+            f"model is {name!r}, which {problem}. Give a hub name, or a folder that save_pretrained wrote.",
+            "task_args.model",
+        )
+    return str(path.absolute())
+
+
+def _check_changes(changes: Mapping[str, Any], known: list[str], aliases: Mapping[str, str]) -> None:
+    for key in changes:
+        if key not in known:
+            hint = suggest(aliases.get(key, key), known) or f" It has {listing(sorted(known), 60)}."
+            raise InputError(f"model_config.{key} is no setting of this model.{hint}", f"task_args.model_config.{key}")
+    if changes.get("dtype", _DTYPES[0]) not in _DTYPES:
+        raise InputError(
+            f"model_config.dtype is {changes['dtype']!r}. Set it to one of {listing(_DTYPES)}.",
+            "task_args.model_config.dtype",
+        )
+
+
+def _cause(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return " ".join(lines[:2])[:400] or type(error).__name__
