@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -61,7 +61,7 @@ def evaluation_plans(source: Source, batch: Batch, seat: Seat) -> Iterator[Plan]
 
 class PlanLoader(Dataset[Hand | InputError]):
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source = replace(source, sampler=None)  # workers need none, and its generator would not pickle
         self._epoch: int | None = None
 
     def __getitem__(self, plan: Plan) -> Hand | InputError:

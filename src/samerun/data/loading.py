@@ -1,5 +1,6 @@
 """Feeds one rank its hands, from worker processes if there are any."""
 
+import sys
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,9 @@ from samerun.data.order import Seat
 from samerun.data.sources import Source
 from samerun.errors import InputError
 from samerun.processes import leave_stopping_to_parent
+
+_START_METHOD = "fork" if sys.platform == "linux" else None
+"""Python's default depends on its version and on how the rank was started, and only forking pickles no dataset."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Feed:
                 collate_fn=_unchanged,
                 pin_memory=self.pin_memory,
                 worker_init_fn=_start_worker,
+                multiprocessing_context=self.source.worker_context or _START_METHOD,
                 generator=torch.Generator(),
             )
         else:

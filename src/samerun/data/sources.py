@@ -25,6 +25,8 @@ class Source:
     workers: int
     sampler: Any = None
     worker_init: Callable[[int], None] | None = None
+    worker_context: Any = None
+    """The way to start workers that the user's DataLoader names."""
 
     @property
     def is_stream(self) -> bool:
@@ -119,7 +121,12 @@ def _from_loader(source: Source, loader: torch_data.DataLoader[Any], config: Con
         )
     workers = source.workers or loader.num_workers
     source = replace(
-        source, dataset=loader.dataset, collate=collate, workers=workers, worker_init=loader.worker_init_fn
+        source,
+        dataset=loader.dataset,
+        collate=collate,
+        workers=workers,
+        worker_init=loader.worker_init_fn,
+        worker_context=loader.multiprocessing_context,
     )
     if source.is_stream:
         return source

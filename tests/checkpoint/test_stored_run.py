@@ -1,0 +1,65 @@
+"""Every release opens, exports and resumes the run folders that earlier ones wrote."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from samerun.cli.evaluate import evaluate
+from samerun.cli.export import export
+from samerun.cli.train import train
+from tests.checkpoint.cases import checkpoint, contents
+from tests.runs import logged, on_layout
+
+STORED = Path(__file__).parents[1] / "fixtures/run-v1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "project")
+
+
+def assert_exports(run, expected, tolerance, but=()):
+    for kind, values in expected.items():
+        export(run, out := run.parent / "out.safetensors", ema=kind == "ema")
+        tensors = load_file(out)
+        assert tensors.keys() == values.keys()
+        for name in values.keys() - set(but):
+            wanted = torch.tensor(values[name], dtype=torch.float64)
+            torch.testing.assert_close(tensors[name].double(), wanted, atol=tolerance, rtol=0)
+
+
+def test_it_names_no_folder_of_a_real_machine():
+    text = b"".join(contents(STORED / "run").values())
+    assert set(re.findall(rb'[" ](/[\w-]+)/', text)) == {b"/samerun-fixture"}
+
+
+def test_it_exports(project):
+    (project / "task.py").unlink()
+    assert_exports(project / "run", EXPECTED["stored"], 0)
+
+
+def test_it_evaluates(project, capsys):
+    for line in [line for line in EXPECTED["lines"] if "val/loss" in line][:2]:
+        evaluate(project / "run", step=line["step"])
+        assert json.loads(capsys.readouterr().out) == pytest.approx(line, abs=1e-12, rel=0)
+
+
+@pytest.mark.parametrize("layout", ["zero=2", "single"])
+def test_it_resumes(project, layout):
+    on_layout(layout, lambda: train(project / "train.yaml", layout=layout))
+
+    # BatchNorm's running statistics, and so the evaluations, depend on the layout.
+    statistics = [f"norm.{name}" for name in ("running_mean", "running_var", "num_batches_tracked")]
+    assert_exports(project / "run", EXPECTED["finished"], 1e-12, but=statistics if layout == "single" else ())
+    for line, expected in zip(logged(project / "run"), EXPECTED["lines"], strict=True):
+        if "loss" in line or layout == "zero=2":
+            assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-12, rel=0)
+    state = load_file(checkpoint(project / "run", 8) / "state-00000.safetensors")
+    losses = sum(line.get("loss", 0) for line in EXPECTED["lines"])
+    assert state["hooks/LossSum.0/total"].item() == pytest.approx(losses, abs=1e-11, rel=0)
