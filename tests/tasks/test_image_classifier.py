@@ -72,11 +72,12 @@ def test_training_and_scores_are_those_of_a_plain_loop(data):
     assert (result.lines[-1]["val/top1"], result.lines[-1]["val/top5"]) == pytest.approx((top1, top5))
 
 
-def test_augmented_training_is_the_same_on_two_ranks_with_workers(data):
+@pytest.mark.parametrize("layout", ["ddp=2", "pp=2"])
+def test_augmented_training_is_the_same_on_two_ranks_and_with_workers(data, layout):
     transform = {"auto_augment": "rand-m9", "re_prob": 0.5}
     task = task_on(data, transform=transform, model_args=VIT | {"drop_path_rate": 0.3, "in_chans": 1})
     settings = {"duration": "3 steps", "optimizer": {"name": "sgd", "lr": 0.1, "layer_decay": 0.5}}
-    assert_same_run(train(task, "ddp=2", **settings), train(task, data={"workers": 1}, **settings), 1e-12)
+    assert_same_run(train(task, layout, **settings), train(task, data={"workers": 1}, **settings), 1e-12)
 
 
 def test_the_loss_reads_no_value(data):
