@@ -1,0 +1,91 @@
+"""Optimizers by name against timm's own, and which of them may be split between ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from timm.optim import create_optimizer_v2
+
+import samerun
+from samerun.config.duration import Clock
+from samerun.shards import Shard
+from samerun.update.groups import Group
+from samerun.update.trainable import Trainable
+from samerun.update.updater import Updater
+from tests import toys
+from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
+from tests.update.probes import Net, net_task, tiny_task
+
+NAMES = "sgd adam adamc nadam adagrad lion lamb lars adan laprop adafactor adafactorbv lookahead_sgd lookahead_adamw"
+
+
+def settings_for(name, **optimizer):
+    return {
+        "duration": "13 steps",  # Lookahead acts on steps 6 and 12
+        "batch": {"size": 8, "micro": 4},
+        "data": {"shuffle": False},
+        "optimizer": {"name": name, "lr": 0.01, "weight_decay": 0.1} | optimizer,
+    }
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+def test_named_optimizer_is_timms_and_resumes_bit_for_bit(name, tmp_path):
+    task, model, settings = net_task(), toys.seeded(Net), settings_for(name)
+    optimizer = create_optimizer_v2(model, name, lr=0.01, weight_decay=0.1)
+    toys.plain_loop(model, toys.whole_batches(task.train_data, 8, 13), optimizer)
+
+    unbroken = train(task, **settings)
+    train(task, run_dir=tmp_path, stop_after="7 steps", **settings)
+
+    assert_weights(unbroken.weights, model.state_dict(), 1e-12)
+    assert_same_run(train(task, run_dir=tmp_path, **settings), unbroken)
+
+
+def test_zero_splits_an_optimizer_or_refuses_it(tmp_path):
+    task = net_task()
+
+    def refusal():
+        with pytest.raises(samerun.InputError, match="lamb looks at all tensors at once, but zero=2"):
+            make_trainer(task, layout="zero=2", **settings_for("lamb"))
+
+    on_layout("zero=2", refusal)
+    for name in "lookahead_adan", "adafactor":
+        settings = settings_for(name)
+        train(task, "zero=2", run_dir=tmp_path / name, stop_after="7 steps", **settings)
+        assert_same_run(train(task, "zero=2", run_dir=tmp_path / name, **settings), train(task, **settings), 1e-12)
+
+
+def finest_split(task=None, **settings):
+    config = samerun.Config(**{"duration": "1 step", "batch": {"size": 1}} | settings)
+    held = {"matrix": Shard.whole(torch.ones(2, 2)), "vector": Shard.whole(torch.ones(2))}
+    shapes = {name: shard.shape for name, shard in held.items()}
+    whole = Trainable(shapes, held, held, "nothing", None, None, torch.device("cpu"), "a layout")
+    groups, clock = [Group(("matrix",), 1.0, 1.0), Group(("vector",), 1.0, 0.0)], Clock("1 step", "1 step", 1, 1, None)
+    for split in "elements", "tensors":
+        try:
+            Updater(task or tiny_task(), config, clock, replace(whole, split=split), groups, ())
+        except samerun.InputError as error:
+            assert "would depend on the layout" in str(error)
+        else:
+            return split
+    return "nothing"
+
+
+@pytest.mark.parametrize(
+    ("name", "finest"),
+    [
+        *[(name, "elements") for name in ("sgd", "adam", "lion", "nadamw", "rmsproptf", "lookahead_sgd")],
+        *[(name, "tensors") for name in ("lars", "muon", "adafactor", "adamp", "sgdp", "cadamw")],
+        ("lamb", "nothing"),  # it clips by the norm of all gradients
+    ],
+)
+def test_optimizer_is_split_no_finer_than_it_looks(name, finest):
+    assert finest_split(optimizer={"name": name, "weight_decay": 0.1}) == finest
+
+
+def test_splitting_follows_the_optimizers_arguments():
+    assert finest_split(optimizer={"name": "lamb", "weight_decay": 0.1, "args": {"max_grad_norm": None}}) == "tensors"
+    assert finest_split(optimizer={"name": "lars"}) == "elements"
+    assert finest_split(optimizer={"name": "lars"}, schedule={"weight_decay_end": 0.1}) == "tensors"
+    assert finest_split(tiny_task(optimizer=torch.optim.Adafactor)) == "tensors"
+    assert finest_split(tiny_task(optimizer=torch.optim.RMSprop)) == "elements"
