@@ -1,0 +1,189 @@
+"""Several hosts: Slurm's variables on loopback, and torchrun in network namespaces."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import samerun
+from samerun.layouts.rendezvous import address
+from samerun.processes import Launch
+from tests.commands import ROOT, TORCHRUN, Command, wait_until
+from tests.loop.staged import STEP, Stage, unbroken
+
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
+TASK = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
+
+
+@pytest.fixture
+def stage(tmp_path):
+    return Stage(tmp_path)
+
+
+@pytest.fixture
+def environ(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    return os.environ
+
+
+@pytest.mark.parametrize(
+    ("variables", "launch"),
+    [
+        (TASK, Launch(5, 8, 1, is_external=True, is_slurm=True)),
+        (BATCH_SCRIPT, Launch()),
+        (TASK | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, Launch()),
+        (TASK | {"SLURM_PTY_PORT": "4000"}, Launch()),
+        (TASK | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, Launch(3, 4, 0, is_external=True)),
+    ],
+    ids=["srun", "sbatch", "one task", "shell", "torchrun under srun"],
+)
+def test_only_a_task_of_srun_is_taken_for_a_rank(environ, variables, launch):
+    environ.update(variables)
+    assert Launch.find() == launch
+
+
+@pytest.mark.parametrize(
+    ("nodes", "host"),
+    [("a,b", "a"), ("gpu[03-05,09],cpu1", "gpu03"), ("n7,m[1-2]", "n7"), ("r[2,4]n[08-9].ib", "r2n08.ib")],
+)
+def test_ranks_meet_on_the_first_host_of_the_step(environ, nodes, host):
+    environ.update(TASK, SLURM_STEP_NODELIST=nodes)
+    assert address(Launch.find())[0] == host
+
+
+def test_near_jobs_and_steps_get_other_ports_unless_one_is_given(environ):
+    ports = set()
+    for job in range(9_999_990, 10_000_010):
+        for step in range(5):
+            environ.update(TASK, SLURM_STEP_NODELIST="a", SLURM_JOB_ID=str(job), SLURM_STEP_ID=str(step))
+            ports.add(address(Launch.find())[1])
+    assert len(ports) == 100
+    environ.update(MASTER_ADDR="b", MASTER_PORT="1234")
+    assert address(Launch.find()) == ("b", 1234)
+
+
+@pytest.mark.parametrize(("variables", "named"), [({}, "MASTER_ADDR"), ({"RANK": "first"}, "RANK")])
+def test_a_broken_launch_names_the_variable(environ, variables, named):
+    environ.update({"RANK": "0", "WORLD_SIZE": "2"} | variables)
+    with pytest.raises(samerun.InputError, match=named):
+        address(Launch.find())
+
+
+@contextmanager
+def srun(stage, size, *overrides, mishap=""):
+    variables = TASK | {"SLURM_STEP_NODELIST": "127.0.0.[1-2]", "SLURM_STEP_NUM_TASKS": str(size)}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "SLURM_JOB_ID": job_with_a_free_port(variables)}
+    with ExitStack() as stack:
+        environs = [variables | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(rank)) for rank in range(size)]
+        yield [stack.enter_context(stage.train("auto", *overrides, mishap=mishap, environ=e)) for e in environs]
+
+
+def job_with_a_free_port(variables):
+    for job in map(str, range(os.getpid(), os.getpid() + 20)):
+        with pytest.MonkeyPatch.context() as patch, socket.socket() as probe:
+            patch.setattr(os, "environ", variables | {"SLURM_JOB_ID": job})
+            try:
+                probe.bind(address(Launch.find()))
+            except OSError:
+                continue
+            return job
+    raise AssertionError("no port is free")
+
+
+def test_tasks_of_srun_stop_together_and_go_on(stage):
+    with srun(stage, 2, mishap="1 awaits_signal") as tasks:
+        os.kill(stage.wait_for_mishap(tasks[1]), signal.SIGUSR1)
+        assert [task.finish() for task in tasks] == [138, 138]
+    assert stage.newest_step() == STEP
+    with srun(stage, 2) as tasks:
+        assert [task.finish() for task in tasks] == [0, 0]
+    stage.assert_same_as(unbroken("ddp=2"))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_tasks_of_srun_name_the_one_that_died(stage, rank):
+    with srun(stage, 3, mishap=f"{rank} dies") as tasks:
+        for task in tasks[:rank] + tasks[rank + 1 :]:
+            assert task.finish() == 1
+            assert task.stderr.endswith(f"Rank {rank} failed, died or stopped answering.\n")
+
+
+def test_a_run_folder_that_hosts_do_not_share_is_refused_at_start_up(stage):
+    with srun(stage, 2, "run_dir=local") as tasks:  # each task starts in a folder of its own
+        assert [task.finish() for task in tasks] == [2, 2]
+        assert "".join(task.stderr for task in tasks).count("rank 1 does not see what rank 0 writes") == 1
+
+
+def test_the_sbatch_example_requeues_only_when_time_runs_out(tmp_path):
+    """Slurm's two commands are stand-ins here, so this checks the script's own logic alone."""
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
+    waits = 'trap "exit 138" USR1; touch started; while :; do sleep 0.02; done'
+    for task, number, exit_code in [("exit 1", 0, 1), (waits, signal.SIGTERM, 138), (waits, signal.SIGUSR1, 138)]:
+        assert not (tmp_path / "requeued").exists()
+        (tmp_path / "started").unlink(missing_ok=True)
+        (tmp_path / "srun").write_text(f"#!/bin/sh\n{task}\n")
+        for name in ("srun", "scontrol"):
+            (tmp_path / name).chmod(0o755)
+        environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+        with subprocess.Popen(["bash", ROOT / "examples/slurm.sbatch", "a.yaml"], cwd=tmp_path, env=environ) as script:
+            if number:
+                wait_until((tmp_path / "started").exists)
+                script.send_signal(number)
+            assert script.wait() == exit_code
+    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+
+
+ADDRESSES = "10.200.0.1", "10.200.0.2"
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined to each other and to nothing else. Each lasts as long as its `cat`."""
+    if (trial := subprocess.run(["unshare", "--net", "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"this process may not make network namespaces: {trial.stderr.strip()}")
+    with ExitStack() as stack:
+        holders = [stack.enter_context(subprocess.Popen(["unshare", "-n", "cat"], stdin=subprocess.PIPE)) for _ in "ab"]
+        for holder in holders:
+            stack.callback(holder.kill)
+        paths = [Path(f"/proc/{holder.pid}/ns/net") for holder in holders]
+        wait_until(lambda: not any(path.samefile("/proc/self/ns/net") for path in paths))
+
+        def ip(path, arguments):
+            subprocess.run(["nsenter", f"--net={path}", "ip", *arguments.split()], check=True)
+
+        ip(paths[0], f"link add wire type veth peer name wire netns {holders[1].pid}")
+        for path, host in zip(paths, ADDRESSES, strict=True):
+            for arguments in (f"address add {host}/24 dev wire", "link set wire up", "link set lo up"):
+                ip(path, arguments)
+        yield paths
+
+
+def enter(namespace):
+    assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
+
+
+def test_a_run_on_two_hosts_finishes_on_one_when_the_other_is_killed(stage, hosts):
+    def launch(index):
+        timing = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
+        return Command(
+            *("--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=5", f"--local-addr={ADDRESSES[index]}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}", f"--rdzv-conf=is_host={1 - index},{timing}"),
+            *("-m", "samerun", "train", stage.config),
+            module=TORCHRUN,
+            environ={"GLOO_SOCKET_IFNAME": "wire", "MISHAP": "1 hangs", "AWAIT_MISHAP": "1"},
+            prepare=partial(enter, hosts[index]),
+        )
+
+    with launch(0) as first, launch(1) as second:
+        assert stage.wait_for_mishap(second) in [process.pid for process in second.processes()]
+        second.kill()
+        assert first.finish() == 0
+        assert "ddp=2 on cpu" in first.stdout
+        assert "single on cpu" in first.stdout.rpartition("resumed from")[2]
+    stage.assert_same_as(unbroken("single"), tolerance=1e-12)
