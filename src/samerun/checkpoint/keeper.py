@@ -32,7 +32,7 @@ class Keeper:
         self._retention = Retention(config.checkpoint, {})
         self._newest_step: int | None = None
         self._first_step = 0
-        self._before_save = self._newest_step, self._retention
+        self._before_save: tuple[int | None, Retention] = None, self._retention
         self._history: list[dict[str, Any]] = []
         self.origin = "new"
         """Where the weights came from, in words."""
