@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samerun.data.batches import map_tensors
+from samerun.errors import InputError
 from samerun.layouts.pp.cuts import Stage
 
 Place = tuple[nn.Module, str]
@@ -37,16 +40,14 @@ class Holdings:
 
     def keep_own(self, device: torch.device) -> None:
         """Leave only the names and shapes of the other ranks' tensors. No stage moves the unused, so this does."""
-        for target, group in (torch.device("meta"), self._foreign), (device, self._unused):
-            for places in group:
-                tensor = getattr(*places[0])
-                moved = tensor.detach().to(target)
-                if not isinstance(tensor, nn.Parameter):
-                    _assign(places, moved)
-                elif moved.is_meta:
-                    _assign(places, nn.Parameter(moved, tensor.requires_grad))
-                else:
-                    tensor.data = moved
+        self._empty_foreign(Tensor)
+        for places in self._unused:
+            tensor = getattr(*places[0])
+            tensor.data = tensor.data.to(device)
+
+    def guard_foreign(self) -> None:
+        """Call once tp, which needs plain tensors, has gone over the model."""
+        self._empty_foreign(_Absent)
 
     def follow_model(self) -> None:
         """After tensors were replaced in the model's modules: a layer may have one as its own attribute."""
@@ -57,6 +58,31 @@ class Holdings:
         """After tensors were replaced in the layers: the model may have one under a name outside them."""
         for in_model, in_layers in self._used:
             _assign([*in_model, *in_layers], getattr(*in_layers[0]))
+
+    def _empty_foreign(self, kind: type[Tensor]) -> None:
+        for places in self._foreign:
+            tensor = getattr(*places[0])
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta").as_subclass(kind)
+            _assign(places, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty)
+
+
+class _Absent(Tensor):
+    """Another rank's tensor. A plain meta tensor would not do: a product with one silently gives garbage."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        map_tensors(_require_meta, (args, kwargs))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _require_meta(tensor: Tensor) -> Tensor:
+    if not (isinstance(tensor, _Absent) or tensor.is_meta):
+        raise InputError(
+            "A weight or buffer was used that, under pp, only another stage's rank holds.\n"
+            "Give each of Task.layers all the modules and parameters that it uses as its attributes.",
+            "layout",
+        )
+    return tensor
 
 
 def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor, Place]]:

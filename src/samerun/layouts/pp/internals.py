@@ -1,7 +1,7 @@
 """Every use of `torch.distributed.pipelining` that leans on more than its public interface."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,8 +42,12 @@ def order_of_passes(schedule: str, ranks: int, chunks: int, micro_batches: int) 
     return [[(kind, stage) for kind, stage in row if kind in ("F", "B", "I", "W")] for row in passes]
 
 
-def backward_to_input(output: Tensor, source: Tensor, weights: Sequence[nn.Parameter]) -> Callable[[], None]:
-    """Backpropagate from a scalar as far as `source`. Gives what then adds the gradients of the weights."""
+def backward_to_input(output: Tensor, source: Tensor) -> Callable[[], None] | None:
+    """Backpropagate from a scalar to the leaf `source`. Gives what then adds the other leaves' gradients, if any."""
+    weights = [leaf for leaf in _leaves(output) if leaf is not source]
+    if not weights:
+        output.backward()
+        return None
     # PyTorch detaches the output that it is given.
     _, groups = stage_backward_input([output.clone()], None, [source], iter(weights))
     is_simple = all(len(group["intermediates"]) == 1 for group in groups)
@@ -60,6 +64,18 @@ def backward_to_input(output: Tensor, source: Tensor, weights: Sequence[nn.Param
                 torch.autograd.backward(edges, list(arrived.values()), inputs=leaves)
 
     return backward_to_weights
+
+
+def _leaves(output: Tensor) -> list[Any]:
+    """Read from the graph, as a layer may use a weight that is none of its attributes."""
+    nodes: list[Any] = [output.grad_fn]
+    seen = {None, output.grad_fn}
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def settled(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The layout: it gives each rank its stages, and runs them in the schedule's order."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -90,6 +90,7 @@ class Pipeline(Split):
         return list(dict.fromkeys(self._part.roots.values()))
 
     def _place(self, roots: list[nn.Module]) -> None:
+        self._holdings.guard_foreign()
         self._holdings.follow_model()
         super()._place(roots)
         self._holdings.follow_layers()
@@ -133,6 +134,19 @@ class Pipeline(Split):
             arrived = self._wire.receive(self.stages[stage - 1].rank) if stage else None
             if parcel := self._forward_on(stage, passage, arrived):
                 self._wire.send(parcel, self.stages[stage + 1].rank)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """The layers are mostly no modules of the model, so its eval mode does not reach them."""
+        modes = {module: module.training for root in self._part.roots.values() for module in root.modules()}
+        with super()._evaluating():
+            for module in modes:
+                module.training = False
+            try:
+                yield
+            finally:
+                for module, is_training in modes.items():
+                    module.training = is_training
 
     def _forward_on(self, stage: int, passage: Passage, arrived: Parcel | None) -> Parcel | None:
         with self._sparing_buffers(passage.micro):

@@ -94,8 +94,7 @@ class Passage:
         if has_gradient and whole:
             whole(scalar)
         elif has_gradient and scalar.requires_grad:
-            weights = {p: None for layer in self._part.layers[stage] for p in layer.parameters() if p.requires_grad}
-            self._second_halves[stage] = seams.backward_to_inputs(scalar, list(weights))
+            self._second_halves[stage] = seams.backward_to_inputs(scalar)
         self.terms = map_tensors(Tensor.detach, self.terms)
         if whole:
             self._end_backward(stage)

@@ -1,10 +1,10 @@
 """Carries autograd across the cuts, so that a stage's backward pass starts from a scalar, like any other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from samerun.layouts.pp.internals import backward_to_input
 from samerun.layouts.pp.wire import Parcel
@@ -33,14 +33,9 @@ class Seams:
         outputs = [tensor for tensor in parcel.tensors if tensor.requires_grad]
         return _Leave.apply(self._anchor.device, self.output_gradients, *outputs)
 
-    def backward_to_inputs(self, scalar: Tensor, weights: Sequence[nn.Parameter]) -> Callable[[], None] | None:
+    def backward_to_inputs(self, scalar: Tensor) -> Callable[[], None] | None:
         """The half of the backward pass that the stage before waits for. Gives the other half, if there is one."""
-        if not self.input_gradients:
-            return scalar.backward
-        if not weights:
-            scalar.backward()
-            return None
-        return backward_to_input(scalar, self._anchor, weights)
+        return backward_to_input(scalar, self._anchor) if self.input_gradients else scalar.backward
 
 
 class _Enter(torch.autograd.Function):
