@@ -77,7 +77,9 @@ class Engine:
         for parameter in parameters:
             parameter.data, parameter.grad = parameter.data.contiguous(), None
         root, ranks = _Root([rest, *blocks]), _Ranks(world)
-        config = _config(settings, world.device, sum(parameter.numel() for parameter in self._trainable))
+        # Left to itself, stage 3 fetches ahead by up to a billion values. One block is enough to hide the wait.
+        live_values = _count(rest.parameters()) + 2 * max((_count(unit.parameters()) for unit in blocks), default=0)
+        config = _config(settings, world.device, _count(self._trainable), live_values)
         with _environment(self._variables):
             _adopt_process_group()
             if self._stage == 3:
@@ -219,7 +221,11 @@ def _give_zero_gradient(parameter: nn.Parameter) -> None:
     parameter.data = values
 
 
-def _config(settings: Parallel, device: torch.device, trainable_values: int) -> dict[str, Any]:
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _config(settings: Parallel, device: torch.device, trainable_values: int, live_values: int) -> dict[str, Any]:
     stage, is_cuda = settings.deepspeed_stage, device.type == "cuda"
     bucket = min(_LARGEST_BUCKET, math.ceil(trainable_values / 4))
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": is_cuda and stage > 1}
@@ -230,7 +236,8 @@ def _config(settings: Parallel, device: torch.device, trainable_values: int) -> 
         zero["compute_grad_norm"] = False
     if stage == 3:
         zero |= {
-            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": live_values,
+            "stage3_prefetch_bucket_size": live_values,
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
             "memory_efficient_linear": False,  # it would replace torch's linear for good, in the whole process

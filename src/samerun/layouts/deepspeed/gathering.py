@@ -38,7 +38,7 @@ class Gathering:
         self._called: set[Unit] = set()
         self._held: set[Unit] = set()
         self._units: dict[Tensor, Unit] = {p: unit for unit in engine.blocks for p in unit.parameters()}
-        stand_ins = {p: _StandIn.of(p, partial(self._hold, unit)) for p, unit in self._units.items()}
+        stand_ins = {p: _StandIn.of(p, partial(self._hold, unit)) for unit in engine.blocks for p in unit.parameters()}
         self._places: dict[Unit, list[tuple[dict[str, Any], str, _StandIn]]] = defaultdict(list)
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -117,15 +117,15 @@ class _StandIn(Tensor):
     """
 
     parameter: nn.Parameter
-    gather: Callable[[], None]
+    fetch: Callable[[], None]
 
     @classmethod
-    def of(cls, parameter: nn.Parameter, gather: Callable[[], None]) -> "_StandIn":
+    def of(cls, parameter: nn.Parameter, fetch: Callable[[], None]) -> "_StandIn":
         blank = parameter.new_zeros(()).expand(whole_shape(parameter))
         if parameter.requires_grad:
             blank.requires_grad_().register_hook(_refuse_gradient)
         stand_in = blank.as_subclass(cls)
-        stand_in.parameter, stand_in.gather = parameter, gather
+        stand_in.parameter, stand_in.fetch = parameter, fetch
         return stand_in
 
     @classmethod
@@ -136,7 +136,7 @@ class _StandIn(Tensor):
         return func(*args, **kwargs)
 
     def _gathered(self) -> nn.Parameter:
-        self.gather()
+        self.fetch()
         return self.parameter
 
 
