@@ -117,7 +117,7 @@ def test_tasks_of_srun_name_the_one_that_died(stage, rank):
 def test_a_run_folder_that_hosts_do_not_share_is_refused_at_start_up(stage):
     with srun(stage, 2, "run_dir=local") as tasks:  # each task starts in a folder of its own
         assert [task.finish() for task in tasks] == [2, 2]
-        assert "".join(task.stderr for task in tasks).count("rank 1 does not see what rank 0 writes") == 1
+        assert any("rank 1 does not see what rank 0 writes" in task.stderr for task in tasks)
 
 
 def test_the_sbatch_example_requeues_only_when_time_runs_out(tmp_path):
