@@ -55,10 +55,14 @@ def _assemble(source: Source, lora: Mapping[str, Any] | None, tensors: Mapping[s
         )
     # Merged into a 16-bit base, much of a small update would be rounded away.
     widest = reduce(torch.promote_types, (t.dtype for t in tensors.values() if t.is_floating_point()))
-    model.load_state_dict({n: t.to(widest) if t.is_floating_point() else t for n, t in tensors.items()}, assign=True)
+    weights = {
+        # Merging is in place, and must leave the caller's tensors alone.
+        name: tensor.to(widest, copy=".base_layer." in name) if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+    }
+    model.load_state_dict(weights, assign=True)
     model.tie_weights()
-    # A safe merge works on copies, and so leaves the caller's tensors alone.
-    return model if tuner is None else tuner.merge_and_unload(safe_merge=True)
+    return model if tuner is None else tuner.merge_and_unload()
 
 
 def _generation_settings(source: Source) -> str | None:

@@ -83,6 +83,7 @@ class Source:
                 config=copy.deepcopy(self.config),
                 dtype=self._dtype or "auto",
                 trust_remote_code=False,
+                use_kernels=False,  # by default it fetches kernels from the hub, which are remote code too
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # to name them below
             )
