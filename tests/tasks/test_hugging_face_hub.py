@@ -1,0 +1,102 @@
+"""distilgpt2 from the hub: the whole journey from a config to `from_pretrained`, and Transformers' own Trainer."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from samerun.tasks.language_model import export_folder, make_task
+from tests.commands import Command
+from tests.runs import logged, train
+from tests.tasks.test_hugging_face import load, own_loss, sentences, write_records
+
+pytestmark = pytest.mark.pretrained
+
+MODEL = "distilbert/distilgpt2"
+CONFIG = f"""\
+task: language-model
+task_args: {{model: {MODEL}, data: train.jsonl, val_data: val.jsonl, context: 16}}
+run_dir: run
+duration: 4 steps
+batch: {{size: 2, micro: 1}}
+optimizer: {{lr: 1.0e-4}}
+log: {{every: 1 step}}
+checkpoint: {{every: 2 steps, keep: 1}}
+"""
+
+
+def test_fine_tuned_on_fsdp_killed_resumed_on_single_and_exported(tmp_path):
+    texts, run = sentences(3, seed=1), tmp_path / "run"
+    write_records(tmp_path / "train.jsonl", [{"text": text} for text in sentences(20)])
+    write_records(tmp_path / "val.jsonl", [{"text": text} for text in texts])
+    (tmp_path / "run.yaml").write_text(CONFIG)
+    with Command("train", tmp_path / "run.yaml", "--layout=fsdp=2") as command:
+        command.wait_until((run / "checkpoints" / "step-00000002").exists)
+        command.kill()
+    assert not (run / "checkpoints" / "step-00000004").exists()
+    before = logged(run)[:2]
+    with Command("train", tmp_path / "run.yaml", "--layout=single") as command:
+        assert command.finish() == 0
+        assert "step-00000002" in command.stdout + command.stderr
+    with Command("export", run, tmp_path / "out.safetensors") as command:
+        assert command.finish() == 0
+    settings = json.loads((run / "checkpoints" / "step-00000004" / "manifest.json").read_text())["settings"]
+    export_folder(settings["task_args"], load_file(tmp_path / "out.safetensors"), tmp_path / "out")
+
+    lines = logged(run)
+    assert (lines[:2], [line["step"] for line in lines]) == (before, [1, 2, 3, 4, 4])
+    with torch.no_grad():
+        original, exported = (own_loss(*load(model), texts).item() for model in (MODEL, tmp_path / "out"))
+    print("original, exported, logged:", original, exported, lines[-1]["val/loss"])
+    assert exported == pytest.approx(lines[-1]["val/loss"], abs=1e-5)
+    assert exported < original - 0.1
+    shutil.rmtree(tmp_path)  # over a gigabyte, which pytest would keep
+
+
+def test_twenty_steps_match_the_trainer_of_transformers(tmp_path):
+    from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    records = [{"prompt": "Words:", "completion": " " + " ".join(text.split()[:4])} for text in sentences(40)]
+    data = write_records(tmp_path / "train.jsonl", records)
+    task = make_task(model=MODEL, model_config=no_dropout, data=data, val_share=0, context=16, packing=False)
+    ours = train(
+        task,
+        precision="fp32",
+        batch={"size": 2},
+        data={"shuffle": False},
+        optimizer={"lr": 5e-5, "weight_decay": 0.01},
+        clip={"value": 1.0},
+    )
+
+    model, tokenizer = load(MODEL, **no_dropout)
+    tokenizer.pad_token = tokenizer.eos_token
+    samples = []
+    for record in records:
+        prompt = tokenizer(record["prompt"])["input_ids"]
+        completion = [*tokenizer(record["completion"])["input_ids"], tokenizer.eos_token_id]
+        samples.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
+    arguments = TrainingArguments(
+        tmp_path / "trainer",
+        max_steps=20,
+        per_device_train_batch_size=2,
+        train_sampling_strategy="sequential",
+        learning_rate=5e-5,
+        weight_decay=0.01,
+        lr_scheduler_type="constant",
+        max_grad_norm=1.0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    trainer = Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), samples)
+    trainer.train()
+    expected = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    losses = [line["loss"] for line in ours.lines]
+    print("largest gap:", max(abs(a - b) for a, b in zip(losses, expected, strict=True)))
+    assert len(losses) == 20
+    assert losses == pytest.approx(expected, abs=1e-4)
