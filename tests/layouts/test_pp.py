@@ -10,6 +10,8 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import samerun
 from samerun.tasks import image_classifier, language_model
@@ -87,6 +89,27 @@ def test_changing_shapes_nested_states_and_draws_between_blocks(layout, schedule
 def test_data_ranks_may_have_unequal_shares(layout):
     settings = SGD | {"batch": {"size": 10, "micro": 2}}
     assert_each_is_the_single_run(layout, (tied_task(), settings), (tied_task(), settings | on("interleaved")))
+
+
+def test_tp_and_fsdp_may_split_a_weight_that_two_stages_share():
+    def plan(model):
+        ends = {
+            "embedding": ColwiseParallel(output_layouts=Replicate()),
+            "head": RowwiseParallel(input_layouts=Replicate()),
+        }
+        return toys.tensor_plan(model) | ends
+
+    settings = SGD | {"batch": {"size": 8, "micro": 2}}
+    assert_each_is_the_single_run("fsdp=2,tp=2,pp=2", (tied_task(depth=2, tensor_plan=plan), settings))
+
+
+def test_fsdp_keeps_its_options_in_a_pipeline():
+    task, settings = tied_task(), SGD | {"batch": {"size": 8, "micro": 2}}
+    frozen = settings | {"optimizer": SGD["optimizer"] | {"train_only": ["blocks.3.*"]}}
+    recomputed = settings | on("gpipe", activation_checkpointing=True, reshard_after_forward=False)
+    assert_each_is_the_single_run("fsdp=2,pp=2", (task, frozen | on("interleaved")), (task, recomputed))
+    halved = toys.batchnorm_task(0.2), settings | on("1f1b", param_dtype="bf16") | {"precision": "bf16"}
+    assert_same_run(*train_each("fsdp=2,pp=2", halved), *train_each("fsdp=2", halved), 1e-12)
 
 
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(tmp_path):

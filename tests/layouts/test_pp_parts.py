@@ -41,7 +41,7 @@ def test_every_accepted_count_runs_to_its_end_even_if_sends_block(schedule, chun
         try:
             require_micro_batches(config, Factors(pp=ranks))
         except InputError:
-            with pytest.raises(ValueError, match="number of microbatches|Number of microbatches"):
+            with pytest.raises(ValueError, match=r"[Nn]umber of microbatches"):
                 program(schedule, ranks, chunks, count, True)
             continue
         programs, done = program(schedule, ranks, chunks, count, True), []

@@ -140,7 +140,8 @@ class Split(Layout):
         placements = zip(parameter.device_mesh.mesh_dim_names or (), parameter.placements, strict=True)
         split_axes = {axis for axis, placement in placements if not placement.is_replicate()}
         copy, copies = self._copy_among(name, tuple(a for a in ("ddp", "fsdp", "tp") if a not in split_axes))
-        local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
+        with torch.no_grad():
+            local = parameter.to_local().detach().requires_grad_(parameter.requires_grad)
         (chunk,) = parameter.__create_chunk_list__()
         return Shard(local, tuple(parameter.shape), tuple(chunk.offsets), copy, copies)
 

@@ -1,7 +1,7 @@
 """The layout: it gives each rank its stages, and runs them in the schedule's order."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -56,7 +56,8 @@ class Pipeline(Split):
         self._wire.flush()
         return scores
 
-    def inference(self) -> AbstractContextManager[nn.Module]:
+    @contextmanager
+    def inference(self) -> Iterator[nn.Module]:
         raise InputError(
             f"inference() gives the whole model, but under {self.factors} a rank has only its own stages.\n"
             "Load trainer.weights() into a plain model, or resume the run on a layout without pp.",
