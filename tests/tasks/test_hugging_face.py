@@ -185,10 +185,14 @@ def test_every_family_and_lora_give_the_single_process_weights_on_other_layouts(
     cases = [(kind, None, "tp=2") for kind in LLAMA_FAMILY] + [("qwen3", lora, "tp=2"), ("qwen3", lora, "pp=2")]
     cases += [("gpt2", adapters, layout) for layout in ("ddp=2", "zero=2", "fsdp=2") for adapters in (None, lora)]
 
+    folders["bf16"] = save_model(tmp_path / "bf16", dtype=torch.bfloat16, vocab_size=2100)
+    cases += [("bf16", lora, "fsdp=2")]
+
     def run(kind, lora, layout):
         task = make_task(model=folders[kind], data=data, context=16, lora=lora)
         parallel = {"activation_checkpointing": layout != "single"}
-        trainer = make_trainer(task, layout=layout, optimizer={"name": "sgd", "lr": 0.1}, parallel=parallel, **RUN)
+        recipe = {"optimizer": {"name": "sgd", "lr": 0.1}, "precision": "bf16" if kind == "bf16" else "fp64"}
+        trainer = make_trainer(task, layout=layout, parallel=parallel, **recipe, **RUN)
         trainer.fit()
         return trainer.weights()
 
@@ -318,6 +322,15 @@ def test_the_exported_folder_gives_the_runs_validation_loss(tmp_path, data, kind
     assert not any("lora" in name for name in load_file(out / "model.safetensors"))
     assert_weights(weights, trainer.weights())
     assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gemma2", "mixtral"])
+def test_an_export_keeps_weights_that_are_stored_under_other_names_or_tied(tmp_path, data, kind):
+    task_args = {"model": save_model(tmp_path / kind, kind), "data": data, "context": 16, "packing": False}
+    trainer = make_trainer(make_task(**task_args), precision="fp32", **RUN)
+    trainer.fit()
+    export_folder(task_args, trainer.weights(), tmp_path / "out")
+    assert_weights(load(tmp_path / "out")[0].state_dict(), trainer.weights())
 
 
 def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path, llama, monkeypatch):

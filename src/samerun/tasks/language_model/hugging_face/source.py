@@ -78,7 +78,7 @@ class Source:
         from transformers import AutoModelForCausalLM
 
         with self._loading("weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 config=copy.deepcopy(self.config),
                 dtype=self._dtype or "auto",
@@ -87,6 +87,7 @@ class Source:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # to name them below
             )
+        model, report = loaded
         if lacking := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} has no weights of the right shape for {listing(lacking, 3)}. "
