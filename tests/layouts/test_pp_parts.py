@@ -8,12 +8,12 @@ from torch import nn
 
 from samerun import Config, InputError
 from samerun.config.layout import Factors
+from samerun.config.pipeline import require_micro_batches
 from samerun.layouts.pp import Stage
 from samerun.layouts.pp.chain import layers_of
 from samerun.layouts.pp.cuts import choose_stages
 from samerun.layouts.pp.internals import backward_to_input
 from samerun.layouts.pp.program import Action, program
-from samerun.layouts.pp.settings import require_micro_batches
 from tests import toys
 
 

@@ -7,6 +7,7 @@ from samerun.checkpoint.state import RunState
 from samerun.config import Config
 from samerun.data.sources import Source
 from samerun.errors import listing
+from samerun.layouts import Layout
 from samerun.loop.timetable import Timetable
 from samerun.task import Task
 from samerun.update.optimizers import describe
@@ -16,29 +17,39 @@ from samerun.update.updater import Updater
 def summarise(
     config: Config, state: RunState, timetable: Timetable, train: Source, val: Source | None, origin: str
 ) -> str:
-    layout, batch, total = state.layout, config.batch, timetable.total_steps
-    parameters = {name: entry for name, entry in layout.catalog.entries.items() if entry.is_parameter}
-    held = sum(shard.local.numel() for name, shard in layout.weights().items() if name in parameters)
+    layout, entries = state.layout, state.layout.catalog.entries
+    held = sum(shard.local.numel() for name, shard in layout.weights().items() if entries[name].is_parameter)
     updated = sum(shard.local.numel() for shard in state.updater.trainable.updated.values())
     shares = layout.world.hosts.gather((held, updated))
-    epochs = f" ({total * batch.size / train.length:.3g} epochs)" if train.length else ""
     rows = {
         "run": f"{config.run_dir or 'not saved, as there is no run_dir'}; {origin}",
-        "model": f"{type(layout.model).__name__}, {_count(entry.shape for entry in parameters.values()):,} parameters, "
-        f"{_count(layout.catalog.trainable.values()):,} trainable, {len(layout.blocks)} blocks",
-        "data": _describe(train, "to train on") + (f"; {_describe(val, 'to evaluate on')}" if val else ""),
-        "steps": f"{total:,}{epochs}, each {batch.size} samples in {batch.micro_batches} x {batch.micro_size}",
         "layout": f"{layout.factors} on {layout.world.device.type}, {config.precision}"
         + ", compiled" * config.compile
+        + ", exact" * config.exact
         + f"; a rank holds {_span(s[0] for s in shares)} parameters and updates {_span(s[1] for s in shares)}",
-        "update": _describe_update(config, state.updater, layout.task),
-    }
+    } | describe_run(config, layout, state.updater, timetable, train, val)
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = layout.exceptions()
     if train.is_stream and train.workers > 1:
         notes.append("One worker reads train_data, as several would each take a part of a stream.")
-    lines += [" " * 7 + row for row in _group_table(state.updater)]
+    lines += [" " * 7 + row for row in group_table(state.updater)]
     return "\n".join(lines + [f"note   {note}" for note in notes])
+
+
+def describe_run(
+    config: Config, layout: Layout, updater: Updater, timetable: Timetable, train: Source, val: Source | None
+) -> dict[str, str]:
+    """The rows that are the same on every layout."""
+    batch, total = config.batch, timetable.total_steps
+    parameters = _count(entry.shape for entry in layout.catalog.entries.values() if entry.is_parameter)
+    epochs = f" ({total * batch.size / train.length:.3g} epochs)" if train.length else ""
+    return {
+        "model": f"{type(layout.model).__name__}, {parameters:,} parameters, "
+        f"{_count(layout.catalog.trainable.values()):,} trainable, {len(layout.blocks)} blocks",
+        "data": _describe(train, "to train on") + (f"; {_describe(val, 'to evaluate on')}" if val else ""),
+        "steps": f"{total:,}{epochs}, each {batch.size} samples in {batch.micro_batches} x {batch.micro_size}",
+        "update": _describe_update(config, updater, layout.task),
+    }
 
 
 def _describe(source: Source, purpose: str) -> str:
@@ -58,7 +69,7 @@ def _describe_update(config: Config, updater: Updater, task: Task) -> str:
     return ", ".join(parts)
 
 
-def _group_table(updater: Updater) -> list[str]:
+def group_table(updater: Updater) -> list[str]:
     schedule, rows = updater.schedule, [f"{'peak lr':>9} {'decay':>7} {'parameters':>13}  tensors"]
     by_scales = {(group.lr_scale, group.weight_decay_scale): group.names for group in updater.groups}
     groups = zip(updater.optimizer.param_groups, schedule.peak_lrs, schedule.first_decays, strict=True)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from samerun.config.pipeline import obstacle_to_splitting, stages_per_rank
 from samerun.data.batches import MicroBatch
 from samerun.errors import InputError
 from samerun.layouts.base import Setup
 from samerun.layouts.blocks import compiled
-from samerun.layouts.pp import settings, sharing
+from samerun.layouts.pp import sharing
 from samerun.layouts.pp.chain import layers_of
 from samerun.layouts.pp.cuts import Stage, choose_stages
 from samerun.layouts.pp.holdings import Holdings
@@ -25,7 +26,7 @@ class Pipeline(Split):
     """Of all ranks, in the order of the chain."""
 
     def __init__(self, setup: Setup) -> None:
-        settings.require_micro_batches(setup.config, setup.factors)
+        self._obstacle = obstacle_to_splitting(setup.config, setup.factors)
         super().__init__(setup)
         self._wire = Wire(self.world, self.grid.mesh.get_group("pp"))
         self._programs: dict[int, list[Action]] = {}
@@ -66,7 +67,7 @@ class Pipeline(Split):
 
     def exceptions(self) -> list[str]:
         notes = super().exceptions()
-        if self.config.parallel.pipeline_schedule == "zero-bubble" and (obstacle := self._obstacle_to_splitting()):
+        if self.config.parallel.pipeline_schedule == "zero-bubble" and (obstacle := self._obstacle):
             notes.append(f"With {obstacle}, zero-bubble runs each backward pass whole, so it idles like interleaved.")
         return notes
 
@@ -74,7 +75,7 @@ class Pipeline(Split):
 
     def _cut(self) -> list[nn.Module]:
         layers, rank = layers_of(self.task, self.model, self.blocks), self.grid.place["pp"]
-        self.stages = choose_stages(layers, self.blocks, self.factors.pp, settings.stages_per_rank(self.config))
+        self.stages = choose_stages(layers, self.blocks, self.factors.pp, stages_per_rank(self.config))
         self._holdings = Holdings(self.model, layers, self.stages, rank)
         self._extra_states = sharing.ExtraStates(self.model, layers, self.stages, rank)
         self._holdings.keep_own(self.world.device)
@@ -164,19 +165,10 @@ class Pipeline(Split):
 
     def _program(self, micro_batches: int) -> list[Action]:
         if micro_batches not in self._programs:
-            schedule, chunks = self.config.parallel.pipeline_schedule, settings.stages_per_rank(self.config)
-            programs = program(schedule, self.factors.pp, chunks, micro_batches, not self._obstacle_to_splitting())
+            schedule, chunks = self.config.parallel.pipeline_schedule, stages_per_rank(self.config)
+            programs = program(schedule, self.factors.pp, chunks, micro_batches, not self._obstacle)
             self._programs[micro_batches] = programs[self.grid.place["pp"]]
         return self._programs[micro_batches]
-
-    def _obstacle_to_splitting(self) -> str | None:
-        """Each of these acts once on a block's whole backward pass, and would fail or repeat its work on halves."""
-        obstacles = {
-            "fsdp": self.factors.fsdp,
-            "compile": self.config.compile,
-            "parallel.activation_checkpointing": self.config.parallel.activation_checkpointing,
-        }
-        return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
 def _roots(stages: dict[int, list[nn.Module]]) -> dict[int, StageRoot]:

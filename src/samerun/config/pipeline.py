@@ -1,17 +1,34 @@
 """What a pipeline needs of the settings alone."""
 
-from samerun.config import Config
+from typing import TYPE_CHECKING
+
 from samerun.config.layout import Factors
 from samerun.errors import InputError
+
+if TYPE_CHECKING:
+    from samerun.config.schema import Config
 
 _LOOPING = "interleaved", "zero-bubble"
 
 
-def stages_per_rank(config: Config) -> int:
+def stages_per_rank(config: "Config") -> int:
     return config.parallel.pipeline_chunks if config.parallel.pipeline_schedule in _LOOPING else 1
 
 
-def require_micro_batches(config: Config, factors: Factors) -> None:
+def obstacle_to_splitting(config: "Config", factors: Factors) -> str | None:
+    """What keeps zero-bubble from running a backward pass in two halves.
+
+    Each of these acts once on a block's whole backward pass, and would fail or repeat its work on halves.
+    """
+    obstacles = {
+        "fsdp": factors.fsdp,
+        "compile": config.compile,
+        "parallel.activation_checkpointing": config.parallel.activation_checkpointing,
+    }
+    return next((name for name, is_on in obstacles.items() if is_on), None)
+
+
+def require_micro_batches(config: "Config", factors: Factors) -> None:
     """Refuse a batch whose micro-batches the schedule cannot run."""
     batch, schedule = config.batch, config.parallel.pipeline_schedule
     needed_by = f"{factors} with the {schedule} schedule"

@@ -1,0 +1,111 @@
+"""A rank's memory on a layout, from the sizes of a rehearsal."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import astuple, dataclass
+
+import torch
+
+from samerun.checkpoint import trees
+from samerun.config.pipeline import obstacle_to_splitting, stages_per_rank
+from samerun.layouts.pp.program import program
+from samerun.plan.activations import Activations
+from samerun.plan.rehearsal import Rehearsal
+from samerun.update.optimizers import Builder, innermost
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, for the ranks at one place of the pipeline, or for all ranks without one."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    ema: int
+    activations: int
+    exchange: int
+    """DDP's buckets, or the gathered blocks and their whole gradients."""
+    snapshot: int
+    """On the host, while a checkpoint is written."""
+
+    @property
+    def on_device(self) -> int:
+        return sum(astuple(self)) - self.snapshot
+
+
+def estimate(rehearsal: Rehearsal, activations: Activations | None) -> list[Memory]:
+    factors, config, catalog = rehearsal.planned, rehearsal.config, rehearsal.catalog
+    stage = config.parallel.deepspeed_stage if factors.deepspeed else 0
+    weight_ranks = factors.fsdp or (factors.deepspeed if stage == 3 else 1)
+    gradient_ranks = factors.fsdp or (factors.deepspeed if stage >= 2 else 1)
+    optimizer_ranks = factors.fsdp or factors.zero or factors.deepspeed or 1
+    ema_ranks = factors.fsdp or factors.deepspeed or 1
+    passes = -(-config.batch.micro_batches // factors.data_ranks)
+    sizes, state_share = rehearsal.local_bytes(), _state_per_weight(rehearsal)
+
+    def total(names: Collection[str]) -> int:
+        return sum(sizes[name] for name in names)
+
+    def memory(names: set[str], place: int) -> Memory:
+        weights, trainable = total(names), total(names & catalog.trainable.keys())
+        optimizer = round(trainable * state_share)
+        ema = total(names - catalog.frozen) if config.ema else 0
+        exchange = 0
+        if weight_ranks > 1:
+            blocks = [total(block) for block in rehearsal.names_in_blocks if block <= names]
+            outside, largest = weights - sum(blocks), max(blocks, default=0)
+            kept = 2 * largest if config.parallel.reshard_after_forward else sum(blocks)
+            # Each gathered group also has its gradient, and a flat copy of each for the collective.
+            exchange = outside + kept + 3 * max(outside, largest)
+        elif config.exact:
+            exchange = trainable * (passes - 1).bit_length()
+        elif (factors.ddp or factors.zero) and not (factors.tp or factors.pp) and passes > 1:
+            exchange = trainable  # with one pass, the gradients go straight into the buckets
+        working = 0
+        if activations and factors.pp:
+            working = _in_flight(rehearsal, activations, passes, place)
+        elif activations:
+            is_only_pass = passes == 1 and factors.processes == 1
+            working = max(0, activations.peak_with_gradients - trainable) if is_only_pass else activations.peak
+        return Memory(
+            weights // weight_ranks,
+            trainable // gradient_ranks,
+            optimizer // optimizer_ranks,
+            ema // ema_ranks,
+            working,
+            exchange,
+            (weights + optimizer + ema) // factors.data_ranks,
+        )
+
+    in_layers = set().union(*rehearsal.names_in_layers)
+    held = [set(sizes) - in_layers for _ in range(factors.pp or 1)]
+    for place, first, end in rehearsal.stages:
+        held[place].update(*rehearsal.names_in_layers[first:end])
+    return [memory(names, place) for place, names in enumerate(held)]
+
+
+def _state_per_weight(rehearsal: Rehearsal) -> float:
+    """Bytes of optimizer state for each byte of weights, measured on one real matrix."""
+    name = max(rehearsal.catalog.trainable, key=lambda name: len(rehearsal.catalog.trainable[name]) == 2)
+    weights = torch.ones(256, 256, requires_grad=True)
+    weights.grad = torch.eye(256)
+    optimizer = Builder(rehearsal.config, rehearsal.task.optimizer, rehearsal.catalog.groups).build({name: weights})
+    optimizer.step()
+    state: list[int] = []
+    trees.encode(innermost(optimizer).state[weights], name, lambda _, t: state.append(t.nbytes if t.ndim else 0))
+    return sum(state) / weights.nbytes
+
+
+def _in_flight(rehearsal: Rehearsal, activations: Activations, passes: int, place: int) -> int:
+    """The most that a pipeline's rank keeps for micro-batches that have gone forward but not yet back."""
+    starts = []
+    for stage in rehearsal.stages[1:]:
+        modules = rehearsal.layers[stage.first].modules()
+        even_share = activations.kept * stage.first // len(rehearsal.layers)
+        starts.append(next((activations.kept_before[m] for m in modules if m in activations.kept_before), even_share))
+    kept = [end - start for start, end in itertools.pairwise([0, *starts, activations.kept])]
+    config, pp = rehearsal.config, rehearsal.planned.pp
+    splits = not obstacle_to_splitting(config, rehearsal.planned)
+    actions = program(config.parallel.pipeline_schedule, pp, stages_per_rank(config), passes, splits)
+    changes = [{"F": 1, "B": -1, "W": -1}.get(action.kind, 0) * kept[action.stage] for action in actions[place]]
+    return max(itertools.accumulate(changes)) + activations.peak - activations.kept

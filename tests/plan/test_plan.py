@@ -1,0 +1,112 @@
+"""A plan's figures, against those of real ranks and real tensors."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import samerun
+from samerun.plan.activations import trace
+from samerun.plan.memory import estimate
+from samerun.plan.rehearsal import rehearse
+from samerun.plan.text import describe_plan
+from samerun.tasks.language_model import make_task
+from tests import toys
+from tests.commands import Command
+from tests.runs import DEFAULTS, make_trainer, on_layout
+
+SETTINGS = {"duration": "2 steps", "batch": {"size": 16, "micro": 4}, "ema": {}, "precision": "fp32"}
+
+
+@pytest.fixture
+def gpt(tmp_path):
+    (tmp_path / "text.txt").write_text("the same run on any layout. " * 200)
+    return make_task(data=tmp_path / "text.txt", context=64, width=64, depth=4, val_share=0)
+
+
+def planned(task, **settings):
+    with rehearse(task, samerun.Config(**DEFAULTS | SETTINGS | settings)) as rehearsal:
+        return estimate(rehearsal, trace(rehearsal))
+
+
+@pytest.mark.parametrize("layout", ["single", "zero=2", "fsdp=2,tp=2", "pp=2"])
+def test_state_is_what_real_ranks_hold(layout, gpt):
+    def measure():
+        trainer = make_trainer(gpt, layout=layout, **SETTINGS)
+        trainer.fit()
+        state = trainer._state
+        kinds = (
+            [shard.local for shard in state.layout.weights().values()],
+            state.updater.trainable.gradients().values(),
+            [tensor for entry in state.updater.optimizer.state.values() for tensor in entry.values()],
+            [shard.local for shard in state.ema.shards.values()],
+        )
+        return [sum(tensor.nbytes for tensor in kind) for kind in kinds]
+
+    measured, plans = on_layout(layout, measure), planned(gpt, layout=layout)
+    for rank, memory in enumerate(plans):
+        expected = pytest.approx(measured[rank], rel=0.05)  # rows and whole tensors do not divide evenly
+        assert [memory.weights, memory.gradients, memory.optimizer, memory.ema] == expected
+
+
+@pytest.mark.parametrize("settings", [{}, {"parallel": {"activation_checkpointing": True}}, {"precision": "bf16"}])
+def test_peak_of_a_step_is_what_the_allocator_sees(settings, gpt):
+    steps = make_trainer(gpt, **SETTINGS | settings | {"duration": "3 steps"}).steps()
+    next(steps)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        next(steps)
+    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    # The profiler does not see the last step's gradients go, as it did not see them come.
+    (memory,) = planned(gpt, **settings)
+    assert memory.activations + memory.gradients == pytest.approx(int(torch.tensor(changes).cumsum(0).max()), rel=0.2)
+
+
+def test_schedule_decides_how_many_micro_batches_a_stage_keeps(gpt):
+    batch = {"size": 32, "micro": 4}
+    gpipe, alternating = (
+        planned(gpt, layout="pp=2", batch=batch, parallel={"pipeline_schedule": name}) for name in ("gpipe", "1f1b")
+    )
+    assert 3 < gpipe[0].activations / alternating[0].activations <= 8 / 2
+
+
+def test_model_that_needs_values_is_planned_without_activations():
+    def loss(model, batch):
+        return model(batch[0]).sum() * model(batch[0]).sum().item()
+
+    assert "Activations are unknown" in describe_plan(toys.tied_task(loss=loss), samerun.Config(**DEFAULTS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layout": "tp=3"}, "Set tp to one of 1, 2, 4"),
+        ({"layout": "fsdp=2", "optimizer": {"name": "lamb"}}, "at once"),
+    ],
+)
+def test_what_training_would_refuse_is_refused(settings, message, gpt):
+    with pytest.raises(samerun.InputError, match=message):
+        planned(gpt, **settings)
+
+
+def test_constructor_may_compute_with_tensors_that_are_no_parameters():
+    def model():
+        return toys.batchnorm_model(torch.linspace(0, 0.2, 3)[1].item()).append(nn.Linear(3, 3).requires_grad_(False))
+
+    (memory,) = planned(replace(toys.batchnorm_task(), model=model))
+    assert memory.gradients == sum(p.nbytes for p in model().parameters() if p.requires_grad)
+
+
+def test_command_plans_seven_billion_parameters_on_512_ranks_and_writes_nothing(tmp_path):
+    (tmp_path / "text.txt").write_text("the same run on any layout. " * 200)
+    (tmp_path / "7b.yaml").write_text(
+        "task: language-model\ntask_args: {data: text.txt, context: 2048, width: 12288, depth: 4, val_share: 0}\n"
+        "duration: 1B tokens\nbatch: {size: 512, micro: 1}\nschedule: {name: cosine, warmup: 10%}\n"
+    )
+    with Command("plan", tmp_path / "7b.yaml", "--layout", "ddp=64,fsdp=8") as command:
+        assert command.finish() == 0
+        assert "7,251,025,920 parameters" in command.stdout and "steps  954 " in command.stdout
+        assert "all      3.6 GB      3.6 GB      7.3 GB" in command.stdout
+    assert not (tmp_path / "runs").exists()
