@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from samerun.hooks.base import Event, Hook
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_DRAWS = 0.1
+_STARVED_SHARE = 0.3
 
 
 class Progress(Hook):
@@ -28,6 +29,7 @@ class Progress(Hook):
         self._started = 0.0, 0
         self._shown_at = 0.0
         self._status = ""
+        self._starved_steps, self._starved_seconds, self._has_blamed_loader = 0, 0.0, False
 
     def on_start(self, event: Event) -> None:
         if self._quiet or event.trainer.rank != 0:
@@ -54,6 +56,7 @@ class Progress(Hook):
             started_at, first_step = self._started
             left = (now - started_at) / (event.step - first_step) * (total - event.step)
             self._status = f"{_describe(lines[-1])}  {timedelta(seconds=round(left))} left"
+            self._watch_loader(self._console, lines)
         _report_skips(self._console, event)
         is_due = now - self._shown_at >= (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
         if event.step == total or (lines and is_due and not self._bar):
@@ -83,6 +86,16 @@ class Progress(Hook):
         else:
             saved = _describe_saved(run_dir, event.step) if run_dir else ""
             console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
+
+    def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:
+        for line in lines:
+            share = line["speed/data_wait_share"]
+            self._starved_seconds = self._starved_seconds + line["speed/step_seconds"] if share > _STARVED_SHARE else 0
+            # Many steps too, since the first ones wait for the workers to start.
+            self._starved_steps = self._starved_steps + 1 if share > _STARVED_SHARE else 0
+            if self._starved_steps > 20 and self._starved_seconds > 1 and not self._has_blamed_loader:
+                self._has_blamed_loader = True
+                console.print(f"Steps spend {share:.0%} of their time waiting for data. Raise data.workers.")
 
     def _release(self) -> None:
         if self._bar:

@@ -1,0 +1,33 @@
+"""`samerun report`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from samerun.errors import InputError, missing_extra
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT.html", help="The page to write.")],
+) -> None:
+    """Draw the curves of one or more runs on one page that needs no network."""
+    if find_spec("matplotlib") is None:
+        raise missing_extra("plots", "samerun report")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The output is {out}, but must be a file that ends in .html.")
+    from samerun.checkpoint import disk
+    from samerun.report.curves import Run
+    from samerun.report.page import render
+
+    names = [run.resolve().name for run in runs]
+    page = render(
+        [Run.read(run, name if names.count(name) == 1 else str(run)) for run, name in zip(runs, names, strict=True)]
+    )
+    with disk.writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with disk.replacing(out) as partial:
+            partial.write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {out}.")

@@ -1,0 +1,103 @@
+"""`samerun report`, as text and in a real browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from array import array
+
+import pytest
+
+import samerun
+from samerun.cli.report import report
+from samerun.report.curves import Curve, Run
+from samerun.report.page import thinned
+from tests import toys
+from tests.runs import logged, train
+
+ODD_RUN, ODD_METRIC = "<img src=x onerror=alert(1)> $é$", "<b>$size$</b>"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """One with a skipped step, a resume and odd names, and a plain one."""
+    folder, data = tmp_path_factory.mktemp("runs"), toys.points(500)
+    data.tensors[0][50, 0] = float("nan")
+
+    def criterion(output, target):
+        return {"loss": toys.functional.cross_entropy(output, target), ODD_METRIC: output.abs().mean()}
+
+    settings = {"data": {"shuffle": False}, "eval": {"every": "5 steps"}, "batch": {"size": 12}}
+    for stop in ("12 steps", None):
+        train(
+            toys.batchnorm_task(train_data=data, criterion=criterion),
+            run_dir=folder / ODD_RUN,
+            stop_after=stop,
+            **settings,
+        )
+    train(toys.batchnorm_task(), run_dir=folder / "plain", schedule={"name": "cosine"}, **settings)
+    return [folder / ODD_RUN, folder / "plain"]
+
+
+def test_curves_are_the_log_with_its_skips_and_resumes(runs):
+    run = Run.read(runs[0], "")
+    assert (run.skipped, run.resumes) == ([5], [12])
+    assert list(run.curves["val/loss"].values) == [line["val/loss"] for line in logged(runs[0]) if "val/loss" in line]
+    assert list(run.curves["val/loss"].steps) == [5, 10, 15, 20]
+
+
+def test_page_has_every_chart_keeps_names_as_text_and_refers_to_nothing(runs, tmp_path):
+    report(runs, tmp_path / "out.html")
+    page = (tmp_path / "out.html").read_text()
+    assert [html.unescape(title) for title in re.findall("<figcaption>(.*?)</figcaption>", page)] == [
+        *("Loss", "val/loss", f"val/{ODD_METRIC}", ODD_METRIC),
+        *("Learning rate", "Weight decay", "Gradient norm", "Samples a second"),
+    ]
+    assert html.escape(ODD_RUN) in page
+    assert not re.search(r"<(img|script|link|b)\b|href=\"[^#]|url\([^#]", page)
+
+
+def test_long_curve_is_thinned_without_losing_a_spike():
+    values = [1.0] * 100_000
+    values[31_337] = 9.0
+    steps, kept = thinned(Curve(array("d", range(100_000)), array("d", values)))
+    assert len(steps) <= 2002 and steps[kept.argmax()] == 31_337 and steps[-1] == 99_999
+
+
+def test_broken_line_is_named_but_a_line_being_written_is_not(tmp_path):
+    line = json.dumps({"step": 1, "loss": 2.0}) + "\n"
+    (tmp_path / "metrics.jsonl").write_text(line + line[:9])
+    assert list(Run.read(tmp_path, "").curves["loss"].values) == [2.0]
+    (tmp_path / "metrics.jsonl").write_text(line + line[:9] + "\n" + line)
+    with pytest.raises(samerun.InputError, match=r"metrics.jsonl:2"):
+        report([tmp_path], tmp_path / "out.html")
+    with pytest.raises(samerun.InputError, match="no run folder"):
+        report([tmp_path / "absent"], tmp_path / "out.html")
+
+
+PROBE = """<iframe id=page width=1200 height=900></iframe><pre id=seen></pre><script>
+page.onload = () => { const all = selector => [...page.contentDocument.querySelectorAll(selector)];
+  const shown = selector => all(selector).filter(node => node.getBoundingClientRect().height > 3).length;
+  seen.textContent = JSON.stringify({charts: shown("figure > svg"), skips: shown("[id=skipped] use"),
+    resumes: shown("[id=resumes] path"), names: all("tbody td:first-child").map(cell => cell.innerText.slice(2)),
+    injected: all("img, b").length}) };
+page.srcdoc = PAGE;
+</script>"""
+
+
+@pytest.mark.browser
+def test_browser_draws_the_charts_and_marks(runs, tmp_path):
+    report(runs, tmp_path / "out.html")
+    source = json.dumps((tmp_path / "out.html").read_text()).replace("<", "\\u003c")
+    (tmp_path / "probe.html").write_text(PROBE.replace("PAGE", source))
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or "google-chrome"
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}", *offline]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    result = subprocess.run(
+        [chromium, *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()], capture_output=True, text=True
+    )
+    seen = json.loads(html.unescape(re.search('<pre id="seen">(.*?)</pre>', result.stdout)[1]))
+    assert seen == {"charts": 8, "skips": 8, "resumes": 8, "names": [ODD_RUN, "plain"], "injected": 0}
