@@ -23,8 +23,9 @@ class Mean:
     count: Tensor | float
 
 
-Loss = Tensor | Mean | Mapping[str, Tensor | Mean | float]
-"""A scalar is the mean over the micro-batch's samples. In a dict, `loss` is the one to minimise."""
+Loss = Tensor | Mean | Mapping[str, Tensor | Mean | float | tuple[Any, ...]]
+"""A scalar is the mean over the micro-batch's samples. In a dict, `loss` is the one to minimise, and a
+tuple is a torchmetrics metric with its inputs."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -74,14 +74,18 @@ def as_data(config: Config) -> dict[str, Any]:
     return {key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data
 
 
-def as_yaml(config: Config) -> str:
+def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:
     """The text of a run folder's config.yaml, which stays right when the folder moves."""
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     yaml.representer.add_representer(
         type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
-    yaml.dump(as_data(config) | {"run_dir": "."}, text)
+    data: dict[str, Any] = as_data(config) | {"run_dir": "."}
+    if has_own_optimizer:  # whose own lr and weight decay these would override, were they written out
+        for key in {"lr", "weight_decay"} - config.optimizer.model_fields_set:
+            del data["optimizer"][key]
+    yaml.dump(data, text)
     return text.getvalue()
 
 

@@ -4,8 +4,6 @@ import math
 import re
 from dataclasses import asdict, dataclass, fields
 
-from samerun.errors import suggest
-
 
 @dataclass(frozen=True)
 class Factors:
@@ -32,8 +30,7 @@ class Factors:
                 raise ValueError(f"is {text!r}. Give single, or factors with a size from 1, as in ddp=2.")
             name, size = match.groups()
             if name not in names:
-                hint = suggest(name, names) or f" The factors are {', '.join(names)}."
-                raise ValueError(f"is {text!r}, but {name} is no factor.{hint}")
+                raise ValueError(f"is {text!r}, but {name} is no factor. The factors are {', '.join(names)}.")
             if name in sizes:
                 raise ValueError(f"is {text!r}, which names {name} twice. Give each factor once.")
             sizes[name] = int(size)

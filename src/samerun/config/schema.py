@@ -7,6 +7,7 @@ from pydantic import Field, StrictFloat, StrictInt, ValidationError, field_valid
 
 from samerun.config.layout import Factors
 from samerun.config.messages import explain
+from samerun.config.pipeline import require_micro_batches
 from samerun.config.recipe import Clip, Ema, Optimizer, Schedule
 from samerun.config.section import (
     Arguments,
@@ -196,6 +197,8 @@ class Config(Section):
     """Compile each block with `torch.compile`."""
     deterministic: Flag = False
     """Use only kernels that give the same bits every time."""
+    exact: Flag = False
+    """Give the same bits on single, ddp and zero, with any power of two of processes."""
     max_skipped: Count = 25
     """This many non-finite steps in a row end the run with an error."""
     ema: Ema | None = None
@@ -214,8 +217,24 @@ class Config(Section):
             super().__init__(**settings)
         except ValidationError as error:
             raise explain(error, type(self)) from None
-        factors = Factors.parse(self.layout)
+        self.check_layout(Factors.parse(self.layout))
+
+    def check_layout(self, factors: Factors) -> None:
+        """Refuse factors that these settings cannot run on, whatever the task is."""
         self.batch.require(factors.data_ranks, str(factors))
+        if factors.pp:
+            require_micro_batches(self, factors)
+        if self.exact and (factors.fsdp or factors.tp or factors.pp or factors.deepspeed):
+            raise InputError(
+                f"exact is true, but {factors} sums in an order of its own.\nUse single, ddp or zero.", "exact"
+            )
+        if self.exact and factors.processes.bit_count() > 1:
+            lower = 1 << factors.processes.bit_length() - 1
+            raise InputError(
+                f"exact is true, which sums in pairs, but {factors} has {factors.processes} processes.\n"
+                f"Use a power of two, such as {lower} or {2 * lower}.",
+                "exact",
+            )
 
     @field_validator("layout")
     @classmethod
@@ -225,6 +244,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.exact and self.parallel.sync_batchnorm:
+            raise Conflict("exact", "is true, but parallel.sync_batchnorm depends on the layout. Turn one off.")
         best = self.checkpoint.best
         if best and best.metric.startswith("val_ema/") and self.ema is None:
             raise Conflict("checkpoint.best.metric", f"is {best.metric}, but the run has no EMA. Set ema.")

@@ -17,7 +17,7 @@ def join(config: Config) -> tuple[World, Factors]:
     world = World.join(timeout, needs_group=asked != Factors() and asked.processes == 1)
     factors = Factors.parse(config.layout, world.size)
     check_processes(factors, world.size)
-    config.batch.require(factors.data_ranks, str(factors))
+    config.check_layout(factors)
     return world, factors
 
 
@@ -34,6 +34,10 @@ def check_processes(factors: Factors, launched: int) -> None:
 def create(setup: Setup) -> Layout:
     # Each is imported only when it is used: some of PyTorch's parallel modules take seconds.
     factors = setup.factors
+    if setup.config.exact:
+        from samerun.layouts.exact import Exact, ExactZero
+
+        return ExactZero(setup) if factors.zero else Exact(setup)
     if factors.deepspeed:
         from samerun.layouts.deepspeed import DeepSpeed
 

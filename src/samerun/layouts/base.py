@@ -19,7 +19,7 @@ from samerun.config.layout import Factors
 from samerun.data.batches import MicroBatch
 from samerun.data.order import Seat
 from samerun.errors import InputError
-from samerun.layouts import batchnorm
+from samerun.layouts import batchnorm, linear
 from samerun.layouts.blocks import Forwards, wrap_blocks
 from samerun.layouts.buffers import Buffers
 from samerun.layouts.model import prepare
@@ -65,6 +65,8 @@ class Layout:
         self._buffers = Buffers(self.model, [name for name in self.catalog.buffers if self._holds(name)])
         self._parameters = {name: self._shard_of(name) for name in self._held_parameters()}
         self._treat_batchnorm()
+        if linear.is_worthwhile(self.world.device):
+            linear.speed_up(self.model, self._forwards)
         wrap_blocks(self.model, self.blocks, self.config, self.objective.keys, self._forwards)
 
     # The step
@@ -137,7 +139,7 @@ class Layout:
                 notes.append("parallel.sync_batchnorm makes the result depend on the number of data ranks.")
             elif self.config.batch.micro_batches > 1:
                 notes.append("BatchNorm's running statistics come from data rank 0, so they depend on the layout.")
-        if self.world.device.type == "cuda" and not self.config.deterministic:
+        if self.world.device.type == "cuda" and not (self.config.deterministic or self.config.exact):
             notes.append("Some GPU kernels give other bits each time. Set deterministic: true to avoid them.")
         return notes
 
@@ -177,6 +179,14 @@ class Layout:
             total.backward()
 
     # What they share
+
+    def _take_first_ranks_weights(self) -> None:
+        """For a model that each rank has made for itself, perhaps unseeded, and still holds whole."""
+        state = self.model.state_dict()
+        for name in self.catalog.entries:
+            first = state[name].to("cpu", copy=True, memory_format=torch.contiguous_format)
+            dist.broadcast(first.view(-1).view(torch.uint8), 0, self.world.hosts.group)
+            state[name].copy_(first)
 
     def _forward(self, root: Callable[..., Tensor], micro: MicroBatch) -> Tensor:
         total = root(lambda: micro)

@@ -56,8 +56,8 @@ class _Anchored(nn.Module):
         self.anchor = nn.Parameter(torch.zeros((), device=device, dtype=next(root.parameters()).real.dtype))
 
     def forward(self, micro: object) -> Tensor:
-        total = self.root(micro)
-        return total if total.requires_grad else total + self.anchor
+        # In every pass, since an unused parameter makes DDP ask the device whether other ranks used it.
+        return self.root(micro) + self.anchor * 0
 
 
 def _sum_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -61,7 +61,7 @@ class Sharding:
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
             module.set_reduce_scatter_unused_params(True, recurse=False)
-        self.parameters: set[Tensor] = {tensor for root in roots for tensor in root.parameters()} - whole
+        self.parameters: set[Tensor] = {tensor for root in roots for tensor in root.parameters() if tensor not in whole}
         """Those that are sharded, and whose gradients FSDP sums."""
 
     def start(self, forwards: Forwards) -> None:

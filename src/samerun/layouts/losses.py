@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
 from samerun.errors import InputError
+from samerun.layouts.measures import Measure
 from samerun.task import Loss, Mean
 
-Terms = dict[str, Mean]
-"""`loss`, and the task's metrics."""
+Terms = dict[str, Any]
+"""`loss` and the task's metrics, each as a `Mean` or, in evaluation, a `Measure`."""
 
 _RESERVED = (
     "step",
@@ -33,18 +34,22 @@ def as_terms(result: Loss, micro: MicroBatch) -> Terms:
     values = result if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in values:
         raise InputError(f"The loss gave a dict with the keys {list(values)}. Name the one to minimise `loss`.")
-    if not isinstance(values["loss"], Mean):
-        if not isinstance(values["loss"], Tensor):
-            raise InputError(
-                f"The loss is a {type(values['loss']).__name__}. Return a scalar tensor or samerun.Mean(total, count)."
-            )
-        if micro.has_ignored_labels:
-            warnings.warn(
-                "The loss is a scalar, which counts as a mean over samples, but the batch has ignored labels. "
-                "For a mean over n tokens return samerun.Mean(loss * n, n), or the result depends on batch.micro.",
-                stacklevel=1,
-            )
-    return {_check_name(name): _as_mean(name, value, micro.size) for name, value in values.items()}
+    if not isinstance(values["loss"], Mean | Tensor):
+        kind = type(values["loss"]).__name__
+        raise InputError(f"The loss is a {kind}. Return a scalar tensor or samerun.Mean(total, count).")
+    terms: Terms = {}
+    for name, value in values.items():
+        if (measure := Measure.parse(value)) is None:
+            terms[_check_name(name)] = _as_mean(name, value, micro.size)
+        elif micro.step is None:  # computing one takes the host, so only evaluation does
+            terms[_check_name(name)] = measure
+    if micro.has_ignored_labels and not isinstance(values["loss"], Mean):
+        warnings.warn(
+            "The loss is a scalar, which counts as a mean over samples, but the batch has ignored labels. "
+            "For a mean over n tokens return samerun.Mean(loss * n, n), or the result depends on batch.micro.",
+            stacklevel=1,
+        )
+    return terms
 
 
 def _check_name(name: object) -> str:

@@ -90,22 +90,20 @@ def _build(task: Task, seed: int) -> nn.Module:
 
 
 def _cast(model: nn.Module, precision: str) -> None:
-    if precision == "fp64":
-        model.double()
-    elif precision == "fp32":
+    if precision in ("fp32", "fp64"):
         for tensor in (*model.parameters(), *model.buffers()):
-            _widen(tensor)
+            _widen(tensor, torch.float64 if precision == "fp64" else torch.float32)
     else:
         # An update of 1e-6 is lost on a 16-bit weight near 1. Frozen weights get none, so they may stay small.
         for module in model.modules():
             if trainable := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]:
                 for tensor in (*trainable, *module.buffers(recurse=False)):
-                    _widen(tensor)
+                    _widen(tensor, torch.float32)
 
 
-def _widen(tensor: Tensor) -> None:
-    if tensor.dtype in (torch.float16, torch.bfloat16):
-        tensor.data = tensor.data.float()
+def _widen(tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.is_floating_point() and 2 <= tensor.element_size() < dtype.itemsize:
+        tensor.data = tensor.data.to(dtype)
 
 
 def _set_training_mode(model: nn.Module) -> None:

@@ -98,18 +98,13 @@ class Split(Layout):
             ranks.on_each(lambda: None)
 
     def _distribute(self) -> None:
-        tensors = {name: _find(self.model, name).detach() for name in self.catalog.entries}
-        if isinstance(self.task.model, nn.Module):  # each rank made its own, perhaps unseeded
-            for tensor in tensors.values():
-                first = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                dist.broadcast(first.view(-1).view(torch.uint8), 0, self.world.hosts.group)
-                tensor.copy_(first)
-        self._fingerprint = {name: tensor.flatten()[-8:].tolist() for name, tensor in tensors.items()}
-        del tensors
+        if isinstance(self.task.model, nn.Module):
+            self._take_first_ranks_weights()
+        self._fingerprint = {name: _find(self.model, name).flatten()[-8:].tolist() for name in self.catalog.entries}
         roots = self._cut()
         if self.factors.tp:
             # Also on the empty stand-ins for other stages' weights, since one module may have both kinds.
-            tp.apply_plan(self.task, self.model, self.catalog, self.grid.mesh["tp"], lambda _name: True)
+            tp.apply_plan(self.task, self.model, self.catalog, self.grid.mesh["tp"])
         self._place(roots)
 
     def _place(self, roots: list[nn.Module]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from samerun.layouts import measures
 from samerun.layouts.losses import Terms
 from samerun.layouts.world import World
 
@@ -23,14 +24,20 @@ class Tally:
     def __init__(self, world: World) -> None:
         self._world = world
         self._names = ["loss"]
-        self._rows: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
+        self.clear()
 
     def clear(self) -> None:
-        self._rows = {}
+        self._rows: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
+        self._measures = measures.Measures()
 
     def add(self, index: int, terms: Terms) -> None:
         """Take the terms of one micro-batch. Of the ranks that compute it, only one may add it."""
-        self._rows[index] = {name: (self._tensor(m.total), self._tensor(m.count)) for name, m in terms.items()}
+        row = self._rows[index] = {}
+        for name, term in terms.items():
+            if isinstance(term, measures.Measure):
+                self._measures.add(name, term, self._world.device)
+            else:
+                row[name] = self._tensor(term.total), self._tensor(term.count)
 
     def finish_step(self, micro_batches: int) -> Totals:
         """Reduce on the device. Each micro-batch has its own row, so the sums do not depend on who ran it."""
@@ -62,7 +69,7 @@ class Tally:
                 for column in (0, 1)
             )
             means[name] = total / count if count else math.nan
-        return means
+        return means | measures.compute(self._world.hosts.gather(self._measures.on_host()))
 
     def _agree_on_names(self) -> list[str]:
         """The names that any rank has in this step: a metric may be missing from some micro-batches."""

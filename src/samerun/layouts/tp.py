@@ -1,7 +1,7 @@
 """`tp=N`: single layers are split over ranks that all run the same micro-batches."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -21,18 +21,16 @@ from samerun.task import Task
 _HEAD_COUNTS = "num_heads", "n_heads", "n_head", "num_attention_heads", "num_key_value_heads", "n_kv_heads"
 
 
-def apply_plan(task: Task, model: nn.Module, catalog: Catalog, mesh: DeviceMesh, holds: Callable[[str], bool]) -> None:
+def apply_plan(task: Task, model: nn.Module, catalog: Catalog, mesh: DeviceMesh) -> None:
     styles = _styles_by_name(task, model)
     _require_divisible(model, styles, mesh.size())
     for name, style in styles.items():
-        module = model.get_submodule(name)
-        if all(holds(catalog.aliases.get(key, key)) for key, _ in module.named_parameters(name)):
-            # Every rank has built the same weights, so each just keeps its part.
-            parallelize_module(module, mesh, style, src_data_rank=None)
+        # Every rank has built the same weights, so each just keeps its part.
+        parallelize_module(model.get_submodule(name), mesh, style, src_data_rank=None)
     for alias, name in catalog.aliases.items():
-        if catalog.entries[name].is_parameter and holds(name):
+        if catalog.entries[name].is_parameter:
             _tie_again(model, name, alias)
-    for name in filter(holds, catalog.frozen):
+    for name in catalog.frozen:
         model.get_parameter(name).requires_grad_(False)
 
 

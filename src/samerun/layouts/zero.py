@@ -11,11 +11,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from samerun.layouts.base import Layout
 from samerun.layouts.ddp import DataParallel
 from samerun.update.trainable import Trainable
 
 
-class Zero(DataParallel):
+class OptimizerSharding(Layout):
+    """Adds the sharding to a layout on which every rank has all gradients."""
+
     def _distribute(self) -> None:
         super()._distribute()
         size = self.factors.zero
@@ -42,6 +45,10 @@ class Zero(DataParallel):
         ]
         for send in sends:
             send.wait()
+
+
+class Zero(OptimizerSharding, DataParallel):
+    pass
 
 
 def deal_by_size(shapes: dict[str, tuple[int, ...]], ranks: int) -> dict[str, int]:

@@ -6,17 +6,18 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from samerun.allocator import keep_freed_memory
 from samerun.config import Config
-
-__all__ = ["keep_freed_memory", "kernels_for"]
 
 
 @contextmanager
 def kernels_for(config: Config) -> Iterator[None]:
     with ExitStack() as restore:
-        if config.deterministic:
+        if config.deterministic or config.exact:
             _use_deterministic_kernels(restore)
+        if config.exact and (threads := torch.get_num_threads()) > 1:
+            # CPU kernels split their sums by the thread count, and one is the only count every launch can have.
+            restore.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
         yield
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+from samerun.allocator import keep_freed_memory
 from samerun.checkpoint.keeper import Keeper
 from samerun.errors import Stopped
 from samerun.hooks import metrics
 from samerun.layouts.world import World
-from samerun.loop import machine
 from samerun.loop.stopping import StopRequests
 from samerun.loop.timetable import Timetable
 from samerun.processes import Errand
@@ -98,7 +98,7 @@ class Session:
         keeper, has_work = self.keeper, step < self.timetable.last_step
         folder.enter_context(keeper.training(has_work))
         if self.world.device.type == "cpu":
-            machine.keep_freed_memory()
+            keep_freed_memory()
         if has_work and self.world.rank == 0 and keeper.metrics_file:
             metrics.rewind(keeper.metrics_file, step, keeper.inherited_metrics)
             self.log.file, keeper.inherited_metrics = keeper.metrics_file, None

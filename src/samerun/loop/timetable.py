@@ -20,6 +20,8 @@ class Timetable:
 
         self.total_steps = clock.total_steps
         self.log_steps = clock.steps(config.log.every, "log.every")
+        if (best := config.checkpoint.best) and not best.metric.startswith(("val/", "val_ema/")):
+            self.log_steps = 1  # any step may be the best, and only the host can tell
         self.eval_steps, _ = resolve(config.eval.every, "eval.every")
         self._save_steps, self._save_seconds = resolve(config.checkpoint.every, "checkpoint.every")
         stop_steps, self._stop_seconds = resolve(config.stop_after, "stop_after")

@@ -1,5 +1,6 @@
 """The update: divide by the count, measure the norm, clip, step, or skip all of it on every rank."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,8 +79,8 @@ class Updater:
             )
         divisor = count * self.loss_scale.factor if self.loss_scale else count
         norm = global_norm(self.trainable, gradients) / divisor
-        has_count, loss_is_finite, norm_is_finite = count > 0, loss.isfinite(), norm.isfinite()
-        skipped = ~(has_count & loss_is_finite & norm_is_finite)
+        has_count = count > 0
+        skipped = ~(has_count & ((loss + norm).abs() < math.inf))  # a third of the kernels of two `isfinite`s
         if self._max_norm is not None:
             divisor = divisor * ((norm + 1e-6) / self._max_norm).clamp(min=1.0)
         with self.schedule.at(step) as scheduled:
@@ -88,7 +89,7 @@ class Updater:
         measured, diverged = {"grad_norm": norm, "skipped": skipped}, skipped & (count != 0)
         if self.loss_scale:
             measured["loss_scale"] = self.loss_scale.scale
-            overflowed = has_count & loss_is_finite & ~norm_is_finite
+            overflowed = has_count & loss.isfinite() & skipped
             diverged = diverged & ~self.loss_scale.update(overflowed, skipped)
         return Outcome(skipped, diverged, measured, scheduled)
 

@@ -1,0 +1,85 @@
+"""What is particular to `fsdp`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import samerun
+from tests import toys
+from tests.runs import assert_same_run, make_trainer, on_layout, train
+
+SHORT = {"duration": "4 steps", "batch": {"size": 12, "micro": 4}}
+SGD = {"name": "momentum", "lr": 0.05}
+
+
+def test_a_rank_holds_only_its_share_and_the_ranks_build_one_after_another(tmp_path):
+    def build():
+        (tmp_path / "building").touch(exist_ok=False)
+        model = toys.TiedModel()
+        torch.ones(500, 500).matrix_power(64)  # long enough for another rank to come by
+        (tmp_path / "building").unlink()
+        return model
+
+    def run():
+        trainer = make_trainer(toys.tied_task(model=build), layout="fsdp=3", ema={}, **SHORT)
+        trainer.fit()
+        state = trainer._state
+        moments = [entry["exp_avg"] for entry in state.updater.optimizer.state.values()]
+        tensors = [p.to_local() for p in state.layout.model.parameters()], [s.local for s in state.ema.shards.values()]
+        return [sum(tensor.numel() for tensor in kind) for kind in (*tensors, moments)]
+
+    shares, whole = on_layout("fsdp=3", run), sum(p.numel() for p in toys.TiedModel().parameters())
+    assert [sum(kind) for kind in zip(*shares, strict=True)] == [whole] * 3
+    assert max(map(max, shares)) < 0.4 * whole
+
+
+def test_tasks_own_clipping_sees_the_whole_model():
+    task = toys.tied_task(clip=lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1))
+    expected = train(toys.tied_task(), optimizer=SGD, clip={"value": 0.1}, **SHORT)
+    assert_same_run(train(task, "fsdp=2", optimizer=SGD, **SHORT), expected, 1e-12)
+
+
+def test_weight_that_two_blocks_share_stays_tied():
+    def build():
+        model = toys.TiedModel(0.2)
+        model.blocks[2].up.weight = model.blocks[0].up.weight
+        return model
+
+    task = toys.tied_task(model=build)
+    assert_same_run(train(task, "fsdp=2", optimizer=SGD, **SHORT), train(task, optimizer=SGD, **SHORT), 1e-12)
+
+
+@pytest.mark.parametrize("dtypes", [{"param_dtype": "bf16"}, {"param_dtype": "fp16"}, {"reduce_dtype": "bf16"}])
+def test_own_mixed_precision_is_near_fp32_and_keeps_fp32_weights(dtypes):
+    task, settings = toys.batchnorm_task(), SHORT | {"optimizer": SGD, "precision": "fp32"}
+    run, full = (train(task, "fsdp=2", parallel=parallel, **settings) for parallel in (dtypes, {}))
+    gap = max((run.weights[name] - weight).abs().max() for name, weight in full.weights.items())
+    assert 1e-7 < gap < 2e-2
+    assert run.weights["0.weight"].dtype == torch.float32
+
+
+def test_ranks_that_call_different_blocks_are_stopped_before_they_mix_up_weights():
+    def loss(model, batch):
+        return model.blocks[dist.get_rank()](model.embedding(batch[0])).mean()
+
+    with pytest.raises(samerun.InputError, match="called different blocks"):
+        train(toys.tied_task(loss=loss), "fsdp=2", **SHORT)
+
+
+def test_function_that_builds_another_model_on_each_rank_is_refused():
+    def build():
+        torch.seed()
+        return toys.TiedModel()
+
+    with pytest.raises(samerun.InputError, match="other values of embedding"):
+        train(toys.tied_task(model=build), "fsdp=2", **SHORT)
+
+
+def test_bad_setting_found_while_building_reaches_every_rank():
+    def run():
+        with pytest.raises(samerun.InputError) as error:
+            make_trainer(toys.tied_task(), layout="fsdp=2", optimizer={"freeze": ["nothing"]})
+        return error.value.setting
+
+    assert on_layout("fsdp=2", run) == ["optimizer.freeze"] * 2
