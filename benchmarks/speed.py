@@ -1,0 +1,135 @@
+"""Step time beside a plain PyTorch loop, a hand-tuned one and other trainers: `python -m benchmarks.speed`."""
+
+import argparse
+import time
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from benchmarks import loops, text
+from benchmarks.race import Contender, Record, print_table, race
+from benchmarks.workload import Workload
+from samerun.layouts import linear
+
+TINY = Workload(width=32, depth=2, vocabulary=256, batch=4, length=16)
+SMALL = Workload(width=256, depth=4, vocabulary=256, batch=8, length=128)
+WORDY = replace(SMALL, vocabulary=32_000)
+STEPS_A_ROUND = {TINY: 100, SMALL: 4, WORDY: 1}
+
+PEERS = {
+    "Accelerate": ("accelerate", loops.with_accelerate),
+    "Lightning": ("lightning", loops.with_lightning),
+    "Transformers' Trainer": ("transformers", loops.with_transformers),
+}
+
+
+def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
+    steps, workload = STEPS_A_ROUND[workload], replace(workload, dropout=dropout)
+    trains = {
+        "plain loop": partial(loops.plain, workload),
+        "samerun": partial(loops.with_samerun, workload, {}),
+        "hand-tuned": partial(loops.hand_tuned, workload, False),
+        "samerun, compiled": partial(loops.with_samerun, workload, {"compile": True}),
+        "hand-tuned, compiled": partial(loops.hand_tuned, workload, True),
+    }
+    if workload.width > TINY.width and not dropout and linear.is_worthwhile(loops.device()):
+        trains["samerun, SAMERUN_ONEDNN=0"] = partial(loops.without_onednn, workload)
+    if workload == SMALL:
+        trains["samerun, with EMA"] = partial(loops.with_samerun, workload, {"ema": {}})
+    if not dropout:
+        trains |= {name: partial(train, workload) for name, (package, train) in PEERS.items() if find_spec(package)}
+    records = race({name: Contender(train) for name, train in trains.items()}, rounds, steps)
+    _require_same_loss(records, 0.05 if dropout else 0.01)
+    rivals = {"samerun": "hand-tuned", "samerun, compiled": "hand-tuned, compiled", "samerun, with EMA": "samerun"}
+    rivals["samerun, SAMERUN_ONEDNN=0"] = "hand-tuned"
+    peak_flops = _matrix_multiply_peak()
+    print(f"GPT {workload}; the plain loop takes {records['plain loop'].median_seconds * 1e3:.1f} ms a step.\n")
+    print_table(
+        ["Loop", "Speed over plain", "Over its rival", "Peak MB", f"Share of {peak_flops / 1e9:.0f} GFLOP/s", "Loss"],
+        [
+            [
+                name,
+                record.speed_over(records["plain loop"]),
+                f"{record.speed_over(records[rivals[name]])} of {rivals[name]}" if name in rivals else "",
+                round(record.peak_bytes / 1e6),
+                f"{workload.flops_a_step / record.median_seconds / peak_flops:.0%}",
+                f"{record.loss:.4f}",
+            ]
+            for name, record in records.items()
+        ],
+    )
+
+
+def parallel(rounds: int) -> None:
+    workload = replace(SMALL, micro=1)
+    two = {
+        "DDP loop": partial(loops.plain_parallel, workload, "ddp"),
+        "ddp=2": partial(loops.with_samerun, workload, {"layout": "ddp=2"}),
+        "ddp=2, exact": partial(loops.with_samerun, workload, {"layout": "ddp=2", "exact": True}),
+        "fully_shard loop": partial(loops.plain_parallel, workload, "fsdp"),
+        "fsdp=2": partial(loops.with_samerun, workload, {"layout": "fsdp=2"}),
+    }
+    one = {
+        "single": partial(loops.with_samerun, workload, {}),
+        "single, exact": partial(loops.with_samerun, workload, {"exact": True}),
+    }
+    if torch.cuda.device_count() == 1:
+        two = {}
+    contenders = {name: Contender(train, 1 + (name in two)) for name, train in (two | one).items()}
+    records = race(contenders, rounds, 2)
+    _require_same_loss(records, 0.01)
+    rivals = {"ddp=2": "DDP loop", "fsdp=2": "fully_shard loop", "ddp=2, exact": "ddp=2", "single, exact": "single"}
+    print(f"GPT {workload}, in {workload.batch} micro-batches.\n")
+    print_table(
+        ["samerun", "Beside", "Speed", "ms a step"],
+        [
+            [name, rival, records[name].speed_over(records[rival]), f"{records[name].median_seconds * 1e3:.0f}"]
+            for name, rival in rivals.items()
+            if name in records
+        ],
+    )
+
+
+def _require_same_loss(records: dict[str, Record], tolerance: float) -> None:
+    losses = {name: record.loss for name, record in records.items()}
+    if max(losses.values()) > min(losses.values()) * (1 + tolerance):
+        raise SystemExit(f"The loops did not reach the same loss: {losses}")
+
+
+def _matrix_multiply_peak() -> float:
+    """The best of several large fp32 products, by `torch.mm` or as a 1 x 1 convolution, in FLOP/s."""
+    side, best = 8192 if torch.cuda.is_available() else 1536, 0.0
+    matrix = torch.randn(side, side, device=loops.device())
+    products = [partial(torch.mm, matrix, matrix)]
+    if linear.is_worthwhile(loops.device()):
+        products.append(partial(torch.conv2d, matrix[None, None].permute(0, 3, 1, 2), matrix[:, :, None, None]))
+    for product in products * 8:
+        started = time.perf_counter()
+        product()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        best = max(best, 2 * side**3 / (time.perf_counter() - started))
+    return best
+
+
+TABLES = {
+    "tiny": partial(one_process, TINY),
+    "small": partial(one_process, SMALL),
+    "wordy": partial(one_process, WORDY),
+    "small-dropout": partial(one_process, SMALL, dropout=0.1),
+    "wordy-dropout": partial(one_process, WORDY, dropout=0.1),
+    "parallel": parallel,
+    "packing": text.packing,
+    "logits": text.logits,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=20)
+    arguments = parser.parse_args()
+    print(f"torch {torch.__version__} on {loops.device()}, {torch.get_num_threads()} threads.\n")
+    for table in arguments.tables or TABLES:
+        TABLES[table](rounds=arguments.rounds)
