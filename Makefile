@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The versions that the tests and the figures in docs/ were run with.
 TORCH := torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test test-pretrained lint
+.PHONY: demo test test-pretrained test-browser test-gpu benchmark lint
 
 demo: $(VENV)/.installed
 	$(BIN)/samerun demo
@@ -14,6 +14,16 @@ test: $(VENV)/.installed-dev
 
 test-pretrained: $(VENV)/.installed-dev
 	$(BIN)/pytest -m pretrained
+
+test-browser: $(VENV)/.installed-dev
+	$(BIN)/pytest -m browser
+
+test-gpu: $(VENV)/.installed-dev
+	SAMERUN_TEST_GPU=1 $(BIN)/pytest
+
+benchmark: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[benchmarks]'
+	$(BIN)/python -m benchmarks.speed
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -76,6 +76,7 @@ def _run(rank, size, folder, work, environ, cwd):
 
     exit_with_parent(os.getppid())
     os.chdir(cwd)
+    multiprocessing.set_start_method("fork", force=True)  # not the fork server that this process came from
     os.environ.update(environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     os.environ[STORE_VARIABLE] = str(folder / "store")
     torch.set_num_threads(1)

@@ -8,7 +8,7 @@ from samerun.errors import CheckpointError, InputError, SamerunError, Stopped, T
 if TYPE_CHECKING:
     from samerun.config import Config
     from samerun.data.packing import Packer
-    from samerun.hooks import EarlyStopping, Event, Hook, Progress, Step, TensorBoard
+    from samerun.hooks import EarlyStopping, Event, Hook, Profiler, Progress, Step, TensorBoard
     from samerun.task import Mean, Task
     from samerun.trainer import Trainer
 
@@ -21,6 +21,7 @@ __all__ = [
     "InputError",
     "Mean",
     "Packer",
+    "Profiler",
     "Progress",
     "SamerunError",
     "Step",
@@ -39,6 +40,7 @@ _MODULES = {
     "Hook": "hooks",
     "Mean": "task",
     "Packer": "data.packing",
+    "Profiler": "hooks",
     "Progress": "hooks",
     "Step": "hooks",
     "Task": "task",

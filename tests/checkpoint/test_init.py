@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from samerun import InputError
-from samerun.checkpoint.export import choose, export
+from samerun.cli.export import export
 from tests import toys
 from tests.runs import assert_same_run, assert_weights, make_trainer, train
 
@@ -64,7 +64,7 @@ def test_an_old_style_half_precision_file_is_loaded_and_cast(saved):
 def test_a_run_its_checkpoint_and_its_export_give_its_weights_and_buffers(source, tmp_path, ema):
     run_dir, result = source
     expected = result.ema if ema else result.weights
-    export(choose(run_dir), tmp_path / "out.safetensors", ema)
+    export(run_dir, tmp_path / "out.safetensors", ema=ema)
     assert_weights(start(run_dir, toys.batchnorm_task(), ema=ema), expected)
     assert_weights(start(run_dir / "checkpoints/step-00000004", toys.batchnorm_task(), ema=ema), expected)
     assert_weights(start(tmp_path / "out.safetensors", toys.batchnorm_task()), expected)
@@ -156,7 +156,7 @@ def test_extra_state_is_passed_over_in_every_kind_of_source(tmp_path, saved):
 
     task = toys.tied_task(model=Noted)
     result = train(task, run_dir=tmp_path / "run", duration="1 step")
-    export(choose(tmp_path / "run"), tmp_path / "out.safetensors", False)
+    export(tmp_path / "run", tmp_path / "out.safetensors")
     for path in (tmp_path / "run", tmp_path / "out.safetensors", saved(result.weights)):
         assert_weights(start(path, task), result.weights)
 

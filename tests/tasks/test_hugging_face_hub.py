@@ -1,13 +1,11 @@
 """distilgpt2 from the hub: the whole journey from a config to `from_pretrained`, and Transformers' own Trainer."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from samerun.tasks.language_model import export_folder, make_task
+from samerun.tasks.language_model import make_task
 from tests.commands import Command
 from tests.runs import logged, train
 from tests.tasks.test_hugging_face import load, own_loss, sentences, write_records
@@ -40,10 +38,8 @@ def test_fine_tuned_on_fsdp_killed_resumed_on_single_and_exported(tmp_path):
     with Command("train", tmp_path / "run.yaml", "--layout=single") as command:
         assert command.finish() == 0
         assert "step-00000002" in command.stdout + command.stderr
-    with Command("export", run, tmp_path / "out.safetensors") as command:
+    with Command("export", run, tmp_path / "out") as command:
         assert command.finish() == 0
-    settings = json.loads((run / "checkpoints" / "step-00000004" / "manifest.json").read_text())["settings"]
-    export_folder(settings["task_args"], load_file(tmp_path / "out.safetensors"), tmp_path / "out")
 
     lines = logged(run)
     assert (lines[:2], [line["step"] for line in lines]) == (before, [1, 2, 3, 4, 4])

@@ -89,12 +89,7 @@ def load_average(paths: Sequence[Path], state: RunState) -> list[int]:
     return [checkpoint.step for checkpoint in checkpoints]
 
 
-def export(paths: Sequence[Path], out: Path, ema: bool) -> None:
-    if out.suffix.lower() != ".safetensors":
-        raise InputError(f"The output is {out}, but must be a file that ends in .safetensors.")
-    if (out.resolve().parent / MANIFEST).exists() and out.resolve().parent.name.startswith("step-"):
-        raise InputError(f"The output is {out}, which lies inside a checkpoint. Choose another folder.")
-    checkpoints = [verified(path, Channel()) for path in paths]
+def read_tensors(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Tensor]:
     average = Average(checkpoints, ema)
     # A tied tensor is written under each of its names, so that the file loads strictly.
     tensors = {name: average.read(name) for name in average.names}
@@ -103,6 +98,11 @@ def export(paths: Sequence[Path], out: Path, ema: bool) -> None:
             tensors[name.removeprefix("extra/")] = checkpoints[0].read(name)
         elif name.startswith("extra/"):
             logger.warning("%s is no tensor, so it is left out. Load with strict=False.", name.removeprefix("extra/"))
+    return tensors
+
+
+def export_file(checkpoints: Sequence[Checkpoint], out: Path, ema: bool) -> None:
+    tensors = read_tensors(checkpoints, ema)
     steps = ",".join(str(checkpoint.step) for checkpoint in checkpoints)
     with disk.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)

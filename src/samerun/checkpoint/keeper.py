@@ -151,4 +151,6 @@ class Keeper:
         notes = [f"# Changed after step {e['step']}: {change}\n" for e in self._history for change in e["changes"]]
         path = self._store.run_dir / folder.CONFIG
         with disk.writing(path), disk.replacing(path) as partial:
-            partial.write_text("".join(notes) + as_yaml(self._config), encoding="utf-8")
+            partial.write_text(
+                "".join(notes) + as_yaml(self._config, self._state.layout.task.optimizer is not None), encoding="utf-8"
+            )

@@ -1,6 +1,5 @@
 """The `samerun` command. Each subcommand has a file, which imports PyTorch only once its settings are sound."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -10,8 +9,12 @@ import samerun
 from samerun.cli.demo import demo
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
+from samerun.cli.plan import plan
+from samerun.cli.report import report
+from samerun.cli.schema import schema
 from samerun.cli.train import train
 from samerun.cli.verify import verify
+from samerun.processes import Launch
 
 app = typer.Typer(
     help="Train PyTorch models with the same result on any layout.",
@@ -25,6 +28,9 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
 app.command()(verify)
+app.command()(plan)
+app.command()(report)
+app.command()(schema)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -53,9 +59,9 @@ def main() -> None:
 
 def _another_rank_has_spoken() -> bool:
     dist = sys.modules.get("torch.distributed")
-    if dist is None or not dist.is_initialized():
-        return os.environ.get("LOCAL_RANK", "0") != "0"
     try:
+        if dist is None or not dist.is_initialized():
+            return Launch.find().local_rank != 0
         return dist.group.WORLD.get_group_store().add("samerun/bad-input", 1) > 1
-    except RuntimeError:
+    except (RuntimeError, samerun.InputError):
         return False

@@ -39,14 +39,16 @@ def check_references(config: FileConfig, source: Source) -> None:
 
 def load_task(config: FileConfig, source: Source) -> tuple["Task", FileConfig]:
     """The task, and the config with the paths among its arguments resolved."""
+    from samerun.loop.machine import kernels_for
     from samerun.randomness import Generators
     from samerun.task import Task
 
-    Generators(config.seed).seed_plainly()  # for data that a module makes as it is imported
-    function = _load(config.task, "task", source)
-    arguments, recorded = bind_arguments(function, config, source)
-    Generators(config.seed).seed_plainly()
-    task = function(**arguments)
+    with kernels_for(config):
+        Generators(config.seed).seed_plainly()  # for data that a module makes as it is imported
+        function = _load(config.task, "task", source)
+        arguments, recorded = bind_arguments(function, config, source)
+        Generators(config.seed).seed_plainly()
+        task = function(**arguments)
     if not isinstance(task, Task):
         raise InputError(f"task is {config.task}, which gave a {type(task).__name__}, not a samerun.Task.", "task")
     return task, config.model_copy(update={"task_args": recorded})

@@ -6,11 +6,14 @@ from typing import Annotated
 import typer
 
 from samerun.cli import options
+from samerun.errors import InputError
 
 
 def export(
     run: options.Run,
-    out: Annotated[Path, typer.Argument(metavar="OUT.safetensors", help="The file to write.")],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A .safetensors file or, for a Hugging Face model, a folder.")
+    ],
     best: options.Best = False,
     step: options.Step = None,
     average: options.Average = None,
@@ -18,7 +21,23 @@ def export(
 ) -> None:
     """Write a checkpoint's weights under the model's own names. The task's code is not needed."""
     from samerun.checkpoint import export as exporting
+    from samerun.checkpoint.format import MANIFEST
+    from samerun.checkpoint.store import verified
+    from samerun.layouts.world import Channel
 
-    paths = exporting.choose(run, best, step, average)
-    exporting.export(paths, out, ema)
-    print(f"Wrote {out} from {', '.join(path.name for path in paths)}.")
+    if any(folder.name.startswith("step-") and (folder / MANIFEST).exists() for folder in out.resolve().parents):
+        raise InputError(f"The output is {out}, which lies inside a checkpoint. Choose another folder.")
+    checkpoints = [verified(path, Channel()) for path in exporting.choose(run, best, step, average)]
+    settings = checkpoints[0].manifest["settings"]
+    if out.suffix.lower() == ".safetensors":
+        exporting.export_file(checkpoints, out, ema)
+    elif settings.get("task") == "language-model" and settings["task_args"].get("model"):
+        from samerun.tasks.language_model import export_folder
+
+        export_folder(settings["task_args"], exporting.read_tensors(checkpoints, ema), out)
+    else:
+        raise InputError(
+            f"The output is {out}, but must be a file that ends in .safetensors. "
+            "Only a Hugging Face model of the language-model task is exported to a folder."
+        )
+    print(f"Wrote {out} from {', '.join(checkpoint.path.name for checkpoint in checkpoints)}.")

@@ -1,7 +1,8 @@
 """Feeds one rank its hands, from worker processes if there are any."""
 
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from samerun.data.batches import Hand, Position
 from samerun.data.order import Seat
 from samerun.data.sources import Source
 from samerun.errors import InputError
-from samerun.processes import leave_stopping_to_parent
+from samerun.processes import holding_stop_signals, leave_stopping_to_parent
 
 _START_METHOD = "fork" if sys.platform == "linux" else None
 """Python's default depends on its version and on how the rank was started, and only forking pickles no dataset."""
@@ -44,26 +45,36 @@ class Feed:
         return self._read(indexed.PlanLoader(source), indexed.evaluation_plans(source, batch, seat))
 
     def _read(self, loader: Any, plans: Iterable[indexed.Plan] | None = None) -> Generator[Hand]:
-        hands: Iterable[Hand | InputError]
-        if self.source.workers:
-            hands = DataLoader(
-                loader,
-                batch_size=None,
-                sampler=plans,
-                # Several workers would each read a part of a stream, in an order set by their number.
-                num_workers=1 if plans is None else self.source.workers,
-                collate_fn=_unchanged,
-                pin_memory=self.pin_memory,
-                worker_init_fn=_start_worker,
-                multiprocessing_context=self.source.worker_context or _START_METHOD,
-                generator=torch.Generator(),
-            )
-        else:
-            hands = loader if plans is None else map(loader.__getitem__, plans)
-        for hand in hands:
-            if isinstance(hand, InputError):
-                raise hand
-            yield hand.pin_memory() if self.pin_memory and not self.source.workers else hand
+        with ExitStack() as stack:
+            if self.source.workers:
+                hands = stack.enter_context(self._workers(loader, plans))
+            else:
+                hands = loader if plans is None else map(loader.__getitem__, plans)
+            for hand in hands:
+                if isinstance(hand, InputError):
+                    raise hand
+                yield hand.pin_memory() if self.pin_memory and not self.source.workers else hand
+
+    @contextmanager
+    def _workers(self, loader: Any, plans: Iterable[indexed.Plan] | None) -> Iterator[Iterable[Hand | InputError]]:
+        workers = DataLoader(
+            loader,
+            batch_size=None,
+            sampler=plans,
+            # Several workers would each read a part of a stream, in an order set by their number.
+            num_workers=1 if plans is None else self.source.workers,
+            collate_fn=_unchanged,
+            pin_memory=self.pin_memory,
+            worker_init_fn=_start_worker,
+            multiprocessing_context=self.source.worker_context or _START_METHOD,
+            generator=torch.Generator(),
+        )
+        with holding_stop_signals():  # until a worker ignores them, one would kill it and with it the unsaved run
+            hands: Any = iter(workers)
+        try:
+            yield hands
+        finally:
+            hands._shutdown_workers()  # else they live as long as a traceback refers to them
 
 
 def _unchanged(hand: Any) -> Any:

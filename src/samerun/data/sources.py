@@ -64,7 +64,8 @@ class Source:
     def micro_batch(self, step: int | None, index: int, samples: list[Any], is_filler: bool) -> MicroBatch:
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
         data = self.collate(samples)
-        return MicroBatch(step, index, len(samples), data, is_filler, has_ignored_labels(data))
+        is_checked = step is None or step.bit_count() <= 2  # ever more rarely, as it only serves a warning
+        return MicroBatch(step, index, len(samples), data, is_filler, is_checked and has_ignored_labels(data))
 
 
 def describe(name: str, data: Any, collate: Callable[[list[Any]], Any] | None, config: Config) -> Source:
