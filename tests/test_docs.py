@@ -1,0 +1,149 @@
+"""The manual says what is true."""
+
+import re
+import runpy
+from dataclasses import replace
+
+import pytest
+import torch
+from ruamel.yaml import YAML
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import samerun
+from samerun.cli import app
+from samerun.cli.train import train_from
+from samerun.config import FileConfig
+from samerun.config.files import Source
+from samerun.config.messages import settings
+from tests import toys
+from tests.commands import ROOT
+from tests.runs import assert_same_run, logged, make_trainer, on_layout, train
+
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_blocks(page, numbers=None, **names):
+    for number, code in enumerate(blocks(page, "python")):
+        if numbers is None or number in numbers:
+            exec(code, names)
+    return names
+
+
+def test_settings_page_is_the_schema():
+    script = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
+    page = script["PAGE"].read_text()
+    assert page == script["render"](), "run python docs/make_settings.py"
+    keys = [key for key, _ in settings(FileConfig)]
+    assert not [key for key in keys if f"`{key}" not in page.replace("[]", "")]
+
+
+def test_commands_page_has_every_command():
+    names = {command.name or command.callback.__name__ for command in app.registered_commands}
+    assert set(re.findall(r"^\| `samerun (\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)) == names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_configs_are_sound(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    for text in blocks(page, "yaml"):
+        FileConfig(**{"task": "x", "duration": "1 step", "batch": {"size": 64}} | YAML(typ="safe").load(text))
+
+
+def test_readme_script_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_blocks("README.md")["trainer"].evaluate()["val/loss"] < 0.2
+
+
+def test_tasks_page_runs_from_python_and_from_its_config(tmp_path):
+    names = run_blocks("docs/tasks.md")
+    assert names["scores"]["val/loss"] < 0.3
+
+    (tmp_path / "quadrants.py").write_text(blocks("docs/tasks.md", "python")[0])
+    (tmp_path / "run.yaml").write_text(blocks("docs/tasks.md", "yaml")[0])
+    train_from(Source(tmp_path / "run.yaml"))
+    assert logged(tmp_path / "runs" / "run")[-1]["val/loss"] < 0.3
+
+    with_f1 = replace(names["make_task"](), criterion=names["criterion"])
+    assert train(with_f1, duration="1 epoch", batch={"size": 20}).lines[-1]["val/f1"] > 0.8
+
+    task = toys.tied_task(loss=lambda model, batch: names["token_loss"](lambda x: model(x).transpose(1, 2), batch))
+    assert_same_run(*(train(task, duration="2 steps", batch={"size": 12, "micro": n}) for n in (1, 12)), 1e-12)
+
+
+def test_hooks_page_runs(capsys):
+    task, config = toys.tied_task(), samerun.Config(duration="2 steps", batch={"size": 4})
+    run_blocks("docs/hooks.md", [0], samerun=samerun, torch=torch, task=task, config=config)
+    assert "The worst loss was" in capsys.readouterr().out
+
+
+def test_data_pages_stream_resumes(tmp_path):
+    lines = run_blocks("docs/data.md", torch=torch)["Lines"]
+    (tmp_path / "lines").write_text("".join(f"{n}\n" for n in range(17)))
+
+    def task():
+        data, collate = lines(tmp_path / "lines"), lambda samples: torch.tensor([[float(text)] for text in samples])
+        return samerun.Task(
+            model=lambda: nn.Linear(1, 1), train_data=data, collate=collate, loss=lambda m, x: m(x).mean()
+        )
+
+    train(task(), run_dir=tmp_path / "run", stop_after="2 steps")
+    assert_same_run(train(task(), run_dir=tmp_path / "run"), train(task()))
+
+
+def small_task(**fields):
+    def model():
+        blocks = [nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 6), nn.BatchNorm1d(6)) for _ in "ab"]
+        return nn.Sequential(nn.Linear(5, 6), *blocks, nn.Linear(6, 3))
+
+    plan = {"[12].0": ColwiseParallel(), "[12].2": RowwiseParallel()}
+    return toys.batchnorm_task(model=model, tensor_plan=lambda model: plan, **fields)
+
+
+CELLS = {
+    "Groups, freezing, schedules, EMA, hooks": {
+        "optimizer": {"layer_decay": 0.5, "freeze": ["1.0.*"]},
+        "schedule": {"name": "cosine"},
+        "ema": {},
+    },
+    **{f"`clip.mode: {mode}`": {"clip": {"mode": mode, "value": 0.1}} for mode in ("norm", "value", "agc")},
+    "`Task.clip`": {},
+    **{f"`precision: {name}`": {"precision": name} for name in ("bf16", "fp16", "fp64")},
+    **{f"`parallel.{key}`": {"parallel": {key: True}} for key in ("activation_checkpointing", "sync_batchnorm")},
+    "Optimizers that look at a whole tensor": {"optimizer": {"name": "novograd"}},
+    "Optimizers that look at all tensors": {"optimizer": {"name": "lamb"}},
+    "`exact`": {"exact": True},
+    "`inference()`": {},
+}
+
+
+@pytest.mark.parametrize("factor", ["single", "ddp", "zero", "fsdp", "tp", "pp", "deepspeed"])
+def test_table_of_features_by_layout(factor):
+    section = (ROOT / "docs/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("|"))
+    claimed = {row[0]: row[header.index(factor)] for row in rows}
+    layout = factor if factor == "single" else f"{factor}=2"
+
+    def works(feature):
+        clip = (lambda parameters: nn.utils.clip_grad_norm_(parameters, 1.0)) if feature == "`Task.clip`" else None
+        base = {"layout": layout, "duration": "1 step", "batch": {"size": 8, "micro": 4}, "precision": "fp32"}
+        try:
+            trainer = make_trainer(small_task(clip=clip), **base | CELLS[feature])
+            if feature == "`inference()`":
+                with trainer.inference() as model:
+                    model(torch.ones(1, 5))
+        except samerun.InputError:
+            return "no"
+        (step,) = trainer.steps()
+        return "yes" if step.metrics["loss"].isfinite() else "not finite"
+
+    assert on_layout(layout, lambda: {feature: works(feature) for feature in CELLS})[0] == claimed
