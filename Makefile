@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/samerun demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-pretrained: $(VENV)/.installed-dev
 	$(BIN)/pytest -m pretrained

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from samerun.tasks.language_model import make_task
 from tests import toys
-from tests.runs import assert_same_run, assert_weights, make_trainer, train
+from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,23 @@ def test_layout_gives_the_single_process_run(layout):
     assert_same_run(train(task, layout, **settings), train(task, **settings), 1e-11)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layout": "pp=2" if len(LAYOUTS) > 4 else "pp=1"},
+        {"layout": "deepspeed=1", "parallel": {"deepspeed_stage": 3}},
+        {"layout": "fsdp=1", "parallel": {"cpu_offload": True}},
+        {"compile": True},
+    ],
+    ids=str,
+)
+def test_packed_gpt_gives_the_single_process_run(settings, tmp_path):
+    (tmp_path / "text.jsonl").write_text("".join(f'{{"text": "{"word " * n}"}}\n' for n in range(1, 60)))
+    task = make_task(data=tmp_path / "text.jsonl", context=128, width=64, depth=2, val_share=0.1)
+    base = {"duration": "4 steps", "precision": "fp32", "optimizer": {"name": "momentum"}, "ema": {}}
+    assert_same_run(train(task, **base | settings), train(task, **base), 1e-4)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(precision, tmp_path):
     def criterion(output, target):  # NLLLoss has no deterministic kernel
@@ -39,12 +57,17 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(precision, tmp_path):
     assert_same_run(train(task, run_dir=tmp_path, **settings), train(task, **settings))
 
 
-def test_host_does_not_wait_for_the_device_between_flushes():
-    steps = make_trainer(toys.batchnorm_task(0.2), precision="bf16", clip={"value": 1.0}, ema={}).steps()
-    next(steps)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        done = [next(steps) for _ in range(5)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(step.metrics["loss"].is_cuda for step in done)
+@pytest.mark.parametrize("layout", ["single", *(layout for layout in LAYOUTS if "tp" not in layout)])
+def test_host_does_not_wait_for_the_device_between_flushes(layout):
+    def run():
+        steps = make_trainer(
+            toys.batchnorm_task(0.2), layout=layout, precision="bf16", clip={"value": 1.0}, ema={}
+        ).steps()
+        next(steps)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return [next(steps).metrics["loss"].is_cuda for _ in range(5)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert on_layout(layout, run)[0] == [True] * 5

@@ -20,14 +20,17 @@ def digest(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
 
 
+def torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    is_gpu = device is not None and device.type == "cuda"
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device and is_gpu else [])]
+
+
 class Generators:
     """The global generators of PyTorch, NumPy and `random`, and that of one device."""
 
     def __init__(self, seed: int, device: torch.device | None = None) -> None:
         self._seed = seed
-        self._torch = [torch.default_generator]
-        if device is not None and device.type == "cuda":
-            self._torch.append(torch.cuda.default_generators[device.index])
+        self._torch = torch_generators(device)
 
     def seed(self, *key: int | str) -> None:
         # All three are Mersenne Twisters: equal seeds would give them equal streams.
@@ -37,6 +40,7 @@ class Generators:
     def seed_plainly(self) -> None:
         """Use the run's seed as it is, so that a model starts as after `torch.manual_seed(seed)`."""
         self._set(self._seed % 2**64, self._seed % 2**32, self._seed)
+        torch.cuda.manual_seed(self._seed % 2**64)  # of the current GPU, if there is one
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -60,6 +60,10 @@ class Task:
             value = getattr(self, name)
             if value is not None and not callable(value):
                 raise InputError(f"Task.{name} must be a function, but is a {type(value).__name__}.")
+        if isinstance(self.loss, nn.Module) and type(self.loss).__module__.startswith("torch."):
+            raise InputError(
+                f"Task.loss is called as loss(model, batch), but is a {type(self.loss).__name__}. Give it as criterion."
+            )
         if isinstance(self.criterion, type):
             name = self.criterion.__name__
             raise InputError(f"Task.criterion is the class {name}. Give an instance: {name}().")

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -29,6 +30,7 @@ from samerun.hooks.dispatch import Hooks
 from samerun.loop import evaluation, machine
 from samerun.loop.session import Session
 from samerun.loop.stopping import StopRequests
+from samerun.loop.streams import require_same_stream
 from samerun.loop.summary import summarise
 from samerun.loop.timetable import Timetable
 from samerun.randomness import Generators
@@ -152,7 +154,7 @@ class Trainer:
         layout, updater, hand = state.layout, state.updater, next(hands)
         waited = time.perf_counter() - started
         if self._train_feed.source.is_stream:
-            evaluation.require_same_stream(self._train_feed, hand.position, self._world.hosts)
+            require_same_stream(self._train_feed, hand.position, self._world.hosts)
         totals = layout.accumulate(hand.micro_batches, updater.loss_factor)
 
         self._is_torn = True
@@ -165,7 +167,8 @@ class Trainer:
         self._log.add_step(number, hand.position.samples, totals.means, outcome, time.perf_counter() - started, waited)
         self._is_torn = False
 
-        scheduled = {name: torch.scalar_tensor(v, dtype=torch.float64) for name, v in outcome.scheduled.items()}
+        as_tensor = partial(torch.scalar_tensor, dtype=torch.float64, device=self._world.device)
+        scheduled = {name: as_tensor(value) for name, value in outcome.scheduled.items()}
         return Step(number, MappingProxyType(totals.means | scheduled | outcome.measured))
 
     def _follow_up(self, step: Step, is_time_to_save: bool) -> None:
@@ -211,6 +214,8 @@ class Trainer:
             stack.enter_context(self._session.running(self.step, self._in_control, lambda: self._call("on_end")))
             with self._in_control():
                 self._call("on_start", summary=self._summary())
+                if self._val_feed and self.step == 0:
+                    evaluation.try_out(self._layout, self._val_feed)
             yield stack.enter_context(closing(self._train_feed.after(self.step, self._state.position)))
 
     def _close_loop(self) -> None:

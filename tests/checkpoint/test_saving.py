@@ -17,7 +17,7 @@ import samerun
 from tests import toys
 from tests.checkpoint.cases import checkpoint, contents, entries, fit, saved_bits, steps_in, trainer_in
 from tests.ranks import Job, on_ranks
-from tests.runs import assert_weights, logged, on_layout
+from tests.runs import assert_weights, logged, make_trainer, on_layout
 
 WRITES = {"mkdir", "serialize_file", "chmod", "write", "fsync", "rename", "unlink", "rmdir"}
 KEEP_ONE = {"checkpoint": {"every": "2 steps", "keep": 1}}
@@ -211,3 +211,15 @@ def test_buffers_of_every_kind_come_back(layout, tmp_path):
 
     for loaded, saved in on_layout(layout, run):
         assert_weights(loaded, saved)
+
+
+def test_any_error_in_one_ranks_save_reaches_all_ranks(tmp_path):
+    def run():
+        trainer = make_trainer(toys.tied_task(), layout="ddp=2", run_dir=tmp_path, duration="1 step")
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(samerun.CheckpointError) as error:
+            if trainer.rank == 1:
+                patch.setattr("samerun.checkpoint.snapshot.save_file", lambda *_: bytearray(2**60))
+            trainer.fit()
+        return str(error.value)
+
+    assert all("on rank 1: MemoryError" in message for message in on_layout("ddp=2", run))

@@ -26,6 +26,10 @@ def per_sample():
 def broken():
     return toys.tied_task(criterion=lambda output, target: 1 / 0)
 
+def own_optimizer():
+    import torch
+    return toys.tied_task(optimizer=lambda groups: torch.optim.Adafactor([p for g in groups for p in g["params"]], 0.1))
+
 def nothing():
     pass
 """
@@ -53,6 +57,15 @@ def test_train_eval_and_export_from_another_folder(config):
     assert (code, json.loads(out)) == (0, pytest.approx(logged(run_dir)[-1]))
     assert run("export", run_dir, config.parent / "out.safetensors")[0] == 0
     assert "already finished" in run("train", config)[1]
+
+
+def test_tasks_own_optimizer_hinders_neither_eval_nor_training_from_the_resolved_config(config):
+    config.write_text(CONFIG.replace(":make", ":own_optimizer"))
+    run_dir = config.parent / "runs" / "train"
+    assert run("train", config, "stop_after=2 steps")[0] == 0
+    assert run("train", run_dir / "config.yaml", "stop_after=null")[::2] == (0, "")
+    assert [line["lr"] for line in logged(run_dir) if "lr" in line] == [0.1] * 3
+    assert run("eval", run_dir, "--layout", "fsdp=2")[::2] == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ def test_factors_come_in_any_order(sizes, random):
         ({"batch_size": 8}, "Did you mean batch.size?"),
         ({"task": "language-model"}, "It belongs in config files"),
         ({"duration": 10}, 'duration is 10, which has no unit. Give one, as in "10 steps".'),
+        ({"schedule": {"warmup": 0.1}}, 'Give one, as in "10%".'),
+        ({"device": "cpu"}, "CUDA_VISIBLE_DEVICES"),
         ({"duration": "10 epocs"}, "Did you mean epochs?"),
         ({"duration": "2 hours"}, "its unit must be one of steps"),
         ({"duration": "0 steps"}, "must be longer than zero"),

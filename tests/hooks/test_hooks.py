@@ -100,7 +100,7 @@ def test_hooks_that_cannot_work_are_named():
         make_trainer(tiny_task(), [Forgetful()])
     with pytest.raises(samerun.InputError, match="must be an instance"):
         make_trainer(tiny_task(), [Summer])
-    with pytest.warns(UserWarning, match="after_steps is no hook point.*Did you mean after_step?"):
+    with pytest.warns(UserWarning, match="after_steps is no hook point.*The points are .* after_step,"):
         make_trainer(tiny_task(), [hook_at(["after_steps"], print)])
 
 

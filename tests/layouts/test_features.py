@@ -173,3 +173,17 @@ def test_unseeded_instance_starts_from_rank_zero(layout):
     (first, _), (second, started) = on_layout(layout, run)
     assert not torch.equal(first["head.weight"], second["head.weight"])
     assert_weights(started, first)
+
+
+@pytest.mark.parametrize("layout", ["zero=2", "fsdp=2", "ddp=2,pp=2"])
+def test_channels_last_weights_give_the_plain_loop(layout):
+    def model():
+        convolutions = nn.Conv2d(1, 3, 3, padding=1), nn.Conv2d(3, 4, 3, padding=1)
+        layers = nn.Unflatten(1, (1, 5, 1)), *convolutions, nn.Flatten(), nn.Linear(20, 3)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    task, plain = toys.batchnorm_task(model=model), toys.seeded(model)
+    optimizer = torch.optim.SGD(toys.decay_groups(plain, 0.1), 0.05, 0.9)
+    toys.plain_loop(plain, toys.whole_batches(task.train_data, 12, 3), optimizer)
+    run = train(task, layout, duration="3 steps", optimizer=SGD, data={"shuffle": False})
+    assert_weights(run.weights, plain.state_dict(), 1e-12)

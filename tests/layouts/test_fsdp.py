@@ -83,3 +83,9 @@ def test_bad_setting_found_while_building_reaches_every_rank():
         return error.value.setting
 
     assert on_layout("fsdp=2", run) == ["optimizer.freeze"] * 2
+
+
+def test_own_precision_does_nothing_on_other_layouts():
+    settings = SHORT | {"precision": "fp32"}
+    run = train(toys.tied_task(), parallel={"param_dtype": "fp16"}, **settings)
+    assert_same_run(run, train(toys.tied_task(), **settings))

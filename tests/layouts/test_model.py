@@ -137,6 +137,7 @@ def test_recomputation_runs_the_given_share_of_blocks_twice():
         ({"blocks": lambda model: [nn.Linear(2, 2)]}, "no submodule"),
         ({"blocks": lambda model: [model.blocks[0], model.blocks[0].up]}, "inside it"),
         ({"train_data": []}, "train_data is empty"),
+        ({"loss": nn.CrossEntropyLoss()}, "Give it as criterion"),
         ({"criterion": None}, "has neither"),
         ({"criterion": nn.CrossEntropyLoss}, "Give an instance"),
     ],
@@ -144,3 +145,21 @@ def test_recomputation_runs_the_given_share_of_blocks_twice():
 def test_task_that_cannot_work_is_refused(fields, message):
     with pytest.raises(samerun.InputError, match=message):
         make_trainer(toys.tied_task(**fields))
+
+
+def test_stock_transformer_encoder_is_evaluated_in_bf16():
+    def model():
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return nn.Sequential(nn.Embedding(toys.VOCABULARY, 8), nn.TransformerEncoder(layer, 2))
+
+    task = toys.tied_task(model=model, loss=lambda model, batch: samerun.Mean(model(batch[0])[:, 0, 0].sum(), 1))
+    low, full = (make_trainer(task, precision=name).evaluate() for name in ("bf16", "fp32"))
+    assert low == pytest.approx(full, abs=0.05)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_validation_data_that_cannot_work_fails_before_the_first_step():
+    trainer = make_trainer(toys.batchnorm_task(val_data=[(torch.ones(4), 0)]), **SHORT)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        trainer.fit()
+    assert trainer.step == 0

@@ -53,6 +53,7 @@ def reads_in_each_step(task, layout, **settings):
         ("single", {"precision": "fp16"}),
         ("single", {"clip": {"mode": "agc", "value": 0.1}, "optimizer": {"name": "sgd"}}),
         ("ddp=2", {}),
+        ("ddp=2", {"batch": {"size": 4, "micro": 2}}),
         ("zero=2", {"exact": True}),
         ("fsdp=2", {}),
     ],

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from samerun.checkpoint.export import names_of_weights
+from samerun.checkpoint.choice import names_of_weights
 from samerun.checkpoint.format import MANIFEST
 from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema

@@ -48,10 +48,10 @@ class Keeper:
         """Whether the save in the background has failed, in which case `wait` raises its error."""
         return self._saver is not None and self._saver.has_failed
 
-    def wait(self, seconds: float | None = None) -> None:
+    def wait(self) -> None:
         try:
             if self._saver:
-                self._saver.wait(seconds)
+                self._saver.wait()
         except Exception:
             # The step is not on disk after all, so another `fit` saves it once there is room.
             self._newest_step, self._retention = self._before_save
@@ -92,7 +92,8 @@ class Keeper:
             self.save(scores)  # a misspelt name must not cost the steps so far
             self.wait()
             raise InputError(
-                f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}.",
+                f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}."
+                + " An evaluation's names start with val/, as in val/loss." * (not is_evaluation),
                 "checkpoint.best.metric",
             )
         return self._retention.enters_best(self._state.step, scores)

@@ -1,7 +1,8 @@
 """Writes snapshots in the background, one at a time, and commits each once all ranks have written."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,10 @@ class Saver:
         self._thread = threading.Thread(target=save, name="samerun-save", daemon=True)
         self._thread.start()
 
-    def wait(self, seconds: float | None = None) -> None:
+    def wait(self) -> None:
         """Wait for the save in progress, and raise its error."""
         if self._thread:
-            self._thread.join(seconds)
+            self._thread.join()
         error, self._error = self._error, None
         if error:
             raise error
@@ -53,14 +54,14 @@ class Saver:
         what = store.path(step)
 
         def write() -> None:
-            with disk.writing(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):
+            with _shared_failure(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):
                 snapshot.write(store.partial_path(step))
 
         def commit() -> None:
-            merged = Index()
-            for index in indexes:
-                merged.merge(index)
-            with disk.writing(what):
+            with _shared_failure(what):
+                merged = Index()
+                for index in indexes:
+                    merged.merge(index)
                 write_manifest(store.partial_path(step), {**header, **vars(merged)})
                 if flush_first.exists():
                     disk.flush(flush_first)
@@ -75,3 +76,15 @@ class Saver:
             if self._world.rank == 0:
                 store.sweep()  # gives a full disk its space back
             raise
+
+
+@contextmanager
+def _shared_failure(what: str | Path) -> Iterator[None]:
+    """Ranks share only errors of ours. After any other, the rest would wait for this one."""
+    try:
+        with disk.writing(what):
+            yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"Could not write {what}: {error!r}.\nEarlier checkpoints are intact.") from error

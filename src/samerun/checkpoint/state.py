@@ -14,6 +14,7 @@ from samerun.checkpoint.snapshot import Snapshot
 from samerun.data.batches import Position
 from samerun.errors import InputError, listing
 from samerun.layouts import Layout
+from samerun.layouts.model import has_extra_state
 from samerun.update.ema import Ema
 from samerun.update.updater import Updater
 
@@ -95,5 +96,5 @@ class RunState:
 def modules_with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each with the key that its extra state has in the model's `state_dict`."""
     for name, module in model.named_modules():
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
+        if has_extra_state(module):
             yield f"{name}._extra_state".lstrip("."), module

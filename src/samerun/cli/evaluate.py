@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from samerun.config.layout import Factors
 from samerun.errors import InputError
 from samerun.processes import Launch
 
-_KEPT = "task", "task_args", "seed", "data", "optimizer", "precision", "compile", "deterministic", "ema"
+_KEPT = "task", "task_args", "seed", "data", "precision", "compile", "deterministic", "ema"
 """The settings that bear on an evaluation."""
 
 
@@ -32,7 +33,7 @@ def evaluate(
     layout: options.Layout = None,
 ) -> None:
     """Evaluate a checkpoint, by default the newest, and print the metrics as JSON. It runs the task's code."""
-    from samerun.checkpoint.export import choose, names_of_weights
+    from samerun.checkpoint.choice import choose, names_of_weights
     from samerun.checkpoint.format import Checkpoint
 
     paths = choose(run, best, step, average)
@@ -59,6 +60,7 @@ def _config(saved: dict[str, Any], run_dir: Path, layout: str) -> FileConfig:
         return new if new != value and not _exists(value) and _exists(new) else value
 
     settings = {key: saved[key] for key in _KEPT}
+    settings["optimizer"] = {key: saved["optimizer"][key] for key in ("freeze", "train_only")}  # they bear on dtypes
     settings["task"] = follow(saved["task"])
     settings["task_args"] = {name: follow(value) for name, value in saved["task_args"].items()}
     # No step is taken, so any batch.size will do that has enough micro-batches for the layout.
@@ -84,14 +86,14 @@ def _processes(layout: str) -> int:
 
 
 def _evaluate(config: FileConfig, source: Source, paths: list[Path], only_ema: bool) -> None:
-    from samerun.checkpoint.export import load_average
+    from samerun.checkpoint.choice import load_average
     from samerun.layouts import join
     from samerun.trainer import Trainer
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         join(config)
         task, config = code.load_task(config, source)
-        trainer = Trainer(task, config)
+        trainer = Trainer(replace(task, optimizer=None, scheduler=None, clip=None), config)
         steps = load_average(paths, trainer._state)
         scores = trainer.evaluate()
     if trainer.rank == 0:

@@ -21,13 +21,14 @@ def export(
 ) -> None:
     """Write a checkpoint's weights under the model's own names. The task's code is not needed."""
     from samerun.checkpoint import export as exporting
+    from samerun.checkpoint.choice import choose
     from samerun.checkpoint.format import MANIFEST
     from samerun.checkpoint.store import verified
     from samerun.layouts.world import Channel
 
     if any(folder.name.startswith("step-") and (folder / MANIFEST).exists() for folder in out.resolve().parents):
         raise InputError(f"The output is {out}, which lies inside a checkpoint. Choose another folder.")
-    checkpoints = [verified(path, Channel()) for path in exporting.choose(run, best, step, average)]
+    checkpoints = [verified(path, Channel()) for path in choose(run, best, step, average)]
     settings = checkpoints[0].manifest["settings"]
     if out.suffix.lower() == ".safetensors":
         exporting.export_file(checkpoints, out, ema)

@@ -54,10 +54,12 @@ def settings(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 def _nearest(key: str, keys: list[str]) -> str:
     if key in ("task", "task_args", "hooks"):
         return "It belongs in config files; in Python, give Trainer the task and the hooks."
+    if key == "device":
+        return 'A run takes a GPU if there is one. Set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
     section, _, leaf = ".".join(part for part in key.split(".") if not part.isdigit()).rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in keys if name.rpartition(".")[0] == section}
     misplaced = [name for name in keys if leaf in (name.rpartition(".")[2], name.replace(".", "_"))]
-    misspelt = [siblings[name] for name in difflib.get_close_matches(leaf, siblings, n=1)]
+    misspelt = [siblings[name] for name in difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.7)]
     if candidates := misplaced or misspelt:
         return f"Did you mean {' or '.join(candidates)}?"
     return f"The keys here are {', '.join(siblings)}."

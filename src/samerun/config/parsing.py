@@ -86,6 +86,8 @@ def _toml_line_of(text: str, key: str) -> int | None:
 
 
 def _read_text(path: Path) -> str:
+    if (path / "config.yaml").is_file():
+        raise InputError(f"{path} is a folder. To go on with the run in it, give {path / 'config.yaml'}.")
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

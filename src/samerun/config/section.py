@@ -40,8 +40,10 @@ def _numeric(value: object) -> object:
 def _duration(*units: str, zero: bool = False) -> Callable[[object], str]:
     def check(value: object) -> str:
         if not isinstance(value, str):
-            amount = value if type(value) in (int, float) else 100
-            raise ValueError(f'is {value!r}, which has no unit. Give one, as in "{amount} {units[0]}s".')
+            example = f"{value if type(value) in (int, float) else 100} {units[0]}s"
+            if "%" in units and isinstance(value, float) and 0 < value < 1:
+                example = f"{value * 100:g}%"
+            raise ValueError(f'is {value!r}, which has no unit. Give one, as in "{example}".')
         duration = Duration.parse(value)
         if duration.unit not in units:
             raise ValueError(f"is {value!r}, but its unit must be one of {', '.join(plural(units))}.")
@@ -78,7 +80,6 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_numeric)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_numeric)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_numeric)]
 Decay = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_numeric)]
 
 Interval = Annotated[str, BeforeValidator(_duration(*WORK_UNITS))]

@@ -48,7 +48,10 @@ class MicroBatch:
             tensor = tensor.to(device, non_blocking=True)
             return tensor.to(float_dtype) if float_dtype and tensor.is_floating_point() else tensor
 
-        return self.data if device.type == "cpu" and not float_dtype else map_tensors(move, self.data)
+        def move_itself(value: Any) -> Any:
+            return value.to(device) if callable(getattr(value, "to", None)) else value
+
+        return self.data if device.type == "cpu" and not float_dtype else map_tensors(move, self.data, move_itself)
 
 
 @dataclass(frozen=True)
@@ -60,33 +63,36 @@ class Hand:
     """After this step."""
 
     def pin_memory(self) -> "Hand":
-        pinned = [
-            dataclasses.replace(micro, data=map_tensors(Tensor.pin_memory, micro.data)) for micro in self.micro_batches
-        ]
+        pinned = [dataclasses.replace(micro, data=map_tensors(_pinned, micro.data)) for micro in self.micro_batches]
         return Hand(pinned, self.position)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
-    """A copy of nested mappings, sequences and dataclasses, with `function` applied to each tensor."""
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], data: Any, other: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of nested mappings, sequences and dataclasses, with `function` applied to each tensor, and `other`
+    to any other leaf."""
     if isinstance(data, Tensor):
         return function(data)
     if isinstance(data, Mapping):
         mapped = copy.copy(data) if isinstance(data, MutableMapping) else {}
         for key, value in data.items():
-            mapped[key] = map_tensors(function, value)
+            mapped[key] = map_tensors(function, value, other)
         return mapped
     if isinstance(data, torch.nn.utils.rnn.PackedSequence):  # its batch_sizes must stay on the CPU
         values, order = map_tensors(function, (data.data, data.sorted_indices))
         return type(data)(values, data.batch_sizes, order)
     if isinstance(data, list | tuple):
-        items = [map_tensors(function, item) for item in data]
+        items = [map_tensors(function, item, other) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         clone = copy.copy(data)
         for field in dataclasses.fields(data):
-            object.__setattr__(clone, field.name, map_tensors(function, getattr(data, field.name)))
+            object.__setattr__(clone, field.name, map_tensors(function, getattr(data, field.name), other))
         return clone
-    return data
+    return other(data) if other else data
 
 
 def has_ignored_labels(data: Any) -> bool:

@@ -16,6 +16,7 @@ from samerun.data.batches import Hand, Position
 from samerun.data.order import Seat
 from samerun.data.sources import Source
 from samerun.errors import InputError
+from samerun.internals import stop_workers
 from samerun.processes import holding_stop_signals, leave_stopping_to_parent
 
 _START_METHOD = "fork" if sys.platform == "linux" else None
@@ -74,7 +75,7 @@ class Feed:
         try:
             yield hands
         finally:
-            hands._shutdown_workers()  # else they live as long as a traceback refers to them
+            stop_workers(hands)
 
 
 def _unchanged(hand: Any) -> Any:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from samerun.data.batches import IGNORED_LABEL
 from samerun.errors import InputError
 
 # Pieces that are fitted together at a time. It bounds the memory, and more would hardly fill rows better.
@@ -39,7 +40,7 @@ class Packer:
 
     context: int
 
-    IGNORED: ClassVar[int] = -100
+    IGNORED: ClassVar[int] = IGNORED_LABEL
 
     def __post_init__(self) -> None:
         if type(self.context) is not int or self.context < 1:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from samerun.config import Config
-from samerun.errors import InputError, suggest
+from samerun.errors import InputError
 from samerun.hooks.base import Event, Hook
 from samerun.hooks.progress import Progress
 from samerun.hooks.tensorboard import TensorBoard
@@ -72,7 +72,7 @@ def _check(hook: object) -> None:
         raise InputError(f"{kind.__name__} has state_dict but no load_state_dict to resume with.", "hooks")
     for name in dir(kind):
         if name.startswith(_PREFIXES) and name not in _POINTS and callable(getattr(kind, name)):
-            hint = suggest(name, _POINTS) or f" The points are {', '.join(_POINTS)}."
+            hint = f" The points are {', '.join(_POINTS)}."
             warnings.warn(f"{kind.__name__}.{name} is no hook point, so samerun never calls it.{hint}", stacklevel=4)
 
 

@@ -22,7 +22,7 @@ from samerun.errors import InputError
 from samerun.layouts import batchnorm, linear
 from samerun.layouts.blocks import Forwards, wrap_blocks
 from samerun.layouts.buffers import Buffers
-from samerun.layouts.model import prepare
+from samerun.layouts.model import place_of, prepare
 from samerun.layouts.objective import Notify, Objective, Root
 from samerun.layouts.tally import Tally, Totals
 from samerun.layouts.world import World
@@ -62,6 +62,9 @@ class Layout:
             self.model, self.blocks, self.catalog = prepare(self.task, self.config)
             self.root = Root(self.model, self.objective.terms)
             self._distribute()
+        for alias, name in self.catalog.aliases.items():
+            if not self.catalog.entries[name].is_parameter and self._holds(name):
+                setattr(*place_of(self.model, alias), self.model.get_buffer(name))  # moving to a GPU unties buffers
         self._buffers = Buffers(self.model, [name for name in self.catalog.buffers if self._holds(name)])
         self._parameters = {name: self._shard_of(name) for name in self._held_parameters()}
         self._treat_batchnorm()
@@ -219,11 +222,15 @@ class Layout:
     def _evaluating(self) -> Iterator[None]:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
+        # The fast path of nn.TransformerEncoder fails under the CPU's autocast, and only some layouts can take it.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
         try:
             # Some modules change their buffers even in eval mode, and evaluating must not change the run.
             with torch.no_grad(), self._buffers.replaced(self._buffers.copies()):
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
             self.model.train()
             for module, is_training in modes.items():
                 module.training = is_training

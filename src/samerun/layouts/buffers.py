@@ -9,16 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from samerun.errors import InputError
+from samerun.layouts.model import place_of
 
 
 class Buffers:
     """Buffers by name. They are looked up anew each time, since a forward may assign to one."""
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
-        self._places = {}
-        for name in names:
-            module, _, attribute = name.rpartition(".")
-            self._places[name] = model.get_submodule(module), attribute
+        self._places = {name: place_of(model, name) for name in names}
         self._before: list[Tensor] = []
 
     def tensors(self) -> dict[str, Tensor]:

@@ -19,8 +19,9 @@ class DataParallel(Layout):
         super()._distribute()
         self.seat, self.data_group = Seat(self.world.rank, self.world.size), self.world.group
         self._is_primed = not self.config.parallel.static_graph
+        self._anchored = _Anchored(self.root, self.world.device)
         self._ddp = DistributedDataParallel(
-            _Anchored(self.root, self.world.device),
+            self._anchored,
             process_group=self.data_group,
             forward_sync_buffers=False,
             gradient_as_bucket_view=True,
@@ -34,6 +35,8 @@ class DataParallel(Layout):
     def _train_on(self, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         if not self._is_primed:
             self._prime(micro_batches[0])
+        if not self.config.parallel.static_graph:
+            self._anchored.mark_used()
         for micro in micro_batches:
             with nullcontext() if micro is micro_batches[-1] else self._ddp.no_sync():
                 self._forward_and_backward(self._ddp, micro, loss_factor)
@@ -56,8 +59,16 @@ class _Anchored(nn.Module):
         self.anchor = nn.Parameter(torch.zeros((), device=device, dtype=next(root.parameters()).real.dtype))
 
     def forward(self, micro: object) -> Tensor:
-        # In every pass, since an unused parameter makes DDP ask the device whether other ranks used it.
-        return self.root(micro) + self.anchor * 0
+        total = self.root(micro)
+        return total if total.requires_grad else total + self.anchor
+
+    def mark_used(self) -> None:
+        """Else DDP would wait for the device, to learn whether other ranks used the anchor.
+
+        Using it in every pass would do too, but DDP then warns that it never finds a parameter unused.
+        """
+        self.anchor.grad = None
+        self.anchor.backward()
 
 
 def _sum_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -29,7 +29,9 @@ class Grid:
 
     @classmethod
     def of(cls, factors: Factors, world: World) -> "Grid":
-        return _make(tuple(getattr(factors, axis) or 1 for axis in AXES), world.device.type, world.timeout, world.group)
+        return _make(
+            tuple(getattr(factors, axis) or 1 for axis in AXES), world.device.type, world.group_timeout, world.group
+        )
 
     def index_along(self, axes: tuple[str, ...]) -> tuple[int, int]:
         """This rank's number among those that differ from it only along `axes`, and how many they are."""

@@ -65,7 +65,7 @@ def compute(of_each_rank: Iterable[Mapping[str, Any]]) -> dict[str, float]:
 def _merge(metric: Any, other: Any) -> None:
     """As torchmetrics does when it synchronises, which `merge_state` does not do for every metric."""
     for part, other_part in zip(metric.modules(), other.modules(), strict=True):
-        for state, reduce in getattr(part, "_reductions", {}).items():
+        for state, reduce in part._reductions.items() if hasattr(part, "metric_state") else ():
             mine, theirs = getattr(part, state), getattr(other_part, state)
             if isinstance(mine, list):
                 setattr(part, state, mine + theirs)

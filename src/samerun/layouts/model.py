@@ -62,6 +62,16 @@ def prepare(task: Task, config: Config) -> tuple[nn.Module, list[nn.Module], Cat
     return model, blocks, Catalog(entries, aliases, make_groups(model, blocks, config.optimizer), final_layer)
 
 
+def place_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that has the tensor of this name, and the attribute under which it does."""
+    module, _, attribute = name.rpartition(".")
+    return model.get_submodule(module), attribute
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
 def _build(task: Task, seed: int) -> nn.Module:
     model = task.model
     if not isinstance(model, nn.Module):

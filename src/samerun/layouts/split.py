@@ -14,10 +14,12 @@ from samerun.allocator import release_freed_memory
 from samerun.data.batches import MicroBatch
 from samerun.data.order import Seat
 from samerun.errors import InputError, SamerunError, listing
+from samerun.internals import corner_of
 from samerun.layouts import tp
 from samerun.layouts.base import Layout, Setup
 from samerun.layouts.fsdp import Sharding
 from samerun.layouts.grid import DATA_AXES, Grid
+from samerun.layouts.model import place_of
 from samerun.shards import Shard
 from samerun.update.trainable import Trainable
 
@@ -65,7 +67,7 @@ class Split(Layout):
             split="elements" if self.factors.fsdp or self.factors.tp else "tensors",
             sum_over_ranks=self.world.sum,
             parameters=parameters.copy if is_uniform else None,
-            device=next((shard.local.device for shard in held.values()), self.world.device),
+            device=torch.device("cpu") if self.factors.fsdp and self.config.parallel.cpu_offload else self.world.device,
             layout=str(self.factors),
         )
 
@@ -100,7 +102,9 @@ class Split(Layout):
     def _distribute(self) -> None:
         if isinstance(self.task.model, nn.Module):
             self._take_first_ranks_weights()
-        self._fingerprint = {name: _find(self.model, name).flatten()[-8:].tolist() for name in self.catalog.entries}
+        self._fingerprint = {
+            name: getattr(*place_of(self.model, name)).flatten()[-8:].tolist() for name in self.catalog.entries
+        }
         roots = self._cut()
         if self.factors.tp:
             # Also on the empty stand-ins for other stages' weights, since one module may have both kinds.
@@ -137,8 +141,7 @@ class Split(Layout):
         copy, copies = self._copy_among(name, tuple(a for a in ("ddp", "fsdp", "tp") if a not in split_axes))
         with torch.no_grad():
             local = parameter.to_local().detach().requires_grad_(parameter.requires_grad)
-        (chunk,) = parameter.__create_chunk_list__()
-        return Shard(local, tuple(parameter.shape), tuple(chunk.offsets), copy, copies)
+        return Shard(local, tuple(parameter.shape), corner_of(parameter), copy, copies)
 
     def _clear_gradients(self) -> None:
         super()._clear_gradients()
@@ -186,7 +189,10 @@ class Split(Layout):
                 if gradient.placements != parameter.placements:  # a partial sum, under sequence parallelism
                     gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
                 gradient = gradient.to_local()
-            local.grad = torch.zeros_like(local) if gradient is None else gradient.contiguous()
+            if gradient is None or gradient.stride() != local.stride():
+                # Fused optimizers and collectives pair values by their place in memory.
+                gradient = torch.zeros_like(local) if gradient is None else torch.empty_like(local).copy_(gradient)
+            local.grad = gradient
             if parameter not in sharded and self.data_group:
                 sums.append(dist.all_reduce(local.grad, group=self.data_group, async_op=True))
         for work in sums:
@@ -207,11 +213,6 @@ class Split(Layout):
                 f"Task.model built other values of {listing(names, 3)} on different ranks. It must build a new "
                 "model each time, and draw only from the global generators, which samerun has seeded."
             )
-
-
-def _find(model: nn.Module, name: str) -> Tensor:
-    module, _, attribute = name.rpartition(".")
-    return getattr(model.get_submodule(module), attribute)
 
 
 def _raise(error: Exception) -> None:

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from samerun.errors import InputError, listing, suggest
 from samerun.layouts.grid import Grid
-from samerun.layouts.model import Catalog
+from samerun.layouts.model import Catalog, place_of
 from samerun.layouts.world import World
 from samerun.shards import Shard
 from samerun.task import Task
@@ -126,5 +126,4 @@ def _tie_again(model: nn.Module, name: str, alias: str) -> None:
             f"{name} and {alias} are tied, but Task.tensor_plan splits them differently. Split both along the "
             "same dimension, or neither."
         )
-    module, _, attribute = alias.rpartition(".")
-    setattr(model.get_submodule(module), attribute, first)
+    setattr(*place_of(model, alias), first)

@@ -110,6 +110,11 @@ class World:
         rank, size = dist.get_rank(), dist.get_world_size()
         return cls(device, timeout, rank, size, launch.local_rank, group, hosts, background)
 
+    @property
+    def group_timeout(self) -> timedelta:
+        """For a new group of devices."""
+        return group_timeout(self.timeout, self.device.type)
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over all ranks, in place."""
         if self.size > 1:
@@ -121,10 +126,11 @@ class World:
         """Turn a collective's failure, which names no culprit, into an error that does."""
         try:
             yield
-        except RuntimeError as error:
+        except Exception as error:
+            if self.device.type == "cuda" or is_lost_connection(error):
+                atexit.unregister(_leave)  # which could wait for the other ranks
             if self.size == 1 or not is_lost_connection(error):
                 raise
-            atexit.unregister(_leave)  # which could wait for the lost rank
             lost, timed_out = self._roll_call(bool(re.search("timed out|timeout", str(error), re.IGNORECASE)))
             if not lost:
                 raise
@@ -167,13 +173,20 @@ def is_lost_connection(error: BaseException | None) -> bool:
     )
 
 
+def group_timeout(timeout: timedelta, device_type: str) -> timedelta:
+    """NCCL aborts a process that waits too long. The hosts must give up first, as they can name the lost rank."""
+    return timeout + timedelta(seconds=30 if device_type == "cuda" else 0)
+
+
 @cache
 def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any, Channel, Channel]:
     """Groups with our timeout, made once for each default group."""
     hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
     # One rank may have much more to write than another, and a slow disk is no hang.
     background: Any = dist.new_group(backend="gloo", timeout=max(timeout, timedelta(hours=1)))
-    devices = dist.new_group(backend="nccl", timeout=timeout) if device_type == "cuda" else hosts
+    devices = (
+        dist.new_group(backend="nccl", timeout=group_timeout(timeout, device_type)) if device_type == "cuda" else hosts
+    )
     return devices, Channel(hosts), Channel(background)
 
 
@@ -181,7 +194,9 @@ def _choose_device(launch: Launch) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     count, local_rank = torch.cuda.device_count(), launch.local_rank
-    if count == 1 and launch.is_slurm:
+    if not launch.is_external:
+        local_rank = torch.cuda.current_device()  # which the caller may have chosen
+    elif count == 1 and launch.is_slurm:
         local_rank = 0  # Slurm may show each task only its own GPU
     if local_rank >= count:
         raise InputError(

@@ -22,7 +22,7 @@ class OptimizerSharding(Layout):
     def _distribute(self) -> None:
         super()._distribute()
         size = self.factors.zero
-        self._zero_group, _ = dist.new_subgroups(size, timeout=self.world.timeout)
+        self._zero_group, _ = dist.new_subgroups(size, timeout=self.world.group_timeout)
         self._owners = deal_by_size(self.catalog.trainable, size)
 
     def trainable(self) -> Trainable:

@@ -1,17 +1,15 @@
 """Scores the model, and its EMA, on every validation sample once."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice
 
-from samerun.data.batches import MicroBatch, Position
+from samerun.data.batches import MicroBatch
 from samerun.data.loading import Feed
-from samerun.errors import InputError
 from samerun.layouts import Layout
-from samerun.layouts.world import Channel
+from samerun.loop.streams import require_same_stream
 from samerun.update.ema import Ema
-
-logger = logging.getLogger("samerun")
 
 
 def evaluate(layout: Layout, ema: Ema | None, feed: Feed) -> dict[str, float]:
@@ -33,6 +31,16 @@ def evaluate(layout: Layout, ema: Ema | None, feed: Feed) -> dict[str, float]:
     return scores
 
 
+def try_out(layout: Layout, feed: Feed) -> None:
+    """Run one round without counting it, so that an evaluation that cannot work fails before any step is spent.
+
+    A stream is left alone, since reading a part of it may move it on.
+    """
+    if not feed.source.is_stream:
+        with closing(replace(feed, source=replace(feed.source, workers=0)).once()) as hands:
+            layout.evaluate([micro.as_filler() for hand in islice(hands, 1) for micro in hand.micro_batches])
+
+
 @contextmanager
 def averaged_weights(layout: Layout, ema: Ema) -> Iterator[None]:
     """Put the EMA in the model's place for a while."""
@@ -43,16 +51,3 @@ def averaged_weights(layout: Layout, ema: Ema) -> Iterator[None]:
     finally:
         ema.swap()
         layout.weights_changed()
-
-
-def require_same_stream(feed: Feed, position: Position, hosts: Channel) -> None:
-    """A stream that ends on one rank first has been split by rank, and samples would be lost."""
-    mine = [position.epoch, position.place, position.fingerprint]
-    bounds = hosts.largest([*mine, *(-value for value in mine)])
-    same_epoch, same_place, same_start = (most == -least for most, least in zip(bounds[:3], bounds[3:], strict=True))
-    rule = "Every rank must read the same stream: samerun deals its samples to the ranks, so do not split it by rank."
-    if not (same_epoch and same_place):
-        raise InputError(f"Task.{feed.source.name} ended on one rank before another. {rule}")
-    # No error, since a sample may hold something harmless that differs, such as the name of a local file.
-    if not same_start and hosts.group is not None and hosts.group.rank() == 0:
-        logger.warning("Task.%s gave the ranks different first samples. %s", feed.source.name, rule)

@@ -1,7 +1,7 @@
 """One stretch of training: what it holds, how the ranks agree to save or stop, and each way it can end."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from samerun.allocator import keep_freed_memory
@@ -60,9 +60,10 @@ class Session:
                 self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
                 raise
             except BaseException:
-                with suppress(Exception):  # the first error is the one to show
-                    self.log.flush()
-                self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None)
+                # With several ranks, both may wait on one that is lost. The first error is the one to show.
+                seconds = _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None
+                Errand(self.log.flush).is_done_within(seconds)
+                self._abandon(folder, seconds)
                 raise
             self.timetable.note_stop()
             if signal:

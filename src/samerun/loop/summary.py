@@ -30,6 +30,8 @@ def summarise(
     } | describe_run(config, layout, state.updater, timetable, train, val)
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = layout.exceptions()
+    if (best := config.checkpoint.best) and "mode" not in best.model_fields_set and "loss" not in best.metric:
+        notes.append(f"checkpoint.best keeps the LOWEST {best.metric}. Set its mode to max if higher is better.")
     if train.is_stream and train.workers > 1:
         notes.append("One worker reads train_data, as several would each take a part of a stream.")
     lines += [" " * 7 + row for row in group_table(state.updater)]

@@ -31,7 +31,7 @@ def describe_plan(task: Task, config: Config) -> str:
         for place, memory in enumerate(estimate(rehearsal, activations)):
             cells = *astuple(memory)[:-1], memory.on_device, memory.snapshot
             sections[-1].append(f"{f'pp {place}' if factors.pp else 'all':>9}" + "".join(map(_size, cells)))
-    sections[-1].append("Exchange is for gathering and summing. The host copy exists while a checkpoint is written.")
+    sections[-1].append("Exchange is for gathering and summing. The host copy is what a save writes from.")
     if config.parallel.cpu_offload and (factors.fsdp or factors.deepspeed):
         sections[-1].append("With parallel.cpu_offload, the shards in the first four columns are on the host.")
     if activations is None:

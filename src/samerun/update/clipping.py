@@ -16,8 +16,8 @@ def global_norm(trainable: Trainable, gradients: dict[str, Tensor]) -> Tensor:
     """One float64 norm over the whole model, each value counted once."""
     counted = {name: gradient for name, gradient in gradients.items() if trainable.counts(name)}
     norms = list(torch._foreach_norm(list(counted.values()))) if counted else []
-    squares = torch.stack(norms).double().square() if counted else torch.zeros(1, dtype=torch.float64)
-    return trainable.total(squares.sum().to(trainable.device)).sqrt()
+    squares = torch.stack(norms or [torch.zeros((), device=trainable.device)]).double().square()
+    return trainable.total(squares.sum()).sqrt()
 
 
 def make_clip(

@@ -25,6 +25,7 @@ class Builder:
         self.weight_decay_end = config.schedule.weight_decay_end
         ratio = config.batch.size / (self._settings.lr_batch or config.batch.size)
         self._lr_factor = ratio if self._settings.lr_scaling == "linear" else math.sqrt(ratio)
+        self.name = None if own else self._settings.name.lower()
         self.label = "Task.optimizer" if own else f"optimizer.name {self._settings.name}"
         if own:
             for key in ("name", "betas", "eps", "momentum", "args"):

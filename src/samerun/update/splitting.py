@@ -21,7 +21,7 @@ _SIDES = 32, 160
 
 
 def refuse_unless_splittable(builder: Builder, trainable: Trainable) -> None:
-    if trainable.split == "nothing" or builder.label in (f"optimizer.name {name}" for name in _ELEMENTWISE):
+    if trainable.split == "nothing" or builder.name in _ELEMENTWISE:
         return
     for side in _SIDES:
         _try_at_size(side, builder, trainable)

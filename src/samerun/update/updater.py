@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samerun.config import Config
 from samerun.config.duration import Clock
+from samerun.config.layout import Factors
 from samerun.errors import InputError
 from samerun.task import Task
 from samerun.update.clipping import global_norm, make_clip
@@ -50,7 +51,8 @@ class Updater:
         self.facts = {"Task.optimizer": own if task.optimizer else None}
         self.schedule = Schedule(self.optimizer, config, clock, task.scheduler)
         self.loss_scale = None
-        if "fp16" in (config.precision, config.parallel.param_dtype):
+        # Only fsdp reads param_dtype, and it then takes the place of autocast.
+        if ((Factors.parse(config.layout).fsdp and config.parallel.param_dtype) or config.precision) == "fp16":
             self.loss_scale = LossScale(config.batch.size * (task.tokens_per_sample or 1), trainable.device)
         self._max_norm = config.clip.value if config.clip.mode == "norm" else None
         self._clip = make_clip(config.clip, task.clip, trainable, final_layer)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_map_only
 from torch.utils.module_tracker import ModuleTracker
 
 from samerun.errors import InputError
+from samerun.internals import base_of, has_saved_tensor_hooks, parameter_slots, tree_map_only
 from samerun.layouts.blocks import Forward
 from samerun.layouts.deepspeed.engine import Engine, Unit, hold, whole_shape
 
@@ -43,7 +43,7 @@ class Gathering:
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 if parameter in stand_ins:
-                    self._places[self._units[parameter]].append((module._parameters, name, stand_ins[parameter]))
+                    self._places[self._units[parameter]].append((parameter_slots(module), name, stand_ins[parameter]))
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         """The forward of one micro-batch."""
@@ -97,11 +97,11 @@ class Gathering:
 
     def _saving_no_weights(self) -> AbstractContextManager[Any]:
         """A view of a weight that is saved for backward, as by every linear layer, would keep all of it alive."""
-        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if has_saved_tensor_hooks():
             return nullcontext()  # ours would displace those of the model's own recomputation
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
-            base = tensor if tensor._base is None else tensor._base
+            base = base_of(tensor)
             if base not in self._units or base.dtype != tensor.dtype:
                 return tensor.detach().detach
             shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()

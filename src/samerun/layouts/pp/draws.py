@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from samerun.randomness import torch_generators
+
 
 class Draws(NamedTuple):
     """As plain values, which travel between the hosts."""
@@ -19,16 +21,11 @@ class Draws(NamedTuple):
 
     @classmethod
     def now(cls, device: torch.device) -> "Draws":
-        states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
+        states = [generator.get_state().numpy().tobytes() for generator in torch_generators(device)]
         return cls(states, np.random.get_state(legacy=False), random.getstate())
 
     def restore(self, device: torch.device) -> None:
-        for generator, state in zip(_generators(device), self.torch_states, strict=True):
+        for generator, state in zip(torch_generators(device), self.torch_states, strict=True):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         np.random.set_state(self.numpy_state)
         random.setstate(self.python_state)
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_device]

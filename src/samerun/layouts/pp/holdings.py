@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from samerun.data.batches import map_tensors
 from samerun.errors import InputError
+from samerun.layouts.model import place_of
 from samerun.layouts.pp.cuts import Stage
 
 Place = tuple[nn.Module, str]
@@ -87,8 +88,7 @@ def _require_meta(tensor: Tensor) -> Tensor:
 
 def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor, Place]]:
     for name, tensor in (*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)):
-        module, _, attribute = name.rpartition(".")
-        yield name, tensor, (root.get_submodule(module), attribute)
+        yield name, tensor, place_of(root, name)
 
 
 def _assign(places: list[Place], tensor: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from samerun.errors import InputError, listing
 from samerun.layouts.grid import Grid
+from samerun.layouts.model import has_extra_state
 from samerun.layouts.pp.cuts import Stage
 from samerun.layouts.world import Channel, World
 
@@ -21,7 +22,7 @@ def group_among(ranks: tuple[int, ...], grid: Grid, world: World) -> dist.Proces
     if len(ranks) == grid.sizes["pp"]:
         return grid.mesh.get_group("pp")
     lines = grid.mesh.mesh[list(ranks)].flatten(1).T.tolist()
-    return _group(tuple(map(tuple, lines)), world.timeout, world.group)
+    return _group(tuple(map(tuple, lines)), world.group_timeout, world.group)
 
 
 @cache
@@ -47,11 +48,7 @@ class ExtraStates:
 
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], stages: Sequence[Stage], rank: int) -> None:
         runs_on = {m: s.rank for s in stages for layer in layers[s.first : s.end] for m in layer.modules()}
-        self._modules = [
-            module
-            for module in model.modules()
-            if module in runs_on and type(module).get_extra_state is not nn.Module.get_extra_state
-        ]
+        self._modules = [module for module in model.modules() if module in runs_on and has_extra_state(module)]
         self._mine = [index for index, module in enumerate(self._modules) if runs_on[module] == rank]
 
     def spread(self, hosts: Channel) -> None:

@@ -1,0 +1,39 @@
+"""The private names of PyTorch that training relies on. tests/test_internals.py fails if one of them changes.
+
+Pipelines and `plan` keep theirs beside them, as importing those takes seconds. The `torch._foreach_*`
+functions are documented, and used where they are needed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["base_of", "corner_of", "has_saved_tensor_hooks", "parameter_slots", "stop_workers", "tree_map_only"]
+
+
+def stop_workers(batches: Any) -> None:
+    """End the workers of a DataLoader's iterator now. They would live as long as a traceback refers to it."""
+    batches._shutdown_workers()
+
+
+def corner_of(distributed: Any) -> tuple[int, ...]:
+    """Where a DTensor's local values start in the whole tensor."""
+    (chunk,) = distributed.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as recomputation, already packs the tensors that are saved for backward."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's own parameters. Unlike `setattr`, it takes any object."""
+    return module._parameters
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base

@@ -1,0 +1,46 @@
+"""Each private name of PyTorch still does what samerun uses it for."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from samerun import internals
+from samerun.layouts import World
+from tests.ranks import on_ranks
+
+
+def test_workers_can_be_stopped_early():
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+    (worker,) = batches._workers
+    internals.stop_workers(batches)
+    assert not worker.is_alive()
+
+
+def test_a_dtensor_tells_where_its_part_starts():
+    def corner():
+        World.join(60)
+        return internals.corner_of(distribute_tensor(torch.ones(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]))
+
+    assert on_ranks(2, corner) == [(0, 0), (0, 3)]
+
+
+def test_saved_tensor_hooks_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saved_tensor_hooks()
+    assert not internals.has_saved_tensor_hooks()
+
+
+def test_a_view_leads_to_its_base():
+    base = torch.ones(2, 3)
+    assert internals.base_of(base.T[0]) is internals.base_of(base) is base
+
+
+def test_a_parameters_slot_takes_any_object():
+    module = nn.Linear(1, 1)
+    internals.parameter_slots(module)["weight"] = "stand-in"
+    assert module.weight == "stand-in"
+
+
+def test_a_tree_is_mapped_by_type():
+    assert internals.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
