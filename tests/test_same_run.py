@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import samerun
 from tests import toys
-from tests.runs import assert_same_run, assert_weights, logged, make_trainer, on_layout, train
+from tests.runs import assert_lines, assert_same_run, assert_weights, logged, make_trainer, on_layout, train
 
 LAYOUTS = [
     "ddp=2",
@@ -129,3 +129,12 @@ def test_static_graph_gives_the_same_run():
 def test_compiled_run_is_the_same_run(layout):
     run = train(toys.tied_task(randomness=True), layout, compile=True, **RECIPE)
     assert_same_run(run, single_run(), 1e-12)
+
+
+def test_run_that_hops_over_five_layouts_ends_near_the_unbroken_one(tmp_path):
+    task, settings = toys.tied_task(randomness=True), RECIPE | {"precision": "fp32"}  # DeepSpeed has no float64
+    for number, layout in enumerate(["single", "fsdp=2", "deepspeed=2", "zero=3", "ddp=2"], 1):
+        run = train(task, layout, run_dir=tmp_path, stop_after=f"{4 * number} steps", **settings)
+    unbroken = train(task, **settings)
+    assert_same_run(run, unbroken, 1e-5)
+    assert_lines(logged(tmp_path), unbroken.lines, 1e-5)

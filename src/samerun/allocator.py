@@ -6,18 +6,27 @@ import os
 import platform
 from functools import cache
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
-@cache
 def keep_freed_memory() -> None:
-    """Keep glibc from handing freed tensors back to the system, only to fault their pages in again next step.
+    """Keep glibc from handing freed tensors back to the system, only to fault their pages in again next step."""
+    _configure({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
-    It lasts for the process. SAMERUN_KEEP_MEMORY=0 leaves the allocator alone.
+
+def return_large_tensors() -> None:
+    """Give each tensor of 1 MiB or more pages of its own, which go back to the system when it is freed.
+
+    Gathering and freeing block after block fragments the heap, until a rank uses more than if it held them all.
     """
+    _configure({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20})
+
+
+def _configure(options: dict[int, int]) -> None:
+    """It lasts for the process. SAMERUN_KEEP_MEMORY=0 leaves the allocator alone."""
     if os.environ.get("SAMERUN_KEEP_MEMORY") != "0" and (libc := _glibc()):
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for option, value in options.items():
+            libc.mallopt(option, value)
 
 
 def release_freed_memory() -> None:

@@ -212,6 +212,7 @@ class Trainer:
             stack.callback(atexit.unregister, atexit.register(self._close_loop))
             stack.callback(self._hooks.release)
             stack.enter_context(self._session.running(self.step, self._in_control, lambda: self._call("on_end")))
+            machine.tune_allocator(self._layout)
             with self._in_control():
                 self._call("on_start", summary=self._summary())
                 if self._val_feed and self.step == 0:

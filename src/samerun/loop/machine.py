@@ -1,12 +1,28 @@
-"""Process-wide settings of PyTorch that a run needs while it has control."""
+"""Process-wide settings that a run needs: of the allocator, and of PyTorch while the run has control."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
+from samerun import allocator
 from samerun.config import Config
+from samerun.layouts import Layout
+
+_LARGE_MODEL_BYTES = 2**27
+
+
+def tune_allocator(layout: Layout) -> None:
+    """On a CPU, prefer speed, unless the model is large and the layout was chosen to spread it."""
+    if layout.world.device.type != "cpu":
+        return
+    size = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in layout.catalog.entries.values())
+    if (layout.factors.fsdp or layout.factors.deepspeed) and size > _LARGE_MODEL_BYTES:
+        allocator.return_large_tensors()
+    else:
+        allocator.keep_freed_memory()
 
 
 @contextmanager

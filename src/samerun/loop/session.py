@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
-from samerun.allocator import keep_freed_memory
 from samerun.checkpoint.keeper import Keeper
 from samerun.errors import Stopped
 from samerun.hooks import metrics
@@ -98,8 +97,6 @@ class Session:
     def _begin(self, step: int, folder: ExitStack) -> None:
         keeper, has_work = self.keeper, step < self.timetable.last_step
         folder.enter_context(keeper.training(has_work))
-        if self.world.device.type == "cpu":
-            keep_freed_memory()
         if has_work and self.world.rank == 0 and keeper.metrics_file:
             metrics.rewind(keeper.metrics_file, step, keeper.inherited_metrics)
             self.log.file, keeper.inherited_metrics = keeper.metrics_file, None
