@@ -28,6 +28,10 @@ class Run:
     resumes: list[int]
     """The steps after which it was taken up again."""
 
+    @property
+    def last_step(self) -> int:
+        return int(max(curve.steps[-1] for curve in self.curves.values()))
+
     @classmethod
     def read(cls, folder: Path, name: str) -> "Run":
         curves: dict[str, Curve] = defaultdict(Curve)

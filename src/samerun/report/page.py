@@ -63,9 +63,8 @@ def _row(run: Run, number: int) -> str:
         value = run.curves[name].values[-1] if name in run.curves else math.nan
         return "" if math.isnan(value) else f"{value:.5g}"
 
-    steps = max(curve.steps[-1] for curve in run.curves.values())
     swatch = f'<span style="color: {_COLOURS[number % len(_COLOURS)]}">&#9632;</span>'
-    cells = f"{steps:,.0f}", last("loss"), last("val/loss"), len(run.skipped), len(run.resumes)
+    cells = f"{run.last_step:,}", last("loss"), last("val/loss"), len(run.skipped), len(run.resumes)
     return f"<tr><td>{swatch} {html.escape(run.name)}" + "".join(f"<td>{cell}" for cell in cells)
 
 
@@ -83,6 +82,10 @@ def _draw(name: str, runs: Sequence[Run]) -> str:
         bottom = axes.get_xaxis_transform()
         axes.plot(skipped, [0] * len(skipped), "x", color=colour, transform=bottom, clip_on=False, gid="skipped")
         axes.vlines(run.resumes, 0, 1, colour, ":", linewidth=1, transform=bottom, gid="resumes")
+    low, high = axes.get_ylim()
+    if (room := 0.01 * max(abs(low), abs(high)) - (high - low)) > 0:  # or rounding would look like a wide gap
+        axes.set_ylim(low - room / 2, high + room / 2)
+    axes.set_xlim(0, 1.03 * max(1, *(run.last_step for run in runs)))
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.grid(color="#eee")
