@@ -3,15 +3,19 @@
 No rank enters a key, so a draw is the same on every layout, and there is no generator state to save.
 """
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 Key = tuple[int | str, ...]
+
+_TWISTER_WORDS = 624
 
 
 def digest(*key: int | str) -> int:
@@ -44,9 +48,9 @@ class Generators:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Leave the generators as the caller had them."""
+        """Leave the generators as the caller had them. Seed them before drawing."""
         torch_states = [generator.get_state() for generator in self._torch]
-        numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+        numpy_state, python_state = _take_numpys_state(), random.getstate()
         try:
             yield
         finally:
@@ -61,3 +65,22 @@ class Generators:
             generator.manual_seed(torch_seed)
         np.random.seed(numpy_seed)
         random.seed(python_seed)
+
+
+def _take_numpys_state() -> dict[str, Any]:
+    """What `np.random.get_state` gives, which costs as much as all the seeding of a step. It draws a number."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    address, size = bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1)
+    before = ctypes.string_at(address, size)
+    # Normal numbers are made in pairs. If one is left over, this takes it and leaves the twister as it is.
+    normal = np.random.standard_normal()
+    was_left_over = ctypes.string_at(address, size) == before
+    *key, position = memoryview(before).cast("I").tolist()
+    return {
+        "bit_generator": "MT19937",
+        "state": {"key": key, "pos": position},
+        "has_gauss": int(was_left_over),
+        "gauss": normal if was_left_over else 0.0,
+    }
