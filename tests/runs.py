@@ -1,12 +1,15 @@
 """Trains a task on a layout, and compares the results."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 import samerun
+from samerun import scalars
 from samerun.config.layout import Factors
 from tests.ranks import on_ranks
 
@@ -39,6 +42,14 @@ class Recorder(samerun.Hook):
 
 def make_trainer(task, hooks=(), **settings):
     return samerun.Trainer(task, samerun.Config(**DEFAULTS | settings), [*hooks, samerun.Progress(quiet=True)])
+
+
+@contextmanager
+def tensor_scalars():
+    """Keep a step's totals, norm and flags in tensors, as a run on a GPU does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scalars, "are_plain", lambda device: False)
+        yield
 
 
 def on_layout(layout, function):

@@ -1,4 +1,7 @@
-"""Each private name of PyTorch still does what samerun uses it for."""
+"""Each private name of PyTorch still does what samerun uses it for.
+
+update/test_fused_adam.py has `fused_adam`.
+"""
 
 import torch
 from torch import nn
@@ -29,6 +32,15 @@ def test_saved_tensor_hooks_are_seen():
     with torch.autograd.graph.save_on_cpu():
         assert internals.has_saved_tensor_hooks()
     assert not internals.has_saved_tensor_hooks()
+
+
+def test_a_backward_pass_tells_whether_it_is_the_last():
+    leaf, answers = torch.ones((), requires_grad=True), []
+    leaf.register_hook(lambda _: answers.append(internals.is_last_backward()))
+    total = leaf * 2
+    total.backward(retain_graph=True)
+    total.backward()
+    assert answers == [False, True]
 
 
 def test_a_view_leads_to_its_base():

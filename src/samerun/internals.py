@@ -10,7 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["base_of", "corner_of", "has_saved_tensor_hooks", "parameter_slots", "stop_workers", "tree_map_only"]
+__all__ = [
+    "base_of",
+    "corner_of",
+    "fused_adam",
+    "has_saved_tensor_hooks",
+    "is_last_backward",
+    "parameter_slots",
+    "stop_workers",
+    "tree_map_only",
+]
 
 
 def stop_workers(batches: Any) -> None:
@@ -29,9 +38,39 @@ def has_saved_tensor_hooks() -> bool:
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
+def is_last_backward() -> bool:
+    """Whether the backward pass that is running frees its graph, so that no other can come through it."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The dict that holds a module's own parameters. Unlike `setattr`, it takes any object."""
     return module._parameters
+
+
+def fused_adam(
+    group: dict[str, Any],
+    gradients: list[Tensor],
+    states: list[list[Tensor]],
+    grad_scale: Tensor | None,
+    found_inf: Tensor,
+) -> None:
+    """Run the kernel of fused Adam or AdamW on one parameter group. It does not advance the step counts."""
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        group["params"],
+        gradients,
+        *states,
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+        grad_scale=grad_scale,
+        found_inf=found_inf,
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:

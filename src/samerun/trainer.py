@@ -9,11 +9,9 @@ import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from samerun import layouts
@@ -34,6 +32,7 @@ from samerun.loop.streams import require_same_stream
 from samerun.loop.summary import summarise
 from samerun.loop.timetable import Timetable
 from samerun.randomness import Generators
+from samerun.scalars import AsTensors
 from samerun.task import Task
 from samerun.update.ema import Ema
 from samerun.update.updater import Updater
@@ -166,10 +165,7 @@ class Trainer:
         state.step, state.position = number, hand.position
         self._log.add_step(number, hand.position.samples, totals.means, outcome, time.perf_counter() - started, waited)
         self._is_torn = False
-
-        as_tensor = partial(torch.scalar_tensor, dtype=torch.float64, device=self._world.device)
-        scheduled = {name: as_tensor(value) for name, value in outcome.scheduled.items()}
-        return Step(number, MappingProxyType(totals.means | scheduled | outcome.measured))
+        return Step(number, AsTensors(totals.means | outcome.scheduled | outcome.measured, self._world.device))
 
     def _follow_up(self, step: Step, is_time_to_save: bool) -> None:
         logs = self._timetable.logs_at(step.number)

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import toys
-from tests.runs import make_trainer, on_layout
+from tests.runs import make_trainer, on_layout, tensor_scalars
 
 GUARDED = {"clip": {"value": 1.0}, "ema": {"decay": 0.9}, "schedule": {"name": "cosine"}, "precision": "fp32"}
 
@@ -27,6 +27,10 @@ class Reads(TorchDispatchMode):
 
 def reads_in_each_step(task, layout, **settings):
     def run():
+        with tensor_scalars():
+            return count()
+
+    def count():
         reads, to_list, counts = Reads(), torch.Tensor.tolist, []
 
         def counted_to_list(tensor):  # which passes the dispatcher by on a CPU

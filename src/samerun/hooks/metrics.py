@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from samerun import scalars
 from samerun.checkpoint import disk
+from samerun.scalars import Scalar
 from samerun.update.updater import Outcome
 
 Line = dict[str, Any]
@@ -23,7 +22,7 @@ Line = dict[str, Any]
 class _Pending:
     step: int
     samples: int
-    means: Mapping[str, Tensor]
+    means: Mapping[str, Scalar]
     outcome: Outcome
     seconds: float
     waited_seconds: float
@@ -44,7 +43,7 @@ class Log:
         self,
         step: int,
         samples: int,
-        means: Mapping[str, Tensor],
+        means: Mapping[str, Scalar],
         outcome: Outcome,
         seconds: float,
         waited: float,
@@ -63,8 +62,8 @@ class Log:
         if not pending:
             return 0, 0
         started = time.perf_counter()
-        tensors = [t for p in pending for t in (*p.means.values(), *p.outcome.measured.values(), p.outcome.diverged)]
-        values = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
+        waiting = [s for p in pending for s in (*p.means.values(), *p.outcome.measured.values(), p.outcome.diverged)]
+        values = iter(scalars.read(waiting))
         speed = self._speed(pending, time.perf_counter() - started)
         lines, longest = [], (0, 0)
         for entry in pending:

@@ -1,22 +1,24 @@
 """Sums totals and counts over micro-batches and ranks, and divides them once."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from samerun import scalars
 from samerun.layouts import measures
 from samerun.layouts.losses import Terms
 from samerun.layouts.world import World
+from samerun.scalars import Scalar
 
 
 @dataclass(frozen=True)
 class Totals:
-    means: dict[str, Tensor]
-    """`loss` and the task's metrics over the whole step, in float64 on the device."""
-    count: Tensor
+    means: dict[str, Scalar]
+    """`loss` and the task's metrics over the whole step."""
+    count: Scalar
     """What the loss was divided by."""
 
 
@@ -24,52 +26,57 @@ class Tally:
     def __init__(self, world: World) -> None:
         self._world = world
         self._names = ["loss"]
+        self._absent = (scalars.on(world.device, 0.0),) * 2
         self.clear()
 
     def clear(self) -> None:
-        self._rows: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
+        self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
         self._measures = measures.Measures()
 
     def add(self, index: int, terms: Terms) -> None:
         """Take the terms of one micro-batch. Of the ranks that compute it, only one may add it."""
+        device = self._world.device
         row = self._rows[index] = {}
         for name, term in terms.items():
             if isinstance(term, measures.Measure):
-                self._measures.add(name, term, self._world.device)
+                self._measures.add(name, term, device)
             else:
-                row[name] = self._tensor(term.total), self._tensor(term.count)
+                row[name] = scalars.on(device, term.total), scalars.on(device, term.count)
 
     def finish_step(self, micro_batches: int) -> Totals:
-        """Reduce on the device. Each micro-batch has its own row, so the sums do not depend on who ran it."""
-        names, zero = self._agree_on_names(), self._tensor(0.0)
-        cells = [value for row in self._rows.values() for name in names for value in row.get(name, (zero, zero))]
-        table = torch.stack(cells).view(-1, len(names), 2) if cells else zero.new_zeros(0, len(names), 2)
-        if len(table) < micro_batches:
-            first = min(self._rows, default=0)
-            table = torch.nn.functional.pad(table, (0, 0, 0, 0, first, micro_batches - first - len(table)))
-        totals, counts = self._world.sum(table).unbind(2)
-        totals, counts = _without_empty_means(totals, counts).sum(0), counts.sum(0)
-        return Totals(dict(zip(names, (totals / counts).unbind(), strict=True)), counts[0])
+        """Each micro-batch has its own row, so the sums do not depend on who ran it."""
+        names, device = self._agree_on_names(), self._world.device
+        cells = [value for row in self._rows.values() for name in names for value in row.get(name, self._absent)]
+        if not scalars.are_plain(device):
+            mine = torch.stack(cells) if cells else torch.zeros(0, dtype=torch.float64, device=device)
+            totals, counts = self._table_of_all_ranks(mine, micro_batches, len(names)).unbind(2)
+            totals, counts = totals.masked_fill(_is_empty_mean(totals, counts), 0.0).sum(0), counts.sum(0)
+            return Totals(dict(zip(names, (totals / counts).unbind(), strict=True)), counts[0])
+        if self._world.size > 1:
+            table = self._table_of_all_ranks(torch.tensor(cells, dtype=torch.float64), micro_batches, len(names))
+            cells = table.numpy().ravel().tolist()
+        pairs = _in_pairs(cells)
+        sums = {name: _sum_on_host(pairs[column :: len(names)]) for column, name in enumerate(names)}
+        return Totals({name: scalars.divide(*pair) for name, pair in sums.items()}, sums["loss"][1])
 
     def finish_evaluation(self) -> dict[str, float]:
-        """Reduce on the host, where `fsum` gives the same bits in any order."""
-        cells: dict[str, list[Tensor]] = defaultdict(list)
+        cells: dict[str, list[Scalar]] = {}
         for row in self._rows.values():
             for name, pair in row.items():
-                cells[name] += pair
-        mine = {}
-        for name, values in cells.items():
-            totals, counts = torch.stack(values).view(-1, 2).unbind(1)
-            mine[name] = _without_empty_means(totals, counts).tolist(), counts.tolist()
-        everyone = self._world.hosts.gather(mine)
+                cells.setdefault(name, []).extend(pair)
+        everyone = self._world.hosts.gather({name: _in_pairs(scalars.read(values)) for name, values in cells.items()})
         means = {}
         for name in _loss_first({name for part in everyone for name in part}):
-            total, count = (
-                _exact_sum([value for part in everyone if name in part for value in part[name][column]])
-                for column in (0, 1)
-            )
+            total, count = _sum_on_host([pair for part in everyone for pair in part.get(name, ())])
             means[name] = total / count if count else math.nan
         return means | measures.compute(self._world.hosts.gather(self._measures.on_host()))
+
+    def _table_of_all_ranks(self, mine: Tensor, micro_batches: int, names: int) -> Tensor:
+        """Micro-batches by names by total and count."""
+        table, first = mine.view(len(self._rows), names, 2), min(self._rows, default=0)
+        if len(table) < micro_batches:
+            table = torch.nn.functional.pad(table, (0, 0, 0, 0, first, micro_batches - first - len(table)))
+        return self._world.sum(table)
 
     def _agree_on_names(self) -> list[str]:
         """The names that any rank has in this step: a metric may be missing from some micro-batches."""
@@ -83,20 +90,28 @@ class Tally:
         self._names = _loss_first(names.union(self._names))
         return _loss_first(names)
 
-    def _tensor(self, value: Tensor | float) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.detach().to(self._world.device, non_blocking=True)
-        return torch.full((), value, dtype=torch.float64, device=self._world.device)  # needs no copy from the host
-
 
 def _loss_first(names: set[str]) -> list[str]:
     return sorted(names, key=lambda name: (name != "loss", name))
 
 
-def _without_empty_means(totals: Tensor, counts: Tensor) -> Tensor:
+def _in_pairs(cells: list[float]) -> list[tuple[float, float]]:
+    return list(zip(cells[::2], cells[1::2], strict=True))
+
+
+def _is_empty_mean(total: Scalar, count: Scalar) -> Scalar:
     # In Mean(loss * n, n) with n = 0, PyTorch's mean over nothing is NaN, and so is the total.
-    return totals.masked_fill((counts == 0) & totals.isnan(), 0.0)
+    return (count == 0) & (total != total)
 
 
-def _exact_sum(values: list[float]) -> float:
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+def _sum_on_host(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
+    """The total and the count, with the same bits in any order."""
+    kept = [pair for pair in pairs if not _is_empty_mean(*pair)]
+    return _exact_sum([total for total, _ in kept]), _exact_sum([count for _, count in kept])
+
+
+def _exact_sum(values: Sequence[float]) -> float:
+    try:
+        return math.fsum(values)
+    except (OverflowError, ValueError):  # the sum is not finite
+        return sum(values)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -25,12 +25,15 @@ def tune_allocator(layout: Layout) -> None:
         allocator.keep_freed_memory()
 
 
+def kernels_for(config: Config) -> AbstractContextManager[None]:
+    return _repeatable_kernels(config.exact) if config.deterministic or config.exact else nullcontext()
+
+
 @contextmanager
-def kernels_for(config: Config) -> Iterator[None]:
+def _repeatable_kernels(is_exact: bool) -> Iterator[None]:
     with ExitStack() as restore:
-        if config.deterministic or config.exact:
-            _use_deterministic_kernels(restore)
-        if config.exact and (threads := torch.get_num_threads()) > 1:
+        _use_deterministic_kernels(restore)
+        if is_exact and (threads := torch.get_num_threads()) > 1:
             # CPU kernels split their sums by the thread count, and one is the only count every launch can have.
             restore.callback(torch.set_num_threads, threads)
             torch.set_num_threads(1)

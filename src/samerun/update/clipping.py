@@ -14,10 +14,10 @@ from samerun.update.trainable import Trainable
 
 def global_norm(trainable: Trainable, gradients: dict[str, Tensor]) -> Tensor:
     """One float64 norm over the whole model, each value counted once."""
-    counted = {name: gradient for name, gradient in gradients.items() if trainable.counts(name)}
-    norms = list(torch._foreach_norm(list(counted.values()))) if counted else []
-    squares = torch.stack(norms or [torch.zeros((), device=trainable.device)]).double().square()
-    return trainable.total(squares.sum()).sqrt()
+    counted = [gradient for name, gradient in gradients.items() if trainable.counts(name)]
+    norms = torch.stack(torch._foreach_norm(counted)) if counted else torch.zeros(1, device=trainable.device)
+    norm: Tensor = torch.linalg.vector_norm(norms, dtype=torch.float64)
+    return trainable.sum_over_ranks(norm.square()).sqrt() if trainable.sum_over_ranks else norm
 
 
 def make_clip(

@@ -85,18 +85,20 @@ def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve
     if settings.name.startswith("timm/"):
         return timm_curve(settings, clock, warmup, peak_lr or 1.0)
 
+    knee = settings.knee
+
     def curve(t: int) -> float:
         if t < warmup:
             return settings.start + (1 - settings.start) * t / warmup
-        return _after_warmup(settings, (t - warmup) / max(1, total - 1 - warmup))
+        return _after_warmup(settings, knee, (t - warmup) / max(1, total - 1 - warmup))
 
     return curve
 
 
-def _after_warmup(settings: recipe.Schedule, p: float) -> float:
+def _after_warmup(settings: recipe.Schedule, knee: float | None, p: float) -> float:
     """The share of the peak as p goes from 0 to 1."""
     end = settings.end
-    if knee := settings.knee:
+    if knee:
         height = 1 - (1 - end) * knee / 2
         return 1 + (height - 1) * p / knee if p < knee else end + (height - end) * (1 - p) / (1 - knee)
     shape, hold = recipe.VAR_SCHEDULES.get(settings.name, (settings.name, settings.hold))

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun import scalars
 from samerun.config import Config
 from samerun.config.duration import Clock
 from samerun.config.layout import Factors
 from samerun.errors import InputError
+from samerun.scalars import Scalar
 from samerun.task import Task
 from samerun.update.clipping import global_norm, make_clip
+from samerun.update.fused_adam import FusedAdam
 from samerun.update.groups import Group
 from samerun.update.loss_scale import LossScale
 from samerun.update.optimizers import Builder, describe, takes_scale_and_skip
@@ -25,9 +28,9 @@ from samerun.update.trainable import Trainable
 @dataclass(frozen=True)
 class Outcome:
     skipped: Tensor
-    diverged: Tensor
+    diverged: Scalar
     """Skipped for a value that is not finite, and not just to lower the loss scale."""
-    measured: dict[str, Tensor]
+    measured: dict[str, Scalar]
     scheduled: dict[str, float]
 
 
@@ -64,47 +67,50 @@ class Updater:
             and not self._clip
             and all(shard.local.dtype == torch.float32 for shard in trainable.held.values())
         )
+        # A task's own optimizer may have hooks on its `step`.
+        self._fused_adam = FusedAdam.of(self.optimizer) if self._optimizer_skips and not task.optimizer else None
 
     @property
     def loss_factor(self) -> Tensor | None:
         return self.loss_scale.factor if self.loss_scale else None
 
     @torch.no_grad()
-    def apply(self, step: int, loss: Tensor, count: Tensor) -> Outcome:
+    def apply(self, step: int, loss: Scalar, count: Scalar) -> Outcome:
         """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by."""
-        loss, count = loss.to(self.trainable.device), count.to(self.trainable.device)
-        gradients = self.trainable.gradients()
+        device, gradients = self.trainable.device, self.trainable.gradients()
+        loss, count = scalars.on(device, loss), scalars.on(device, count)
         if not gradients and step == 1 and not self.trainable.sum_over_ranks and count > 0:
             raise InputError(
                 "The loss gave no trainable parameter a gradient. Look for a detach(), item() or no_grad() "
                 "between the model and the loss."
             )
-        divisor = count * self.loss_scale.factor if self.loss_scale else count
-        norm = global_norm(self.trainable, gradients) / divisor
+        divisor = count * scalars.on(device, self.loss_scale.factor) if self.loss_scale else count
+        norm = scalars.divide(scalars.on(device, global_norm(self.trainable, gradients)), divisor)
         has_count = count > 0
-        skipped = ~(has_count & ((loss + norm).abs() < math.inf))  # a third of the kernels of two `isfinite`s
+        skipped = scalars.negate(has_count & (abs(loss + norm) < math.inf))  # a third of the kernels of `isfinite`s
         if self._max_norm is not None:
-            divisor = divisor * ((norm + 1e-6) / self._max_norm).clamp(min=1.0)
+            divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
         with self.schedule.at(step) as scheduled:
             self._step(list(gradients.values()), divisor, skipped)
 
         measured, diverged = {"grad_norm": norm, "skipped": skipped}, skipped & (count != 0)
+        flag = scalars.to_tensor(skipped, torch.bool)
         if self.loss_scale:
             measured["loss_scale"] = self.loss_scale.scale
-            overflowed = has_count & loss.isfinite() & skipped
-            diverged = diverged & ~self.loss_scale.update(overflowed, skipped)
-        return Outcome(skipped, diverged, measured, scheduled)
+            overflowed = scalars.to_tensor(has_count & (abs(loss) < math.inf) & skipped, torch.bool)
+            diverged = scalars.to_tensor(diverged, torch.bool) & ~self.loss_scale.update(overflowed, flag)
+        return Outcome(flag, diverged, measured, scheduled)
 
-    def _step(self, gradients: list[Tensor], divisor: Tensor, skipped: Tensor) -> None:
-        optimizer: Any = self.optimizer
-        if self._optimizer_skips:
-            optimizer.found_inf = skipped.float()
-        elif skipped:  # the one read of the device that an optimizer without a fused kernel costs
+    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar) -> None:
+        if not self._optimizer_skips and skipped:  # the one read of the device that it costs to have no fused kernel
             return
-        if self._optimizer_divides:
-            optimizer.grad_scale = divisor.float()
-        elif gradients:
-            torch._foreach_div_(gradients, divisor.to(gradients[0].real.dtype))
+        grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
+        if grad_scale is None and gradients:
+            torch._foreach_div_(gradients, scalars.to_tensor(divisor, gradients[0].real.dtype))
         if self._clip:
             self._clip()
-        optimizer.step()
+        optimizer: Any = self.optimizer
+        if self._optimizer_skips:
+            optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
+        if not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
+            optimizer.step()
