@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from samerun import InputError
 from samerun.tasks.language_model import decoding, export_folder, make_task
-from samerun.tasks.language_model.hugging_face.families import LLAMA_FAMILY, PACKABLE, PLAIN_HEAD
+from samerun.tasks.language_model.hugging_face.families import LLAMA_FAMILY, PACKABLE
 from tests.commands import Command
 from tests.ranks import on_ranks
 from tests.runs import assert_weights, make_trainer
@@ -148,7 +148,7 @@ def test_packed_and_unpacked_give_the_models_own_loss_and_gradients(tmp_path, da
             loss = task_loss(task, model)
         loss.backward()
         assert type(model) is type(oracle)
-        assert bool(heads_run) == (kind not in PLAIN_HEAD or kind == "phi"), "phi's head has a bias"
+        assert not heads_run, "which would make all the logits"
         assert_close(loss, expected, atol=1e-12, rtol=0)
         assert_close(*({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle)), atol=1e-12, rtol=0)
         rows.append(len(task.train_data))

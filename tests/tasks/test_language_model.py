@@ -16,6 +16,7 @@ from samerun import InputError
 from samerun.data.packing import Packer
 from samerun.tasks.language_model import GPT, generate, next_token_loss
 from samerun.tasks.language_model.attention import block_mask
+from samerun.tasks.language_model.loss import head_loss
 from samerun.tasks.language_model.model import block_arguments
 from samerun.tasks.language_model.parallel import layers, tensor_plan
 
@@ -132,6 +133,19 @@ def test_a_large_vocabulary_never_has_all_its_logits_made_or_kept():
     assert sum(kept) < tokens.numel() * 3000 / 4
 
 
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_a_head_with_a_bias_and_a_cap_gives_the_plain_loss_and_gradients(vocabulary, cap):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, vocabulary)).double()
+    inputs, targets = 3 * torch.randn(300, 4, dtype=torch.float64), torch.randint(vocabulary, (300,))
+    targets[::7] = -100
+    plain = F.cross_entropy(cap * (model(inputs) / cap).tanh() if cap else model(inputs), targets)
+    loss = head_loss(model[1], model[0](inputs), targets, cap)
+    assert_close(loss.total / loss.count, plain, **EXACT)
+    assert_close(gradients(model, loss.total / loss.count), gradients(model, plain), **EXACT)
+
+
 def test_the_chunked_loss_with_a_frozen_head_twice_backward_and_without_gradients():
     model, batch = make_model(3000).double(), make_batch(3000)
     logits = model(batch["tokens"], batch["positions"])
@@ -139,8 +153,8 @@ def test_the_chunked_loss_with_a_frozen_head_twice_backward_and_without_gradient
     expected = gradients(model, plain / 100)["norm.weight"]
     model.head.requires_grad_(False)
     total = next_token_loss(model, batch).total / 100
-    for _ in range(2):
-        assert_close(torch.autograd.grad(total, model.norm.weight, retain_graph=True)[0], expected, **EXACT)
+    for retain in True, True, False:
+        assert_close(torch.autograd.grad(total, model.norm.weight, retain_graph=retain)[0], expected, **EXACT)
     with torch.no_grad():
         assert_close(next_token_loss(model, batch).total / 100, plain / 100, **EXACT)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from samerun import Mean
 from samerun.data.packing import Packer
+from samerun.internals import is_last_backward
 from samerun.tasks.language_model.model import GPT
 
 # Up to here the logits are no larger than a block's own activations.
@@ -23,10 +24,15 @@ def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
     return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
 
 
-def head_loss(head: nn.Linear, features: Tensor, targets: Tensor) -> Mean:
-    if head.out_features <= _SMALL_VOCABULARY or head.bias is not None:
-        return logits_loss(head(features.flatten(0, -2)), targets)
-    total = _ChunkedCrossEntropy.apply(features.flatten(0, -2), head.weight, targets.flatten(), torch.is_grad_enabled())
+def head_loss(head: nn.Linear, features: Tensor, targets: Tensor, cap: float | None = None) -> Mean:
+    """The logits are the head's output z, or cap * tanh(z / cap)."""
+    features = features.flatten(0, -2)
+    if head.out_features <= _SMALL_VOCABULARY:
+        logits = head(features)
+        return logits_loss(torch.tanh(logits / cap) * cap if cap else logits, targets)
+    total = _ChunkedCrossEntropy.apply(
+        features, head.weight, head.bias, targets.flatten(), cap, torch.is_grad_enabled()
+    )
     return Mean(total, (targets != Packer.IGNORED).sum())
 
 
@@ -43,12 +49,21 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, grad_enabled: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        cap: float | None,
+        grad_enabled: bool,
+    ) -> Tensor:
         device = features.device.type
         product_dtype, sum_dtype = _product_dtype(weight), _at_least_float32(weight.dtype)
-        needs_features, needs_weight = (grad_enabled and needed for needed in ctx.needs_input_grad[:2])
+        needs_features, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
         features_grad = torch.empty_like(features) if needs_features else None
         weight_grad = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight else None
+        bias_grad = weight.new_zeros(len(weight), dtype=sum_dtype) if needs_bias else None
         features, weight = features.to(product_dtype), weight.to(product_dtype)
         total = features.new_zeros((), dtype=sum_dtype)
 
@@ -57,7 +72,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + size)
             # Classes by tokens: with few tokens, a CPU computes this product faster than its transpose.
             logits = (weight @ features[chunk].T).to(sum_dtype)
-            total += _total_leaving_gradient(logits, targets[chunk])
+            if bias is not None:
+                logits += bias[:, None]
+            total += _capped_total(logits, targets[chunk], cap) if cap else _total(logits, targets[chunk])
+            if bias_grad is not None:
+                bias_grad += logits.sum(1)
             logits_grad = logits.to(product_dtype)
             if features_grad is not None:
                 features_grad[chunk] = logits_grad.T @ weight
@@ -65,17 +84,18 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 _add_product(weight_grad, logits_grad, features[chunk])
             del logits, logits_grad  # or they would live on beside the next chunk's
 
-        ctx.save_for_backward(features_grad, weight_grad)
+        ctx.save_for_backward(features_grad, weight_grad, bias_grad)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Not in place: a zero-bubble pipeline comes through twice, for the input and then for the weight.
-        return *(None if grad is None else grad * total_grad for grad in ctx.saved_tensors), None, None
+        # A zero-bubble pipeline comes through twice, for the input and then for the weight.
+        multiply = Tensor.mul_ if is_last_backward() else Tensor.mul
+        return *(None if grad is None else multiply(grad, total_grad) for grad in ctx.saved_tensors), None, None, None
 
 
-def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
+def _total(logits: Tensor, targets: Tensor) -> Tensor:
     """The summed cross-entropy of logits that are (classes, tokens). It overwrites them with its gradient."""
     ignored = targets == Packer.IGNORED
     counted, targets = (~ignored).to(logits.dtype)[None], targets.masked_fill(ignored, 0)[None]
@@ -83,6 +103,14 @@ def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     sums = logits.exp_().sum(0, dtype=logits.dtype)
     logits.mul_(counted / sums).scatter_add_(0, targets, -counted)
     return ((sums.log() - chosen) * counted).sum()
+
+
+def _capped_total(outputs: Tensor, targets: Tensor, cap: float) -> Tensor:
+    """As `_total`, for the logits cap * tanh(outputs / cap)."""
+    logits = outputs.div_(cap).tanh_() * cap
+    total = _total(logits, targets)
+    outputs.square_().neg_().add_(1).mul_(logits)
+    return total
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -9,5 +9,13 @@ LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 PLAIN_HEAD = (*LLAMA_FAMILY, "gemma", "gpt2", "gpt_neox", "olmo2", "phi", "phi3", "smollm3", "starcoder2")
 """The logits are the head's output on the base model's, with no scale or cap."""
 
-PACKABLE = (*PLAIN_HEAD, "gemma2", "gemma3_text", "granite")
+CAPPED_HEAD = ("gemma2", "gemma3_text")
+"""That output goes through a tanh that is `final_logit_softcapping` high, if the config sets it."""
+
+SCALED_HEAD = ("granite",)
+"""That output, of a head without a bias, is divided by `logits_scaling`."""
+
+KNOWN_HEAD = (*PLAIN_HEAD, *CAPPED_HEAD, *SCALED_HEAD)
+
+PACKABLE = KNOWN_HEAD
 """Tokens meet only in attention, whose mask starts anew wherever `position_ids` do."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from samerun import Mean
-from samerun.tasks.language_model.hugging_face.families import PLAIN_HEAD
+from samerun.tasks.language_model.hugging_face.families import CAPPED_HEAD, KNOWN_HEAD, SCALED_HEAD
 from samerun.tasks.language_model.loss import head_loss, logits_loss
 
 
@@ -15,7 +15,11 @@ def causal_loss(model: Any, batch: Mapping[str, Tensor]) -> Mean:
     inputs = {"input_ids": batch["tokens"], "use_cache": False, "return_dict": True}
     if "positions" in batch:
         inputs["position_ids"] = batch["positions"]
-    if model.config.model_type in PLAIN_HEAD:
-        features = model.base_model(**inputs).last_hidden_state
-        return head_loss(model.get_output_embeddings(), features, batch["targets"])
-    return logits_loss(model(**inputs).logits, batch["targets"])
+    config = model.config
+    if config.model_type not in KNOWN_HEAD:
+        return logits_loss(model(**inputs).logits, batch["targets"])
+    features = model.base_model(**inputs).last_hidden_state
+    if config.model_type in SCALED_HEAD:
+        features = features / config.logits_scaling
+    cap = config.final_logit_softcapping if config.model_type in CAPPED_HEAD else None
+    return head_loss(model.get_output_embeddings(), features, batch["targets"], cap)
