@@ -16,7 +16,8 @@ from samerun.layouts import linear
 TINY = Workload(width=32, depth=2, vocabulary=256, batch=4, length=16)
 SMALL = Workload(width=256, depth=4, vocabulary=256, batch=8, length=128)
 WORDY = replace(SMALL, vocabulary=32_000)
-STEPS_A_ROUND = {TINY: 100, SMALL: 4, WORDY: 1}
+TURNS = {TINY: (10, 20), SMALL: (2, 2), WORDY: (1, 1)}
+"""Turns a round, and steps a turn. The shorter a turn, the less the machine's speed drifts within it."""
 
 PEERS = {
     "Accelerate": ("accelerate", loops.with_accelerate),
@@ -26,7 +27,7 @@ PEERS = {
 
 
 def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
-    steps, workload = STEPS_A_ROUND[workload], replace(workload, dropout=dropout)
+    (turns, steps), workload = TURNS[workload], replace(workload, dropout=dropout)
     trains = {
         "plain loop": partial(loops.plain, workload),
         "samerun": partial(loops.with_samerun, workload, {}),
@@ -36,13 +37,11 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
     }
     if workload.width > TINY.width and not dropout and linear.is_worthwhile(loops.device()):
         trains["samerun, SAMERUN_ONEDNN=0"] = partial(loops.without_onednn, workload)
-    if workload == SMALL:
-        trains["samerun, with EMA"] = partial(loops.with_samerun, workload, {"ema": {}})
     if not dropout:
         trains |= {name: partial(train, workload) for name, (package, train) in PEERS.items() if find_spec(package)}
-    records = race({name: Contender(train) for name, train in trains.items()}, rounds, steps)
+    records = race({name: Contender(train) for name, train in trains.items()}, rounds * turns, steps)
     _require_same_loss(records, 0.05 if dropout else 0.01)
-    rivals = {"samerun": "hand-tuned", "samerun, compiled": "hand-tuned, compiled", "samerun, with EMA": "samerun"}
+    rivals = {"samerun": "hand-tuned", "samerun, compiled": "hand-tuned, compiled"}
     rivals["samerun, SAMERUN_ONEDNN=0"] = "hand-tuned"
     peak_flops = _matrix_multiply_peak()
     print(f"GPT {workload}; the plain loop takes {records['plain loop'].median_seconds * 1e3:.1f} ms a step.\n")
@@ -60,6 +59,14 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
             for name, record in records.items()
         ],
     )
+
+
+def ema(rounds: int) -> None:
+    """Many turns of one step, as the cost is far below the noise of a few."""
+    trains = {name: partial(loops.with_samerun, SMALL, {"ema": ema}) for name, ema in (("with", {}), ("without", None))}
+    records = race({name: Contender(train) for name, train in trains.items()}, 10 * rounds, 1)
+    print(f"GPT {SMALL}.\n")
+    print_table(["samerun", "Speed over none"], [["With EMA", records["with"].speed_over(records["without"])]])
 
 
 def parallel(rounds: int) -> None:
@@ -120,9 +127,11 @@ TABLES = {
     "wordy": partial(one_process, WORDY),
     "small-dropout": partial(one_process, SMALL, dropout=0.1),
     "wordy-dropout": partial(one_process, WORDY, dropout=0.1),
+    "ema": ema,
     "parallel": parallel,
     "packing": text.packing,
     "logits": text.logits,
+    "corpus": text.corpus,
 }
 
 if __name__ == "__main__":

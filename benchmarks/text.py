@@ -1,6 +1,7 @@
 """The tables of `benchmarks.speed` that are about the built-in language model."""
 
 import ast
+import os
 import tempfile
 from functools import partial
 from json import dumps
@@ -62,6 +63,24 @@ def logits(rounds: int) -> None:
             for name, r in records.items()
         ],
     )
+
+
+def corpus(rounds: int) -> None:
+    """Peak memory from reading the text to the last step, on the standard library's source and on ten copies."""
+    source = "".join(dumps({"text": path.read_text(errors="replace")}) + "\n" for path in standard_library())
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder) / f"{copies}.jsonl" for copies in (1, 10)]
+        for file in files:
+            file.write_text(source * int(file.stem))
+        sizes = {f"{file.stat().st_size / 1e6:.0f} MB": file for file in files}
+        records = race({size: Contender(partial(_corpus_run, file)) for size, file in sizes.items()}, rounds, 10)
+    print_table(["Corpus", "Peak MB"], [[size, round(record.peak_bytes / 1e6)] for size, record in records.items()])
+
+
+def _corpus_run(data: Path, tick: Pacer) -> None:
+    os.environ["SAMERUN_CACHE"] = str(data.with_suffix(".cache"))
+    task = make_task(data=data, context=128, width=32, depth=1, heads=2, val_share=0)
+    loops.run_samerun(task, {"batch": {"size": 32}, "data": {"shuffle": True}}, tick)
 
 
 def _docstrings() -> list[str]:
