@@ -1,6 +1,6 @@
 """Each private name of PyTorch still does what samerun uses it for.
 
-update/test_fused_adam.py has `fused_adam`.
+update/test_fused_adam.py has `fused_adam` and `has_step_hooks`.
 """
 
 import torch
@@ -41,6 +41,12 @@ def test_a_backward_pass_tells_whether_it_is_the_last():
     total.backward(retain_graph=True)
     total.backward()
     assert answers == [False, True]
+
+
+def test_a_profiler_is_seen():
+    with torch.profiler.profile():
+        assert internals.is_profiling()
+    assert not internals.is_profiling()
 
 
 def test_a_view_leads_to_its_base():

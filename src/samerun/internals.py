@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
 
 __all__ = [
@@ -15,7 +16,9 @@ __all__ = [
     "corner_of",
     "fused_adam",
     "has_saved_tensor_hooks",
+    "has_step_hooks",
     "is_last_backward",
+    "is_profiling",
     "parameter_slots",
     "stop_workers",
     "tree_map_only",
@@ -36,6 +39,15 @@ def corner_of(distributed: Any) -> tuple[int, ...]:
 def has_saved_tensor_hooks() -> bool:
     """Whether something, such as recomputation, already packs the tensors that are saved for backward."""
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def has_step_hooks() -> bool:
+    """Whether a hook is registered for the `step` of every optimizer."""
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
 def is_last_backward() -> bool:

@@ -4,8 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from samerun.update.fused_adam import FusedAdam
+from tests.runs import train
+from tests.update.probes import net_task
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
@@ -33,6 +36,14 @@ def test_weights_and_state_have_the_same_bits_through_skips_and_unused_parameter
         return tensors, [optimizer.state[tensor] for tensor in tensors]
 
     torch.testing.assert_close(run(is_direct=True), run(is_direct=False), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook])
+def test_a_hook_on_all_optimizers_sees_every_step(register):
+    calls = []
+    with register(lambda *_: calls.append(1)):
+        train(net_task(), duration="4 steps")
+    assert len(calls) == 4
 
 
 def test_it_serves_only_fused_adam_on_one_kind_of_tensor():

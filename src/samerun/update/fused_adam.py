@@ -4,14 +4,16 @@
 small model that takes longer than the kernel.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
-from samerun.internals import fused_adam
+from samerun.internals import fused_adam, has_step_hooks, is_profiling
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class FusedAdam:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        self._name_in_traces = f"Optimizer.step#{type(optimizer).__name__}.step"
         self._groups: list[_Group] = []
         self._step_counts = torch.empty(0)
 
@@ -36,16 +39,17 @@ class FusedAdam:
         return cls(optimizer) if is_fused_adam and len(kinds) == 1 else None
 
     def step(self, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
-        """Returns whether it has stepped. It leaves that to the optimizer if a parameter lacks gradient or state."""
-        if not (self._groups or self._take_up_state()):
+        """Returns whether it has stepped. It has not if a hook awaits `step`, or a gradient or state is missing."""
+        if has_step_hooks() or not (self._groups or self._take_up_state()):
             return False
         gradients = [[tensor.grad for tensor in group.options["params"]] for group in self._groups]
         if any(gradient is None for group in gradients for gradient in group):
             return False
-        self._step_counts.add_(1)
-        for group, own in zip(self._groups, gradients, strict=True):
-            fused_adam(group.options, own, group.states, grad_scale, found_inf)
-        self._step_counts.sub_(found_inf)
+        with record_function(self._name_in_traces) if is_profiling() else nullcontext():
+            self._step_counts.add_(1)
+            for group, own in zip(self._groups, gradients, strict=True):
+                fused_adam(group.options, own, group.states, grad_scale, found_inf)
+            self._step_counts.sub_(found_inf)
         return True
 
     def _take_up_state(self) -> bool:
