@@ -176,6 +176,7 @@ class Trainer:
             scores = self.evaluate()
             self._log.add_evaluation(step.number, scores)
             self._call("after_eval", metrics=MappingProxyType(scores))
+        self._keeper.try_out()
         is_best = logs and self._keeper.enters_best(self._log.scores)
         if is_best or is_time_to_save or self._timetable.saves_at(step.number):
             self._save()

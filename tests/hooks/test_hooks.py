@@ -91,6 +91,27 @@ def test_state_of_each_hook_is_saved_and_reaches_every_rank(tmp_path):
     assert totals == [pytest.approx([sum(line[name] for line in logged(tmp_path)) for name in ("loss", "lr")])] * 2
 
 
+@pytest.mark.parametrize("layout", ["single", "ddp=2"])
+def test_state_that_no_save_could_hold_is_refused_after_the_first_step(layout, tmp_path):
+    class Late(samerun.Hook):
+        def after_step(self, event):
+            self.state = {"file": tmp_path}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    def run():
+        trainer = make_trainer(net_task(), [Late()], layout=layout, run_dir=tmp_path)
+        with pytest.raises(samerun.InputError, match=r"hooks/Late\.0/file is a PosixPath"):
+            trainer.fit()
+        return trainer.step
+
+    assert set(on_layout(layout, run)) == {1}
+
+
 def test_hooks_that_cannot_work_are_named():
     class Forgetful(samerun.Hook):
         def state_dict(self):

@@ -83,6 +83,11 @@ class Keeper:
                 self._world.hosts.on_first(self._prepare_folder)
             yield
 
+    def try_out(self) -> None:
+        """After a launch's first step, refuse state that no save could hold, before many more are spent."""
+        if self._store and self._state.step == self._first_step + 1:
+            self._world.hosts.on_first(self._state.require_savable)
+
     def enters_best(self, scores: Scores) -> bool:
         best = self._config.checkpoint.best
         if best is None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.optimizer_state import OptimizerState
 from samerun.checkpoint.snapshot import Snapshot
@@ -48,14 +49,15 @@ class RunState:
             snapshot.add_shards("ema/", self.ema.shards)
         self._optimizer.save(snapshot, world.rank == 0)
         if world.rank == 0:
-            snapshot.add_value("position", self.position.saved())
-            for name, part in self._small_parts().items():
-                snapshot.add_value(name, part.state_dict())
-            for name, module in modules_with_extra_state(self.layout.model):
-                snapshot.add_value(f"extra/{name}", module.get_extra_state())
+            for name, value in self._small_values().items():
+                snapshot.add_value(name, value)
         if world.device.type == "cuda":
             torch.cuda.synchronize()  # the copies to the host did not block
         return snapshot
+
+    def require_savable(self) -> None:
+        for name, value in self._small_values().items():
+            trees.encode(value, name, lambda _name, _tensor: None)
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
@@ -87,6 +89,12 @@ class RunState:
                 f"The model is not the one in {checkpoint.path}: {listing(details)}.\n"
                 "Restore the model, or start a new run in another run_dir, with init.path to take what fits."
             )
+
+    def _small_values(self) -> dict[str, Any]:
+        parts = {name: part.state_dict() for name, part in self._small_parts().items()}
+        modules = modules_with_extra_state(self.layout.model)
+        extra = {f"extra/{name}": module.get_extra_state() for name, module in modules}
+        return {"position": self.position.saved()} | parts | extra
 
     def _small_parts(self) -> dict[str, Stateful]:
         parts: dict[str, Stateful] = {"hooks": self.hooks, "log": self.log}
