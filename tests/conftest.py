@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,3 +20,4 @@ def pytest_collection_modifyitems(config, items):
     other = [item for item in items if bool(item.get_closest_marker("gpu")) != ON_GPU]
     config.hook.pytest_deselected(items=other)
     items[:] = [item for item in items if item not in other]
+    gc.freeze()  # all is imported by now, and the collector need not look through it again

@@ -13,18 +13,7 @@ import cloudpickle
 from samerun.processes import STORE_VARIABLE, exit_with_parent
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.pipelining",
-        "torch.distributed.tensor.parallel",
-        "timm.optim",
-        "samerun.trainer",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 class Job:

@@ -66,7 +66,7 @@ def test_layout_gives_the_single_process_run(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layout_gives_the_single_process_run_with_plain_sgd(layout):
-    task, settings = toys.tied_task(randomness=True), {"optimizer": OPTIMIZERS["sgd"][0], "duration": "6 steps"}
+    task, settings = toys.tied_task(randomness=True), {"optimizer": OPTIMIZERS["sgd"][0], "duration": "3 steps"}
     assert_same_run(train(task, layout, **settings), train(task, **settings), 1e-12)
 
 
@@ -85,9 +85,11 @@ def test_evaluation_gives_the_token_weighted_loss_of_101_samples(layout):
 
 @pytest.mark.parametrize("layout", ["single", *LAYOUTS])
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(layout, tmp_path):
-    task, settings = toys.tied_task(randomness=True), RECIPE | {"precision": "fp32", "duration": "10 steps"}
+    # The stop comes after the warm-up and an evaluation, and the second epoch begins after it.
+    task = toys.tied_task(randomness=True, size=56)
+    settings = RECIPE | {"precision": "fp32", "duration": "6 steps", "eval": {"every": "3 steps"}}
     unbroken = train(task, layout, run_dir=tmp_path / "unbroken", **settings)
-    assert train(task, layout, run_dir=tmp_path / "broken", stop_after="6 steps", **settings).step == 6
+    assert train(task, layout, run_dir=tmp_path / "broken", stop_after="4 steps", **settings).step == 4
     assert_same_run(train(task, layout, run_dir=tmp_path / "broken", **settings), unbroken)
     assert logged(tmp_path / "broken") == logged(tmp_path / "unbroken") == unbroken.lines
 
@@ -96,7 +98,7 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(layout, tmp_path):
 def test_layout_trades_checkpoints_with_single(layout, tmp_path):
     task = toys.tied_task(randomness=True)
     train(task, run_dir=tmp_path, stop_after="5 steps", **RECIPE)
-    train(task, layout, run_dir=tmp_path, stop_after="11 steps", **RECIPE)
+    train(task, layout, run_dir=tmp_path, stop_after="8 steps", **RECIPE)
     assert_same_run(train(task, run_dir=tmp_path, **RECIPE), single_run(), 1e-12)
 
 

@@ -1,5 +1,6 @@
 """Runs a job on the ranks of a layout: here, under another launcher, or in processes that PyTorch starts."""
 
+import gc
 import json
 import multiprocessing.connection
 import os
@@ -53,6 +54,7 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
 
     import samerun.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
 
+    gc.freeze()  # a rank's collector would copy every page that it shares with this process
     with ExitStack() as stack:
         with holding_stop_signals():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samerun-")))
