@@ -35,3 +35,17 @@ def test_borrowing_changes_no_later_draw_wherever_it_happens(kind):
             yield draw()
 
     assert list(drawn(borrows=True)) == list(drawn(borrows=False))
+
+
+def test_keyed_draws_do_not_depend_on_the_callers_kind_of_generator():
+    def drawn(kind):
+        np.random.set_bit_generator(kind(1))
+        np.random.randn()  # which leaves a second one over
+        generators = Generators(0)
+        for key in range(3):
+            with generators.borrowed():
+                generators.seed(key)
+                yield np.random.randn()
+
+    assert list(drawn(np.random.PCG64)) == list(drawn(np.random.MT19937))
+    assert len(set(drawn(np.random.PCG64))) == 3

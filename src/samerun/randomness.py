@@ -16,6 +16,7 @@ import torch
 Key = tuple[int | str, ...]
 
 _TWISTER_WORDS = 624
+_NUMPY: Any = np.random  # whose types do not export the functions on its bit generator
 
 
 def digest(*key: int | str) -> int:
@@ -50,12 +51,13 @@ class Generators:
     def borrowed(self) -> Iterator[None]:
         """Leave the generators as the caller had them. Seed them before drawing."""
         torch_states = [generator.get_state() for generator in self._torch]
-        numpy_state, python_state = _take_numpys_state(), random.getstate()
+        (numpy_bits, numpy_state), python_state = _take_from_numpy(), random.getstate()
         try:
             yield
         finally:
             for generator, state in zip(self._torch, torch_states, strict=True):
                 generator.set_state(state)
+            _NUMPY.set_bit_generator(numpy_bits)
             np.random.set_state(numpy_state)
             random.setstate(python_state)
 
@@ -67,11 +69,18 @@ class Generators:
         random.seed(python_seed)
 
 
-def _take_numpys_state() -> dict[str, Any]:
+def _take_from_numpy() -> tuple[Any, dict[str, Any]]:
+    """NumPy's bit generator and state. It leaves a twister in place, as another kind would draw other numbers."""
+    bits = _NUMPY.get_bit_generator()
+    if type(bits) is np.random.MT19937:
+        return bits, _twisters_state(bits)
+    state = np.random.get_state(legacy=False)
+    _NUMPY.set_bit_generator(np.random.MT19937(0))
+    return bits, state
+
+
+def _twisters_state(bits: np.random.MT19937) -> dict[str, Any]:
     """What `np.random.get_state` gives, which costs as much as all the seeding of a step. It draws a number."""
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
     address, size = bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1)
     before = ctypes.string_at(address, size)
     # Normal numbers are made in pairs. If one is left over, this takes it and leaves the twister as it is.
