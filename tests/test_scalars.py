@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 import samerun
 from samerun import scalars
 from tests import toys
-from tests.runs import Recorder, Result, assert_same_run, make_trainer, on_layout, tensor_scalars
+from tests.runs import Recorder, Result, assert_same_run, make_trainer, on_layout, tensor_scalars, train
 
 EDGES = [0.0, 0.5, 3.0, -2.0, 1e300, math.inf, -math.inf, math.nan]
 
@@ -22,6 +23,22 @@ def test_floats_give_what_tensors_give_at_the_edges():
             for a, b in (pair, torch.tensor(pair, dtype=torch.float64))
         )
         assert repr(scalars.read(plain)) == repr(scalars.read(tensors)), pair
+
+
+def test_reading_a_mix_of_kinds_rounds_nothing():
+    assert scalars.read([torch.tensor(0.3, dtype=torch.float64), 0.1, True, torch.tensor(False)]) == [0.3, 0.1, 1, 0]
+
+
+@pytest.mark.parametrize("kind", [nullcontext, tensor_scalars])
+def test_changing_a_metric_in_place_changes_neither_log_nor_run(kind):
+    class Careless(samerun.Hook):
+        def after_step(self, event):
+            for tensor in event.metrics.values():
+                tensor.fill_(7)
+
+    with kind():
+        runs = [train(toys.batchnorm_task(), hooks=h, precision="fp16", duration="4 steps") for h in ([], [Careless()])]
+    assert_same_run(*runs)
 
 
 def troubled_task():

@@ -54,11 +54,13 @@ def read(values: Sequence[Scalar]) -> list[float]:
     """All on the host, in one copy."""
     if not isinstance(values[0], Tensor):
         return [float(value) for value in values]
-    return torch.stack([torch.as_tensor(value, device=values[0].device) for value in values]).tolist()
+    # With offloading, the update's scalars are plain though the loss is on the device.
+    tensors = [value if isinstance(value, Tensor) else to_tensor(value, torch.float64) for value in values]
+    return torch.stack([tensor.to(values[0].device) for tensor in tensors]).tolist()
 
 
 class AsTensors(Mapping[str, Tensor]):
-    """Scalars by name, of which only those that are looked up become tensors."""
+    """Scalars by name, of which only those that are looked up become tensors, each time new ones."""
 
     def __init__(self, values: Mapping[str, Scalar], device: torch.device) -> None:
         self._values, self._device = values, device
@@ -66,7 +68,7 @@ class AsTensors(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         value = self._values[name]
         if isinstance(value, Tensor):
-            return value
+            return value.clone()  # the log has yet to read it
         return torch.scalar_tensor(
             value, dtype=torch.bool if type(value) is bool else torch.float64, device=self._device
         )

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Step:
-    """A finished step. Its metrics are tensors, and reading one makes the host wait for the device."""
+    """A finished step. Its metrics are a read-only mapping of tensors. Reading one waits for the device."""
 
     number: int
     metrics: Mapping[str, Tensor]
