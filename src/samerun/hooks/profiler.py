@@ -1,11 +1,14 @@
 """Records a few steps with PyTorch's profiler."""
 
+import logging
 from pathlib import Path
 
 from torch import profiler
 
 from samerun.errors import InputError
 from samerun.hooks.base import Event, Hook
+
+logger = logging.getLogger("samerun")
 
 
 class Profiler(Hook):
@@ -24,7 +27,10 @@ class Profiler(Hook):
     def on_start(self, event: Event) -> None:
         self._first_step = event.step + self._skip
         if self._skip and event.step < event.trainer.total_steps <= self._first_step:
-            raise InputError(f"Profiler would skip {self._skip} steps, and the run has no more left. Lower skip.")
+            message = f"Profiler would skip {self._skip} steps, and the run has no more left."
+            if event.step == 0:
+                raise InputError(f"{message} Lower skip.")
+            logger.warning("%s It records nothing.", message)  # a run that is nearly done must still finish
         self.after_step(event)
 
     def after_step(self, event: Event) -> None:
