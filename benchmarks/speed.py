@@ -137,8 +137,12 @@ TABLES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="at least 2; 20 by default")
     arguments = parser.parse_args()
+    if unknown := [table for table in arguments.tables if table not in TABLES]:
+        parser.error(f"there is no table {unknown[0]}, only {', '.join(TABLES)}")
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2, to give a spread")
     print(f"torch {torch.__version__} on {loops.device()}, {torch.get_num_threads()} threads.\n")
     for table in arguments.tables or TABLES:
         TABLES[table](rounds=arguments.rounds)
