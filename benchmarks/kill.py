@@ -211,7 +211,9 @@ def main() -> None:
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["psutil", "torch._dynamo", "samerun.cli", "samerun.trainer", "samerun.layouts.ddp"])
+    context.set_forkserver_preload(
+        ["psutil", "torch._dynamo", "samerun.cli.app", "samerun.trainer", "samerun.layouts.ddp"]
+    )
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         counts = measure(context, Path(folder), options.kills, options.seed)

@@ -12,6 +12,7 @@ for name in (
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
     "timm.optim",
+    "samerun.cli.app",
     "samerun.trainer",
 ):
     import_module(name)

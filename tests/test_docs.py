@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import samerun
-from samerun.cli import app
+from samerun.cli.app import app
 from samerun.cli.train import train_from
 from samerun.config import FileConfig
 from samerun.config.files import Source

@@ -1,67 +1,13 @@
 """The `samerun` command. Each subcommand has a file, which imports PyTorch only once its settings are sound."""
 
-import sys
-from typing import Annotated
-
-import typer
-
-import samerun
-from samerun.cli.demo import demo
-from samerun.cli.evaluate import evaluate
-from samerun.cli.export import export
-from samerun.cli.plan import plan
-from samerun.cli.report import report
-from samerun.cli.schema import schema
-from samerun.cli.train import train
-from samerun.cli.verify import verify
-from samerun.processes import Launch
-
-app = typer.Typer(
-    help="Train PyTorch models with the same result on any layout.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(demo)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(export)
-app.command()(verify)
-app.command()(plan)
-app.command()(report)
-app.command()(schema)
-
-
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"samerun {samerun.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None: ...
+import gc
 
 
 def main() -> None:
-    try:
-        app(prog_name="samerun")
-    except samerun.SamerunError as error:
-        # Under another launcher every rank meets the same bad input, and one message is enough.
-        if not (isinstance(error, samerun.InputError) and _another_rank_has_spoken()):
-            print(error, file=sys.stderr, flush=True)
-        sys.exit(error.exit_code)
+    # Imports make many objects and no garbage. Collecting among them, now and at exit, is a fifth of a quick answer.
+    gc.disable()
+    from samerun.cli.app import run
 
-
-def _another_rank_has_spoken() -> bool:
-    dist = sys.modules.get("torch.distributed")
-    try:
-        if dist is None or not dist.is_initialized():
-            return Launch.find().local_rank != 0
-        return dist.group.WORLD.get_group_store().add("samerun/bad-input", 1) > 1
-    except (RuntimeError, samerun.InputError):
-        return False
+    gc.freeze()
+    gc.enable()
+    run()
