@@ -62,11 +62,13 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
 
 
 def ema(rounds: int) -> None:
-    """Many turns of one step, as the cost is far below the noise of a few."""
-    trains = {name: partial(loops.with_samerun, SMALL, {"ema": ema}) for name, ema in (("with", {}), ("without", None))}
-    records = race({name: Contender(train) for name, train in trains.items()}, 10 * rounds, 1)
+    """Several pairs of processes, as two of the same loop can differ by more than the EMA costs."""
+    pairs, sides = range(4), {"with": {"ema": {}}, "without": {}}
+    trains = {f"{side} {pair}": partial(loops.with_samerun, SMALL, sides[side]) for pair in pairs for side in sides}
+    records = race({name: Contender(train) for name, train in trains.items()}, 3 * rounds, 1)
+    ours, rivals = (Record([s for pair in pairs for s in records[f"{side} {pair}"].seconds]) for side in sides)
     print(f"GPT {SMALL}.\n")
-    print_table(["samerun", "Speed over none"], [["With EMA", records["with"].speed_over(records["without"])]])
+    print_table(["samerun", "Speed over none"], [["With EMA", ours.speed_over(rivals)]])
 
 
 def parallel(rounds: int) -> None:
