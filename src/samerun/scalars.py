@@ -1,7 +1,7 @@
 """The few numbers that a step computes from its tensors: totals, counts, the norm, whether to skip.
 
 On an accelerator they are tensors, so that the host never waits for it. On a CPU there is nothing to wait for, and
-they are Python's floats and bools, as an operation on a tensor costs a hundred times more. Operators and the
+they are Python's floats and bools, as an operation on a tensor costs far more. Operators and the
 functions here serve both kinds, so a formula is written once.
 """
 

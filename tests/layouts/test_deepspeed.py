@@ -254,7 +254,6 @@ def traces():
 
 def job(size, folder):
     results = {}
-    gc.freeze()  # stage 3 runs the collector at every start, which is slow with so many modules loaded
     with (folder / f"stdout-{size}").open("a") as stdout:
         os.dup2(stdout.fileno(), 1)
     if size == 1:

@@ -74,7 +74,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             logits = (weight @ features[chunk].T).to(sum_dtype)
             if bias is not None:
                 logits += bias[:, None]
-            total += _capped_total(logits, targets[chunk], cap) if cap else _total(logits, targets[chunk])
+            if cap:
+                total += _capped_total_leaving_gradient(logits, targets[chunk], cap)
+            else:
+                total += _total_leaving_gradient(logits, targets[chunk])
             if bias_grad is not None:
                 bias_grad += logits.sum(1)
             logits_grad = logits.to(product_dtype)
@@ -95,7 +98,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return *(None if grad is None else multiply(grad, total_grad) for grad in ctx.saved_tensors), None, None, None
 
 
-def _total(logits: Tensor, targets: Tensor) -> Tensor:
+def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     """The summed cross-entropy of logits that are (classes, tokens). It overwrites them with its gradient."""
     ignored = targets == Packer.IGNORED
     counted, targets = (~ignored).to(logits.dtype)[None], targets.masked_fill(ignored, 0)[None]
@@ -105,10 +108,10 @@ def _total(logits: Tensor, targets: Tensor) -> Tensor:
     return ((sums.log() - chosen) * counted).sum()
 
 
-def _capped_total(outputs: Tensor, targets: Tensor, cap: float) -> Tensor:
-    """As `_total`, for the logits cap * tanh(outputs / cap)."""
+def _capped_total_leaving_gradient(outputs: Tensor, targets: Tensor, cap: float) -> Tensor:
+    """The same for the logits cap * tanh(outputs / cap)."""
     logits = outputs.div_(cap).tanh_() * cap
-    total = _total(logits, targets)
+    total = _total_leaving_gradient(logits, targets)
     outputs.square_().neg_().add_(1).mul_(logits)
     return total
 
