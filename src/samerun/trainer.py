@@ -21,6 +21,7 @@ from samerun.config import Config
 from samerun.data.batches import MicroBatch, StepBatch
 from samerun.device import allocator
 from samerun.device.scalars import AsTensors
+from samerun.device.threads import sharing_cores
 from samerun.distributed.cpu_group import is_lost_connection
 from samerun.distributed.votes import SECONDS_FOR_THE_SAME_ERROR
 from samerun.errors import InputError, TrainingError
@@ -141,7 +142,7 @@ class Trainer:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with self._runtime.in_control():
+        with self._runtime.in_control(), sharing_cores(self._runtime.world.device):
             if self._sizer and not self.config.eval.micro:
                 self._sizer.find()
             with self._reading():
@@ -280,6 +281,7 @@ class Trainer:
             stack.enter_context(self._session.running(self.step, follow_up, runtime.in_control, on_end, self._rescue))
             if runtime.world.device.type == "cpu":
                 allocator.tune(run.model_bytes, runtime.dims.shards_weights)
+            stack.enter_context(sharing_cores(runtime.world.device))
             with runtime.in_control():
                 self._call("on_start", summary=summarise(run, self._origin))
                 if self._sizer and self.step < run.cadences.last_step:

@@ -141,6 +141,7 @@ def _evaluate(
 ) -> None:
     from samerun import now
     from samerun.checkpoint.choice import load_average
+    from samerun.device.threads import sharing_cores
     from samerun.loop.evaluation import required
     from samerun.loop.run import place_model, time_run
     from samerun.loop.runtime import Runtime
@@ -148,7 +149,7 @@ def _evaluate(
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         runtime = Runtime.join(config)
         task, config = code.load_task(config, source)
-        with runtime.in_control():
+        with runtime.in_control(), sharing_cores(runtime.world.device):
             runtime.generators.seed("set-up")
             # For samerun.current(), which the language model does not ask. Its training data may be left out.
             total_steps = config.task != "language-model" and time_run(task, config, batch_changes)[1].total_steps
