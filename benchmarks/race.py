@@ -16,17 +16,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
+from benchmarks.profiles import StepProfile
 from samerun.device import memory
 from samerun.distributed.launch import STORE_VARIABLE
 from samerun.distributed.processes import exit_with_parent
-
-Tick = Callable[[torch.Tensor], None]
-"""A contender calls this after each step, with the step's loss. It ends the loop by raising."""
 
 _WARM_UP_STEPS = 4
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -35,20 +33,24 @@ CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "same
 
 @dataclass(frozen=True)
 class Contender:
-    train: Callable[[Tick], None]
+    train: Callable[["Pacer"], None]
     processes: int = 1
     warms_up_early: bool = False
     """While the others do, which spares the time of compiling one after another."""
+    is_profiled: bool = False
+    """For one more step, after the timed ones."""
 
 
 @dataclass
 class Record:
     seconds: list[float] = field(default_factory=list)
-    """A step's time in each round."""
+    """In each round, the time of a step, or of a unit if the contender counts its work in units."""
     loss: float = 0.0
     peak_bytes: int = 0
     """Of the worst rank, above what it used before its first step: resident memory, or allocated on a GPU."""
     failure: str = ""
+    profile: str = ""
+    """A table of where one step's time went, if that was asked for."""
 
     def speed_over(self, other: "Record", scale: float = 1.0) -> str:
         """The median over rounds, and the quartiles."""
@@ -68,22 +70,34 @@ def race(contenders: Mapping[str, Contender], rounds: int, steps_a_round: int) -
     return records
 
 
-def race_on(contenders: Mapping[str, Contender], rounds: int, steps_a_round: int, seconds: float) -> dict[str, Record]:
-    """A contender that fails, or is still warming up after `seconds`, drops out. Its record tells why."""
+def race_on(
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    steps_a_round: int,
+    seconds: float,
+    report: Callable[[str, Record], None] = lambda name, record: None,
+) -> dict[str, Record]:
+    """A contender that fails, or is still warming up after `seconds`, drops out. Its record tells why.
+
+    `report` is called each time that a record has changed.
+    """
     records, pipes, processes = {name: Record() for name in contenders}, {}, {name: [] for name in contenders}
 
-    def begin_turn(name: str, steps: int) -> None:
+    def begin_turn(name: str, steps: int, is_profiled: bool = False) -> None:
         for pipe in pipes[name]:
-            pipe.send(steps)
+            pipe.send((steps, is_profiled))
 
-    def end_turn(name: str, deadline: float) -> float:
-        replies = [_reply(pipe, deadline) for pipe in pipes[name]]
+    def end_turn(name: str, deadline: float, is_timed: bool = False) -> None:
+        record, replies = records[name], [_reply(pipe, deadline) for pipe in pipes[name]]
         if failure := next((reply for reply in replies if isinstance(reply, str)), None):
-            records[name].failure = failure
+            record.failure = failure
             _end(processes[name])
-            return math.nan
-        records[name].loss, records[name].peak_bytes = replies[0][1], max(reply[2] for reply in replies)
-        return max(reply[0] for reply in replies)
+        elif replies[0].profile:
+            record.profile = replies[0].profile
+        else:
+            record.loss, record.peak_bytes = replies[0].loss, max(reply.peak_bytes for reply in replies)
+            record.seconds += [max(reply.seconds for reply in replies)] * is_timed
+        report(name, record)
 
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -107,7 +121,10 @@ def race_on(contenders: Mapping[str, Contender], rounds: int, steps_a_round: int
                 for name in [name for name in order if not records[name].failure]:
                     time.sleep(0.02)  # until the last contender's threads have stopped spinning
                     begin_turn(name, steps_a_round)
-                    records[name].seconds.append(end_turn(name, time.monotonic() + seconds) / steps_a_round)
+                    end_turn(name, time.monotonic() + seconds, is_timed=True)
+            for name in [name for name in contenders if contenders[name].is_profiled and not records[name].failure]:
+                begin_turn(name, 1, is_profiled=True)
+                end_turn(name, time.monotonic() + seconds)
         finally:
             for started in processes.values():
                 _end(started)
@@ -151,8 +168,16 @@ def become_rank(rank: int, processes: int, store: Path) -> None:
         torch.cuda.set_device(rank)
 
 
+class _Turn(NamedTuple):
+    seconds: float
+    """For each unit of work."""
+    loss: float
+    peak_bytes: int
+    profile: str
+
+
 class Pacer:
-    """The `Tick` of a contender's process."""
+    """A contender calls this after each step. It returns when the contender's next step is due."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._on_gpu = pipe, torch.cuda.is_available()
@@ -163,16 +188,18 @@ class Pacer:
         """A contender that imports a large library calls this afterwards, to leave that out of its memory."""
         self._idle_bytes = forget_peak()
 
-    def __call__(self, loss: torch.Tensor) -> None:
-        self._left -= 1
+    def __call__(self, loss: torch.Tensor, units: float = 1.0) -> None:
+        """`units` is the step's work, for loops whose steps differ in it."""
+        self._left, self._units = self._left - 1, self._units + units
         if self._left == self._steps:
             torch.cuda.synchronize()
-            self._started = time.perf_counter()
+            self._start_clock()
         if self._left == 0:
             value = float(loss.detach())
             if self._on_gpu:
                 torch.cuda.synchronize()
-            reply = time.perf_counter() - self._started, value, peak_bytes() - self._idle_bytes
+            seconds, peak = (time.perf_counter() - self._started) / self._units, peak_bytes() - self._idle_bytes
+            reply = _Turn(seconds, value, peak, self._profiler.finish() if self._profiler else "")
             if self._on_gpu:
                 torch.cuda.empty_cache()  # for the next contender
             self._pipe.send(reply)
@@ -180,8 +207,14 @@ class Pacer:
 
     def _begin_turn(self) -> None:
         """On a GPU a turn has one more step, which is not timed, to take its memory back."""
-        self._steps = self._pipe.recv()
-        self._left, self._started = self._steps + self._on_gpu, time.perf_counter()
+        self._steps, self._is_profiled = self._pipe.recv()
+        self._left, self._units = self._steps + self._on_gpu, 0.0
+        if not self._on_gpu:
+            self._start_clock()
+
+    def _start_clock(self) -> None:
+        self._profiler = StepProfile() if self._is_profiled else None
+        self._units, self._started = 0.0, time.perf_counter()
 
 
 def _contend(contender: Contender, rank: int, folder: Path, pipe: Connection) -> None:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks import loops, text
+from benchmarks import busy, loops, text
 from benchmarks.race import Contender, Record, print_table, race
 from benchmarks.workload import Workload
 from samerun.model import linear
@@ -16,6 +16,8 @@ from samerun.model import linear
 TINY = Workload(width=32, depth=2, vocabulary=256, batch=4, length=16)
 SMALL = Workload(width=256, depth=4, vocabulary=256, batch=8, length=128)
 WORDY = replace(SMALL, vocabulary=32_000)
+DEEP = Workload(width=16, depth=24, vocabulary=256, batch=2, length=8)
+"""Its kernels take no time to speak of, so a step is the host's work, as on a fast GPU."""
 TURNS = {TINY: (10, 20), SMALL: (2, 2), WORDY: (1, 1)}
 """Turns a round, and steps a turn. The shorter a turn, the less the machine's speed drifts within it."""
 
@@ -43,7 +45,7 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
     _require_same_loss(records, 0.05 if dropout else 0.01)
     rivals = {"samerun": "hand-tuned", "samerun, compiled": "hand-tuned, compiled"}
     rivals["samerun, SAMERUN_ONEDNN=0"] = "hand-tuned"
-    peak_flops = _matrix_multiply_peak()
+    peak_flops = matrix_multiply_peak()
     print(f"GPT {workload}; the plain loop takes {records['plain loop'].median_seconds * 1e3:.1f} ms a step.\n")
     print_table(
         ["Loop", "Speed over plain", "Over its rival", "Peak MB", f"Share of {peak_flops / 1e9:.0f} GFLOP/s", "Loss"],
@@ -112,7 +114,7 @@ def _require_same_loss(records: dict[str, Record], tolerance: float) -> None:
         raise SystemExit(f"The loops did not reach the same loss: {losses}")
 
 
-def _matrix_multiply_peak() -> float:
+def matrix_multiply_peak() -> float:
     """The best of several large fp32 products, by `torch.mm` or as a 1 x 1 convolution, in FLOP/s."""
     side, best = 8192 if torch.cuda.is_available() else 1536, 0.0
     matrix = torch.randn(side, side, device=loops.device())
@@ -128,6 +130,7 @@ def _matrix_multiply_peak() -> float:
     return best
 
 
+_BY_SAMPLE = "randomness: sample", {"randomness": "sample"}
 TABLES = {
     "tiny": partial(one_process, TINY),
     "small": partial(one_process, SMALL),
@@ -135,8 +138,12 @@ TABLES = {
     "small-dropout": partial(one_process, SMALL, dropout=0.1),
     "wordy-dropout": partial(one_process, WORDY, dropout=0.1),
     "ema": partial(beside_the_default, SMALL, "With EMA", {"ema": {}}),
-    "sample": partial(beside_the_default, replace(SMALL, dropout=0.1), "Draws by sample", {"randomness": "sample"}),
-    "sample-plain": partial(beside_the_default, SMALL, "Draws by sample", {"randomness": "sample"}),
+    "sample": partial(beside_the_default, replace(SMALL, dropout=0.1), *_BY_SAMPLE),
+    "sample-plain": partial(beside_the_default, SMALL, *_BY_SAMPLE),
+    "sample-deep": partial(beside_the_default, replace(DEEP, dropout=0.1), *_BY_SAMPLE),
+    "sample-deep-plain": partial(beside_the_default, DEEP, *_BY_SAMPLE),
+    "busy": partial(busy.beside_a_busy_process, SMALL, 15),
+    "busy-tiny": partial(busy.beside_a_busy_process, TINY, 600),
     "parallel": parallel,
     "packing": text.packing,
     "logits": text.logits,

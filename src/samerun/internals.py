@@ -9,53 +9,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch._functorch.config
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = [
-    "TorchDispatchMode",
-    "after_backward",
-    "base_of",
-    "buffer_slots",
-    "collectives_so_far",
-    "cpu_attention",
-    "cpu_attention_backward",
-    "fused_adam",
-    "gradient_hooks",
-    "graph_nodes_so_far",
-    "has_saved_tensor_hooks",
-    "has_step_hooks",
-    "is_backward",
-    "is_last_backward",
-    "is_profiling",
-    "is_transformed",
-    "may_hook_saved_tensors",
-    "named_arguments",
-    "offset_of",
-    "outside_transforms",
-    "parameter_slots",
-    "pass_for_the_main_process",
-    "replacing_kernel",
-    "spectral_norms_of",
-    "stages_of_datasets",
-    "stop_workers",
-    "storage_id",
-    "tree_leaves",
-    "tree_map_only",
-    "unsaved_buffers",
-    "version_of",
-    "without_donated_buffers",
-    "without_function_mode",
-]
+from samerun.releases import naming_missing_names
 
-cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+with naming_missing_names():
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch.nn.utils.parametrizations import _SpectralNorm
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map_only as tree_map_only
+    from torch.utils._triton import has_triton as has_triton
+
+    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
 
 
 def stop_workers(batches: Any) -> None:
@@ -206,33 +176,66 @@ def fused_adam(
     )
 
 
+def holds_values(tensor: Tensor) -> bool:
+    """Not so while the compiler or a plan traces the code."""
+    return not (torch.compiler.is_compiling() or torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
-def without_donated_buffers() -> AbstractContextManager[Any]:
-    """What is compiled in here leaves its saved tensors intact, and so allows several backward passes."""
-    return torch._functorch.config.patch(donated_buffer=False)
+@contextmanager
+def _patched(config: Any, **values: object) -> Iterator[None]:
+    """Quicker than the config's own `patch`, and it reads each name here, where a missing one can be told."""
+    before = {name: getattr(config, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
+@contextmanager
+def compiler_settings(graph_limit: int, is_static: bool, cache_tag: str) -> Iterator[None]:
+    """For one call of compiled code, which takes the oldest graph that fits.
+
+    Under DDP the compiler would cut a graph at each bucket, to overlap the sums. Blocks are small enough for that.
+    """
+    dynamo, public = torch._dynamo.config, torch.compiler.config
+    settings = {
+        "recompile_limit": max(graph_limit, dynamo.recompile_limit),
+        "accumulated_recompile_limit": max(graph_limit, dynamo.accumulated_recompile_limit),
+        "automatic_dynamic_shapes": dynamo.automatic_dynamic_shapes and not is_static,
+        "optimize_ddp": False,
+    }
+    with _patched(dynamo, **settings), _patched(public, cache_key_tag=public.cache_key_tag + cache_tag):
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
+        try:
+            yield
+        finally:
+            torch._C._dynamo.eval_frame._set_lru_cache(True)
+
+
+def without_donated_buffers(compiled: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call compiled code so that it leaves its saved tensors intact, and allows several backward passes."""
+    import torch._functorch.config
+
+    with _patched(torch._functorch.config, donated_buffer=False):
+        output = compiled(*args)
+    if metadata := getattr(getattr(output.grad_fn, "_forward_cls", None), "metadata", None):
+        # It is now None, which a backward pass that comes from the compile cache takes for a donation.
+        metadata.bw_donated_idxs = metadata.bw_donated_idxs or []
+    return output
 
 
 def without_function_mode(kinds: tuple[type, ...]) -> AbstractContextManager[Any]:
     """Leaves the innermost `TorchFunctionMode` for a while, if it is of these kinds."""
     is_ours = isinstance(torch.overrides._get_current_function_mode(), kinds)
     return torch.overrides._pop_mode_temporarily() if is_ours else nullcontext()
-
-
-def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of one call of an operator, which a dispatch mode gets without the ones that are at their defaults."""
-    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
-
-
-@contextmanager
-def replacing_kernel(operator: Any, dispatch_key: str, kernel: Callable[..., Any]) -> Iterator[None]:
-    """On all threads, and also where PyTorch's own code calls the operator."""
-    with torch.library._scoped_library(operator.namespace, "IMPL") as library:
-        library.impl(operator, kernel, dispatch_key)
-        yield
 
 
 def makes_tensors(function: Any) -> bool:

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import samerun
-from samerun.model.draws.mode import SampleDraws, unfused_attention_dropout
+from samerun.model.draws.fused import unfused_attention_dropout
+from samerun.model.draws.operators import SampleDraws
 from samerun.model.draws.streams import Samples
 from tests.runs import make_trainer
 
@@ -73,11 +74,10 @@ ROWS = torch.linspace(0.2, 0.8, 12, dtype=torch.float64)
 
 
 def drawn(draw, batch, micro, seed=0):
-    mode, parts = SampleDraws(torch.nn.Identity()), []
+    draws, parts = SampleDraws(torch.nn.Identity()), []
     for first in range(0, batch, micro):
-        mode.samples = Samples(first, micro)
         torch.manual_seed(seed)
-        with mode, unfused_attention_dropout(torch.device("cpu")):
+        with draws.of(Samples(first, micro)), unfused_attention_dropout(torch.device("cpu")):
             parts.append(draw(ROWS.repeat(micro, 1)))
     return torch.cat(parts)
 

@@ -1,65 +1,112 @@
-"""What `compile: true` does to a function."""
+"""What a run compiles, and how it keeps the choice of graph independent of what the process ran before.
 
-import zlib
-from collections.abc import Callable, Iterator
+Two graphs of one function may round differently, so a resumed run must pick the graphs that the unbroken one does.
+Left alone, `torch.compile` goes by history: it generalises over all the shapes that it has seen of a function, prefers
+its newest graph, and stops compiling after eight. Here each run and each kind of pass has its own graphs, a function's
+first call is compiled for its exact shapes, and the oldest graph that fits is used.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache, partial, wraps
-from typing import Any, TypeVar, cast
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
-F = TypeVar("F", bound=Callable[..., Any])
+from samerun.internals import compiler_settings
 
-_IS_ON = ContextVar("compile", default=False)
+P = ParamSpec("P")
+T = TypeVar("T")
 
-
-def compiled(function: F) -> F:
-    # Inductor's own random numbers would differ from those of the uncompiled run.
-    return cast(F, torch.compile(function, options={"fallback_random": True}))
-
-
-def compiler_for(module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Modules of one class and size share their compiled code, and no others.
-
-    The compiler goes by the function. It would take a ResNet's stages for one block on changing shapes, make slower
-    code that serves any, and give up after eight kinds.
-    """
-    sizes = [tuple(parameter.shape) for parameter in module.parameters()]
-    name = f"{type(module).__name__}_{zlib.crc32(repr(sizes).encode()):x}"
-    return lambda forward: partial(_compiled_caller(name), forward)
+_SPARE_GRAPHS = 8
+_GRAPHS_A_MODULE = 2
+"""A block may have a constant of its own, such as its drop-path rate, and then needs a static and a dynamic graph."""
+_NUMBERS = itertools.count()
 
 
-@cache
-def _compiled_caller(name: str) -> Callable[..., Any]:
-    def call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs)
+class Compiler:
+    def __init__(self, is_on: bool, cache_tag: str = "") -> None:
+        """`is_on` is the setting `compile`. `cache_tag` names whatever else changes what the compiler traces."""
+        self.is_on, self._cache_tag = is_on, cache_tag
+        self._modules = 0
+        self._kind: Hashable = None
+        self._callers: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
+        """By kind of pass, and by family of function."""
+        self._called: set[tuple[Callable[..., Any], Hashable]] = set()
 
-    call.__code__ = call.__code__.replace(co_name=name)
-    return compiled(call)
+    def wrapper_for(self, module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Modules of one class and size share their graphs. A ResNet's stages would else get one slow dynamic graph."""
+        self._modules += 1
+        family = type(module), tuple(tuple(parameter.shape) for parameter in module.parameters())
+        return lambda forward: lambda *args, **kwargs: self.call(family, forward, args, kwargs)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Is entered for all passes of a step or an evaluation."""
+        global _active
+        outer, _active = _active, self
+        try:
+            yield
+        finally:
+            _active = outer
+
+    def begin_pass(self, kind: Hashable) -> None:
+        """Passes of one kind share their graphs. Call it before a backward pass too, which may recompute a block."""
+        self._kind = kind
+
+    def call(self, family: Hashable, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        callers = self._callers.setdefault(self._kind, {})
+        if family not in callers:
+            callers[family] = _new_caller()
+        # The code after a graph break is shared by all kinds of pass.
+        limit = len(self._callers) * (_SPARE_GRAPHS + _GRAPHS_A_MODULE * self._modules)
+        is_first = (function, self._kind) not in self._called
+        self._called.add((function, self._kind))
+        with compiler_settings(limit, is_static=is_first, cache_tag=self._cache_tag):
+            return callers[family](function, *args, **kwargs)
 
 
-@contextmanager
-def compiling_losses() -> Iterator[None]:
-    """A run with `compile` enters this for each forward."""
-    token = _IS_ON.set(True)
-    try:
-        yield
-    finally:
-        _IS_ON.reset(token)
+_OUTSIDE_RUNS = Compiler(is_on=False)
+_active: Compiler | None = None
+"""No context variable, as autograd recomputes blocks on threads of its own."""
 
 
 def run_compiles() -> bool:
-    return torch.compiler.is_compiling() or _IS_ON.get()
+    return torch.compiler.is_compiling() or (_active is not None and _active.is_on)
 
 
-def compiled_with_run(function: F) -> F:
+def compiled_with_run(function: Callable[P, T]) -> Callable[P, T]:
     """For a part of a loss, which lies outside the blocks: it is compiled in a run that compiles those."""
-    fused = cache(lambda: compiled(function))
+    compiled = always_compiled(function)
 
     @wraps(function)
-    def call(*args: Any) -> Any:
-        return (fused() if not torch.compiler.is_compiling() and _IS_ON.get() else function)(*args)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (compiled if run_compiles() else function)(*args, **kwargs)
 
-    return cast(F, call)
+    return call
+
+
+def always_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """For code that is a fused kernel only when it is compiled, by itself or as a part of its block."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return (_active or _OUTSIDE_RUNS).call(function, function, args, kwargs)
+
+    return call
+
+
+def _new_caller() -> Callable[..., Any]:
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # The compiler keeps its graphs by code object, and the shapes that it has seen by that object's name.
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_NUMBERS)}")
+    # Inductor's own random numbers would differ from those of the uncompiled run.
+    return torch.compile(call, options={"fallback_random": True})

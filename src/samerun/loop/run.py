@@ -256,7 +256,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
     runner = StepRunner(model, weights, layout, LossReducer(world, cutting), buffers, guards, world.device)
 
-    setting = Setting(model.keys, precision, world.device, config.compile, cutting)
+    setting = Setting(model.keys, precision, world.device, model.compiler, cutting)
     objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
     if task.embed and task.batch_loss:
         exchange = Exchange(cutting, data_rank, data_group, world)

@@ -1,7 +1,7 @@
 """What a run works out once, at start-up, about the processes and the device that it has."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from samerun.config import Config
@@ -11,7 +11,9 @@ from samerun.device.kernels import KernelFlags
 from samerun.device.precision import Precision
 from samerun.distributed.world import World
 from samerun.errors import MEMORY_ADVICE, InputError, is_out_of_memory
+from samerun.model.draws.dtensors import whole_dtensor_draws
 from samerun.randomness import Generators
+from samerun.releases import naming_missing_names
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,13 @@ class Runtime:
     @contextmanager
     def in_control(self) -> Iterator[None]:
         """While samerun, not the caller, has the thread."""
-        with self.generators.borrowed(), self.kernels.applied(), self.world.naming_lost_ranks():
+        with (
+            naming_missing_names(),
+            self.generators.borrowed(),
+            self.kernels.applied(),
+            self.world.naming_lost_ranks(),
+            whole_dtensor_draws() if self.dims.fsdp or self.dims.tp else nullcontext(),
+        ):
             try:
                 yield
             except (MemoryError, RuntimeError) as error:

@@ -6,7 +6,7 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -140,9 +140,7 @@ class Sizer:
             chosen = [samples[(index * size + place) % len(samples)] for place in range(size)]
             return run.loader.source.micro_batch(step, index, copy.deepcopy(chosen), is_padding=True)
 
-        # Each size would be compiled anew, and the compiler would then take the batch's size for one that changes.
-        eagerly = torch.compiler.set_stance("force_eager") if run.config.compile else nullcontext()
-        with eagerly, self._sparing_extra_state(), now.at(step, run.cadences.total_steps):
+        with self._sparing_extra_state(), now.at(step, run.cadences.total_steps):
             for phase in run.phases:
                 run.placed.runner.rehearse(phase, [*map(micro_batch, range(count))])
 

@@ -1,4 +1,4 @@
-"""What happens around each call of a block: keyed randomness, recomputation and compilation."""
+"""What happens around each call of a block: keyed randomness and recomputation."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from samerun.device.compiling import compiler_for
 from samerun.errors import InputError
 from samerun.model.buffers import Buffers, clones
 from samerun.model.casts import without_cached_casts
@@ -20,17 +19,15 @@ from samerun.model.keys import BlockKeys
 
 
 def wrap_blocks(
-    blocks: Sequence[nn.Module], compiled: Sequence[nn.Module], share: float, keys: BlockKeys, forwards: Forwards
+    blocks: Sequence[nn.Module], share: float, keys: BlockKeys, forwards: Forwards
 ) -> None:
-    """From the inside out: compiled, keyed, and recomputed for this share of the blocks."""
+    """From the inside out: keyed, and recomputed for this share of the blocks."""
     if share and not blocks:
         raise InputError(
             "parallel.activation_checkpointing recomputes blocks, but the model has none.\n"
             "Give Task.blocks, or turn it off.",
             "parallel.activation_checkpointing",
         )
-    for module in compiled:
-        forwards.wrap(module, compiler_for(module))
     for index, block in enumerate(blocks):
         forwards.wrap(block, partial(keys.keyed, index))
         if math.ceil((index + 1) * share) > math.ceil(index * share):

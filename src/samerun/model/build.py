@@ -10,14 +10,17 @@ from torch import nn
 
 from samerun.config import recipe
 from samerun.data.order import DataRank
+from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
+from samerun.device.toolchain import require_toolchain
 from samerun.distributed.world import World
 from samerun.model import batchnorm, formats, linear
 from samerun.model.attachments import Attachments
 from samerun.model.blocks import wrap_blocks
 from samerun.model.catalog import Catalog
 from samerun.model.construct import construct
-from samerun.model.draws.mode import SampleDraws
+from samerun.model.draws.fused import unfuse_recurrent_dropout
+from samerun.model.draws.operators import SampleDraws
 from samerun.model.filling import Blanks
 from samerun.model.forwards import Forwards
 from samerun.model.inputs import part_inputs
@@ -56,6 +59,7 @@ class Model:
     catalog: Catalog
     blanks: Blanks
     keys: BlockKeys
+    compiler: Compiler
     forwards: Forwards = field(default_factory=Forwards)
     writes: Writes = field(default_factory=Writes)
     has_onednn_linear: bool = False
@@ -87,6 +91,8 @@ class Placement(Protocol):
 
 def build_model(task: Task, settings: ModelSettings, placement: Placement, world: World) -> Model:
     """Construct, transform, cut, split, recompute and compile, shard. It is filled afterwards."""
+    if settings.compile:
+        require_toolchain(world.device.type)
     with placement.building(task.model) as source:
         parts = construct(
             source,
@@ -99,13 +105,16 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
             settings.teachers,
         )
         draws = SampleDraws(parts[0]) if settings.draws_by_sample else None
-        model = Model(*parts, BlockKeys(Generators(settings.seed, world.device), draws))
+        # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
+        compiler = Compiler(settings.compile, cache_tag="samerun-by-sample" if draws else "")
+        model = Model(*parts, BlockKeys(Generators(settings.seed, world.device), draws), compiler)
         _transform(model, settings, placement, world)
         attachments = Attachments(model.module)
         called = placement.cut(model)
         placement.split(model)
-        compiled = (model.blocks or called) if settings.compile else ()
-        wrap_blocks(model.blocks, compiled, settings.recomputed_share, model.keys, model.forwards)
+        for module in (model.blocks or called) if settings.compile else ():
+            model.forwards.wrap(module, model.compiler.wrapper_for(module))
+        wrap_blocks(model.blocks, settings.recomputed_share, model.keys, model.forwards)
         part_inputs(model.blocks if settings.is_exact else (), model.forwards)
         placement.shard(model)
         attachments.carry_over(model.module)
@@ -123,3 +132,5 @@ def _transform(model: Model, settings: ModelSettings, placement: Placement, worl
     if settings.channels_last:
         formats.use_channels_last(module, forwards)
     formats.autocast_experts(module, forwards)
+    if settings.draws_by_sample:
+        unfuse_recurrent_dropout(module, forwards)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from samerun.model.draws.mode import SampleDraws, unfused_attention_dropout
+from samerun.model.draws.fused import unfused_attention_dropout
+from samerun.model.draws.operators import SampleDraws
 from samerun.model.draws.streams import Samples
 from samerun.model.forwards import Forward
 from samerun.randomness import Generators, Key, has_numpy_drawn
@@ -51,8 +52,7 @@ class BlockKeys:
         """Is entered for a forward or a backward pass of these samples, and before `begin`."""
         if self._draws is None:
             return nullcontext()
-        self._draws.samples = samples
-        return self._draws
+        return self._draws.of(samples)
 
     def begin(self, micro_batch: Key, is_whole_batch: bool = False) -> None:
         """Seed for the start of a forward."""

@@ -1,7 +1,7 @@
 """The computation of one micro-batch, which is the same on every layout."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
 from samerun.data.cutting import Cutting
-from samerun.device.compiling import compiling_losses
+from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
 from samerun.model.draws.streams import Samples
 from samerun.model.keys import BlockKeys
@@ -36,7 +36,7 @@ class Setting:
     keys: BlockKeys
     precision: Precision
     device: torch.device
-    compiles: bool
+    compiler: Compiler
     cutting: Cutting
 
 
@@ -56,7 +56,7 @@ class Objective:
         self.keys, self.phase = setting.keys, phase
         self.listener: Notify | None = None
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
-        self._compiles, self._cutting = setting.compiles, setting.cutting
+        self._compiler, self._cutting = setting.compiler, setting.cutting
         self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
@@ -80,6 +80,7 @@ class Objective:
 
     def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Is entered for a forward, and for its backward pass, which may repeat a part of it."""
+        self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
         size = self._cutting.evaluation_size if micro.step is None else self._cutting.micro_size
         return self.keys.drawing(Samples(micro.index * size, micro.size))
 
@@ -93,19 +94,10 @@ class Objective:
     def autocast(self) -> AbstractContextManager[Any]:
         return self._precision.autocast(self._device)
 
-    def computing(self) -> AbstractContextManager[Any]:
-        """Is entered for a forward and its loss."""
-        return self._compiling() if self._compiles else self.autocast()
-
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        with self.autocast(), compiling_losses():
-            yield
-
     def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         batch = self.place(micro)
         self.notify("before_forward", micro, batch=batch)
-        with self.drawing(micro), self.computing():
+        with self.drawing(micro), self.autocast():
             self.keys.begin(self.key_of(micro))
             if self._loss:
                 result = self._loss(model, batch)

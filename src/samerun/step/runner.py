@@ -173,7 +173,7 @@ class StepRunner:
     def _running(self) -> Iterator[None]:
         self._reducer.clear()
         self._model.keys.forget()
-        with self._model.forwards.installed(), self._model.keys.running(self._device):
+        with self._model.forwards.installed(), self._model.keys.running(self._device), self._model.compiler.running():
             yield
 
     @contextmanager

@@ -144,7 +144,7 @@ class WholeBatch(Objective):
     ) -> Terms:
         leaves = [whole.requires_grad_(part.requires_grad) for whole, part in zip(joined, mine, strict=True)]
         self.keys.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
-        with self._updates.whole_batch(), self.computing():
+        with self._updates.whole_batch(), self.autocast():
             result = self._batch_loss(model, _refilled(nest, [leaf.clone() for leaf in leaves]))
             terms = as_terms(result, replace(micro, size=self._exchange.cutting.size, has_ignored_labels=False))
         total, wanted = terms["loss"].total, [leaf for leaf in leaves if leaf.requires_grad]
@@ -177,7 +177,7 @@ class _Embedding(Objective):
         return {"loss": Mean(0.0, 0.0)}
 
     def embed(self, model: nn.Module, micro: MicroBatch, batch: Any) -> tuple[Any, list[Tensor]]:
-        with self.drawing(micro), self.computing():
+        with self.drawing(micro), self.autocast():
             self.keys.begin(self.key_of(micro))
             nest = self._embed(model, batch)
         self.keys.look_for_numpy()

@@ -52,7 +52,7 @@ class StagePasses:
 
         def work() -> Tensor:
             nonlocal leaving
-            with self._objective.drawing(self.micro), self._objective.computing():
+            with self._objective.drawing(self.micro), self._objective.autocast():
                 hidden = self._resume(boundary.enter(arrived) if arrived else None)
                 for layer in part.layers[stage]:
                     hidden = layer(hidden, self._batch)

@@ -3,8 +3,9 @@
 A GPU runs flex attention, which skips whole blocks of keys. Anything else goes document by document.
 """
 
-from collections.abc import Callable
+import logging
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,16 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from samerun.device import flops
+from samerun.device.compiling import always_compiled
+from samerun.device.toolchain import missing_tool
 from samerun.internals import without_donated_buffers
 from samerun.tasks.language_model.by_document import attend_by_document
 from samerun.tasks.language_model.rotary import rotate
 
 Mask = Tensor | BlockMask | None
 """Which keys a query sees. A tensor has the first one for each. None is for rows of one document each."""
+
+logger = logging.getLogger("samerun")
 
 _FLEX_HEAD_WIDTHS = range(16, 257)
 _BLOCK = 128
@@ -49,11 +54,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, 
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if isinstance(mask, Tensor):
         return attend_by_document(query, key, value, mask, scale, cap)[0]
+    if torch.compiler.is_compiling():
+        return _flex_attention(query, key, value, mask, scale, cap)
+    # A zero-bubble pipeline goes through its graph twice.
+    return without_donated_buffers(_flex_attention, query, key, value, mask, scale, cap)
+
+
+@always_compiled
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any) -> Tensor:
     capped = (lambda score, _row, _head, _query, _key: cap * torch.tanh(score / cap)) if cap else None
-    if torch.compiler.is_compiling() or not query.is_cuda:
-        return flex_attention(query, key, value, capped, mask, scale, is_grouped)
-    with without_donated_buffers():  # a zero-bubble pipeline goes through its graph twice
-        return _compiled_flex_attention()(query, key, value, capped, mask, scale, is_grouped)
+    is_grouped = query.shape[1] != key.shape[1]
+    # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
+    return flex_attention(query, key, value, capped, mask, scale, is_grouped, kernel_options={"BACKEND": "TRITON"})
 
 
 def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
@@ -64,7 +76,7 @@ def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
 
 def document_mask(starts: Tensor, head_width: int, dtype: torch.dtype) -> Mask:
     has_flex_kernel = starts.is_cuda and dtype != torch.float64 and head_width in _FLEX_HEAD_WIDTHS
-    return block_mask(starts) if has_flex_kernel else starts
+    return block_mask(starts) if has_flex_kernel and _can_build_flex_kernel() else starts
 
 
 def count_flops(starts: Tensor, width: int) -> None:
@@ -104,6 +116,7 @@ def product_dtype(operand: Tensor) -> torch.dtype:
 
 
 @cache
-def _compiled_flex_attention() -> Callable[..., Tensor]:
-    """It is one fused kernel only when it is compiled, by itself or as a part of its block."""
-    return torch.compile(flex_attention)
+def _can_build_flex_kernel() -> bool:
+    if lack := missing_tool("cuda"):
+        logger.warning("Packed rows run document by document, which is slower, as flex attention needs %s.", lack)
+    return not lack

@@ -16,6 +16,7 @@ from samerun.internals import cpu_attention, cpu_attention_backward
 
 _CHUNK_QUERIES = 512
 """Where scores or a mask must be held, it is for this many queries at a time."""
+_KEY_BLOCKS, _LEAST_BLOCK_KEYS = 8, 96
 
 
 class _Span(NamedTuple):
@@ -24,7 +25,7 @@ class _Span(NamedTuple):
     queries: tuple[slice, slice, slice]
     keys: tuple[slice, slice, slice]
     hidden: Tensor | None
-    """Which key each query does not see. None if the span is a whole document, under plain causal attention."""
+    """Which key each query does not see. None for plain causal attention, where both begin with one token."""
 
 
 @torch.library.custom_op("samerun::attend_by_document", mutates_args=())
@@ -34,7 +35,8 @@ def attend_by_document(
     """Query i of a row sees keys `starts[row, i]` to i. Gives the result, and the log of each softmax's sum."""
     output, log_sums = _results(query, key, value, starts, scale, cap)
     has_kernel = query.is_cpu and not cap
-    key, value = (_for_each_head(part, query) for part in (key, value))
+    if not has_kernel:
+        key, value = (_for_each_head(part, query) for part in (key, value))
     for queries, keys, hidden in _spans(starts, has_kernel):
         operands = query[queries], key[keys], value[keys]
         if has_kernel:
@@ -65,14 +67,16 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     has_kernel, key_heads = query.is_cpu and not cap, key.shape[1]
     key, value = (_for_each_head(part, query) for part in (key, value))
-    query_grad, key_grad, value_grad = _by_token(query), _by_token(key).zero_(), _by_token(value).zero_()
-    for queries, keys, hidden in _spans(starts, has_kernel):
+    query_grad, key_grad, value_grad = (_by_token(part).zero_() for part in (query, key, value))
+    spans = _spans(starts, has_kernel)
+    # In 16 bits, each block's part of a query's gradient would be rounded before it is added.
+    for queries, keys, hidden in spans if query.element_size() < 4 else _by_key_blocks(spans):
         operands = output_grad[queries], query[queries], key[keys], value[keys], output[queries], log_sums[queries]
         if has_kernel:
             parts = cpu_attention_backward(*operands, **_options(hidden, query, scale))
         else:
             parts = _plain_gradients(*operands, hidden, scale, cap)
-        query_grad[queries] = parts[0]
+        query_grad[queries].add_(parts[0])
         key_grad[keys].add_(parts[1])
         value_grad[keys].add_(parts[2])
     return query_grad, _sum_groups(key_grad, key_heads), _sum_groups(value_grad, key_heads)
@@ -112,6 +116,22 @@ def _spans(starts: Tensor, has_kernel: bool) -> Iterator[_Span]:
                 index = torch.arange(oldest, last, device=starts.device)
                 hidden = (index > index[first - oldest :, None]) | (index < starts[number, first:last, None])
                 yield _Span((row, every_head, slice(first, last)), (row, every_head, slice(oldest, last)), hidden)
+
+
+def _by_key_blocks(spans: Iterator[_Span]) -> Iterator[_Span]:
+    """Each block of a whole document's keys, with the queries from its first on.
+
+    The CPU's kernel skips keys in blocks of 512, so for a shorter document it would compute the hidden half too.
+    """
+    for span in spans:
+        if span.hidden is not None:
+            yield span
+            continue
+        row, heads, tokens = span.keys
+        size = max(_LEAST_BLOCK_KEYS, (tokens.stop - tokens.start) // _KEY_BLOCKS)
+        for first in range(tokens.start, tokens.stop, size):
+            last = min(tokens.stop, first + size)
+            yield _Span((row, heads, slice(first, tokens.stop)), (row, heads, slice(first, last)), None)
 
 
 def _options(hidden: Tensor | None, query: Tensor, scale: float) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The cross-entropy of each next token, without ever holding all the logits of a large vocabulary."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,15 +10,17 @@ from torch import Tensor, nn
 
 from samerun import Mean, Packer
 from samerun.device.compiling import compiled_with_run, run_compiles
-from samerun.internals import is_last_backward
+from samerun.internals import holds_values, is_last_backward
 from samerun.tasks.language_model.attention import product_dtype
 from samerun.tasks.language_model.model import GPT
 
 # Up to here the logits are no larger than a block's own activations.
 _SMALL_VOCABULARY = 2048
-# A CPU gains from logits that stay in its caches; an accelerator needs large products to stay busy.
-_CPU_CHUNK_TOKENS = 128
+# A CPU's products reach their speed at this size; an accelerator needs far larger ones to stay busy.
+_CPU_CHUNK_TOKENS = 256
 _ACCELERATOR_CHUNK_LOGITS = 2**28
+# A GPU's fast matrix kernels need rows that are multiples of 16 bytes.
+_ALIGNED_TOKENS = 8
 
 
 def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
@@ -30,9 +33,12 @@ def head_loss(head: nn.Linear, features: Tensor, targets: Tensor, cap: float | N
     features = features.flatten(0, -2)
     if head.out_features <= _SMALL_VOCABULARY:
         return Mean(_whole_total(head, features, targets, cap), (targets != Packer.IGNORED).sum())
-    total = _ChunkedCrossEntropy.apply(
-        features, head.weight, head.bias, targets.flatten(), cap, torch.is_grad_enabled()
-    )
+    targets = targets.flatten()
+    if _is_on_host(features) and holds_values(targets):
+        # Prompts and padding need no logits. Finding them on a GPU would make the host wait for it.
+        counted = (targets != Packer.IGNORED).nonzero()[:, 0]
+        features, targets = features.index_select(0, counted), targets[counted]
+    total = _ChunkedCrossEntropy.apply(features, head.weight, head.bias, targets, cap, torch.is_grad_enabled())
     return Mean(total, (targets != Packer.IGNORED).sum())
 
 
@@ -78,12 +84,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         features, bias = features.detach().to(weight.dtype), None if bias is None else bias.detach()
         total = features.new_zeros((), dtype=sum_dtype)
 
-        most = _CPU_CHUNK_TOKENS if features.is_cpu else max(1, _ACCELERATOR_CHUNK_LOGITS // len(weight))
-        chunks = max(1, -(-tokens // most))
-        size, add_chunk = max(1, -(-tokens // chunks)), _add_chunk
-        if run_compiles():
-            # A short last chunk would be compiled again, and the new code would then serve the others too.
-            add_chunk, padding = _add_fused_chunk, -tokens % size
+        is_on_host, add_chunk = _is_on_host(features), _add_chunk
+        size = _chunk_size(tokens, _CPU_CHUNK_TOKENS if is_on_host else _ACCELERATOR_CHUNK_LOGITS // len(weight))
+        if not is_on_host:  # whole chunks are aligned, and need one compiled graph
+            add_chunk, padding = _add_fused_chunk if run_compiles() else _add_chunk, -tokens % size
             features, targets = F.pad(features, (0, 0, 0, padding)), F.pad(targets, (0, padding), value=Packer.IGNORED)
         for start in range(0, tokens, size):
             chunk, sums = slice(start, start + size), (total, weight_grad, bias_grad)
@@ -100,6 +104,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # A zero-bubble pipeline comes through twice, for the input and then for the weight.
         multiply = Tensor.mul_ if is_last_backward() else Tensor.mul
         return *(None if grad is None else multiply(grad, total_grad) for grad in ctx.saved_tensors), None, None, None
+
+
+def _is_on_host(features: Tensor) -> bool:
+    return features.is_cpu
+
+
+def _chunk_size(tokens: int, most: int) -> int:
+    """Of equal chunks with about `most` tokens or fewer."""
+    chunks = math.ceil(tokens / max(1, most))
+    return _ALIGNED_TOKENS * math.ceil(tokens / chunks / _ALIGNED_TOKENS) if tokens else _ALIGNED_TOKENS
 
 
 def _add_chunk(
@@ -135,7 +149,7 @@ def _add_fused_chunk(
     bias_grad: Tensor | None,
 ) -> Any:
     """The same, without overwriting the logits, so that the compiler can fuse all between the products."""
-    logits = ((weight @ features.T).T if features.is_cpu else features @ weight.T).to(total.dtype)
+    logits = (features @ weight.T).to(total.dtype)
     logits = logits if bias is None else logits + bias
     logits = torch.tanh(logits / cap) * cap if cap else logits
     counted = (targets != Packer.IGNORED).to(total.dtype)

@@ -5,6 +5,7 @@ Any other call, such as one from `generate`, gets the attention and the mask tha
 
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +22,15 @@ _DROPOUTS = "attention_dropout", "attn_pdrop"
 
 
 def install(model: Any) -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer
 
     usual = model.config._attn_implementation
     AttentionInterface.register(_OURS[usual], _attention)
     AttentionMaskInterface.register(_OURS[usual], AttentionMaskInterface()[usual])
     model.set_attn_implementation(_OURS[usual])
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for number, layer in enumerate(layers):
+        layer.register_forward_pre_hook(partial(_choose_mask, window_of(model.config, number)), with_kwargs=True)
 
 
 def is_used(config: Any, is_training: bool) -> bool:
@@ -72,18 +76,26 @@ class Documents:
             self._masks[window] = None
 
 
+def _choose_mask(window: int | None, _layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Outside the layer's forward, so that one compiled graph serves the layers of every window."""
+    if "document_masks" not in kwargs:
+        return None
+    kwargs = dict(kwargs)
+    kwargs["document_mask"] = kwargs.pop("document_masks")[window]
+    return args, kwargs
+
+
 def _attention(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    document_masks: dict[int | None, Mask] | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if document_masks is None:
+    if "document_mask" not in options:
         return _usual_attention(module)(module, query, key, value, attention_mask, **options)
-    mask = document_masks[window_of(module.config, module.layer_idx)]
+    mask = options["document_mask"]
     return attend(query, key, value, mask, options["scaling"], options.get("softcap")).transpose(1, 2), None
 
 
