@@ -3,22 +3,15 @@
 Speeds count real tokens only, and no padding. It downloads the model.
 """
 
-import argparse
-import os
-import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import samerun
 from benchmarks import loops
-from benchmarks.chats import write_chats
-from benchmarks.race import Contender, Pacer, Record, print_table, race
-from benchmarks.speed import matrix_multiply_peak
+from benchmarks.race import Pacer
 from samerun.tasks.language_model import make_task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

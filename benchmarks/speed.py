@@ -63,11 +63,13 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
     )
 
 
-def beside_the_default(workload: Workload, label: str, settings: dict[str, object], rounds: int) -> None:
+def beside_the_default(
+    workload: Workload, label: str, settings: dict[str, object], rounds: int, steps_a_round: int = 1
+) -> None:
     """Several pairs of processes, as two of the same loop can differ by more than a setting costs."""
     pairs, sides = range(4), {"with": settings, "without": {}}
     trains = {f"{side} {pair}": partial(loops.with_samerun, workload, sides[side]) for pair in pairs for side in sides}
-    records = race({name: Contender(train) for name, train in trains.items()}, 3 * rounds, 1)
+    records = race({name: Contender(train) for name, train in trains.items()}, 3 * rounds, steps_a_round)
     ours, rivals = (Record([s for pair in pairs for s in records[f"{side} {pair}"].seconds]) for side in sides)
     print(f"GPT {workload}.\n")
     print_table(["samerun", "Speed over the default"], [[label, ours.speed_over(rivals)]])
@@ -140,8 +142,8 @@ TABLES = {
     "ema": partial(beside_the_default, SMALL, "With EMA", {"ema": {}}),
     "sample": partial(beside_the_default, replace(SMALL, dropout=0.1), *_BY_SAMPLE),
     "sample-plain": partial(beside_the_default, SMALL, *_BY_SAMPLE),
-    "sample-deep": partial(beside_the_default, replace(DEEP, dropout=0.1), *_BY_SAMPLE),
-    "sample-deep-plain": partial(beside_the_default, DEEP, *_BY_SAMPLE),
+    "sample-deep": partial(beside_the_default, replace(DEEP, dropout=0.1), *_BY_SAMPLE, steps_a_round=10),
+    "sample-deep-plain": partial(beside_the_default, DEEP, *_BY_SAMPLE, steps_a_round=10),
     "busy": partial(busy.beside_a_busy_process, SMALL, 15),
     "busy-tiny": partial(busy.beside_a_busy_process, TINY, 600),
     "parallel": parallel,

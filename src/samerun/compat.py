@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -54,6 +55,11 @@ def forget_failed_pass(root: Any) -> None:
     traffic.post_forward_order.clear()
     traffic.all_gather_state = traffic.reduce_scatter_state = shared.iter_forward_root = None
     shared.post_backward_final_callback_queued = False
+
+
+def all_gather_flat(output: Tensor, mine: Tensor, group: Any, async_op: bool) -> Any:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, mine, group=group, async_op=async_op)
 
 
 def has_fused_kernel(kind: type[Optimizer], tensors: Iterable[Tensor]) -> bool:

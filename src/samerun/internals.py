@@ -27,7 +27,6 @@ with naming_missing_names():
     cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-
 def stop_workers(batches: Any) -> None:
     """End the workers of a DataLoader's iterator now. They would live as long as a traceback refers to it."""
     batches._shutdown_workers()
@@ -206,6 +205,7 @@ def compiler_settings(graph_limit: int, is_static: bool, cache_tag: str) -> Iter
     Under DDP the compiler would cut a graph at each bucket, to overlap the sums. Blocks are small enough for that.
     """
     dynamo, public = torch._dynamo.config, torch.compiler.config
+    frames: Any = torch._C._dynamo.eval_frame
     settings = {
         "recompile_limit": max(graph_limit, dynamo.recompile_limit),
         "accumulated_recompile_limit": max(graph_limit, dynamo.accumulated_recompile_limit),
@@ -213,11 +213,11 @@ def compiler_settings(graph_limit: int, is_static: bool, cache_tag: str) -> Iter
         "optimize_ddp": False,
     }
     with _patched(dynamo, **settings), _patched(public, cache_key_tag=public.cache_key_tag + cache_tag):
-        torch._C._dynamo.eval_frame._set_lru_cache(False)
+        frames._set_lru_cache(False)
         try:
             yield
         finally:
-            torch._C._dynamo.eval_frame._set_lru_cache(True)
+            frames._set_lru_cache(True)
 
 
 def without_donated_buffers(compiled: Callable[..., Tensor], *args: Any) -> Tensor:

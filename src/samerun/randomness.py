@@ -3,10 +3,12 @@
 No rank enters a key, so a draw is the same on every layout, and there is no generator state to save.
 """
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,11 @@ _NUMPY: Any = np.random  # whose types do not export the functions on its bit ge
 
 def digest(*key: int | str) -> int:
     """128 well-mixed bits that depend on the key alone, on any machine and in any release."""
-    text = "/".join(map(str, key))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
+    return int.from_bytes(digest_bytes(*key), "little")
+
+
+def digest_bytes(*key: int | str) -> bytes:
+    return hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=16).digest()
 
 
 def torch_generators(device: torch.device | None) -> list[torch.Generator]:
@@ -32,8 +37,14 @@ def torch_generators(device: torch.device | None) -> list[torch.Generator]:
 
 def has_numpy_drawn() -> bool:
     """Since it was seeded, which leaves its twister at the end of a block of numbers."""
-    state = np.random.get_state(legacy=False)["state"]
-    return state.get("pos", _TWISTER_BLOCK) != _TWISTER_BLOCK
+    twister = _NUMPY.get_bit_generator()
+    return isinstance(twister, np.random.MT19937) and _position_in(twister).value != _TWISTER_BLOCK
+
+
+@lru_cache(maxsize=8)
+def _position_in(twister: np.random.MT19937) -> ctypes.c_int:
+    """In its C state, where it follows the block. `get_state` would take 40 µs, twice for each block of a model."""
+    return ctypes.c_int.from_address(twister.ctypes.state_address + _TWISTER_BLOCK * ctypes.sizeof(ctypes.c_uint32))
 
 
 def host_positions() -> object:

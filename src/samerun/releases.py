@@ -16,6 +16,10 @@ TESTED = {"torch": ("2.11", "2.14"), "transformers": ("5.17", "5.27")}
 _LOOK_UPS = "__getattr__", "__getattribute__"
 
 
+class ReleaseError(SamerunError):
+    """The installed release of a library lacks a name."""
+
+
 @contextmanager
 def naming_missing_names() -> Iterator[None]:
     """It also serves as a decorator. An error in the user's code, or inside a library, passes unchanged."""
@@ -25,7 +29,7 @@ def naming_missing_names() -> Iterator[None]:
         if not (_is_ours(error) and (library := _library_of(error))):
             raise
         (oldest, newest), version = TESTED[library], getattr(sys.modules[library], "__version__", "")
-        raise SamerunError(
+        raise ReleaseError(
             f"samerun uses a private name that {library} {version} lacks: {str(error).partition(' (/')[0]}.\n"
             f'Upgrade samerun, or install a release that it is tested with: pip install "{library}>={oldest},'
             f'<={newest}.99"'

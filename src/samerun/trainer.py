@@ -39,6 +39,7 @@ from samerun.loop.stopping import StopRequests
 from samerun.loop.streams import agreed_position
 from samerun.loop.summary import summarise
 from samerun.model.catalog import modules_with_extra_state
+from samerun.releases import naming_missing_names
 from samerun.step.phases import StepPhase, joined
 from samerun.step.reducer import Totals
 from samerun.task import Task
@@ -53,6 +54,7 @@ class Trainer:
 
     _loop: "weakref.ref[Generator[Step]] | None" = None
 
+    @naming_missing_names()
     def __init__(self, task: Task, config: Config, hooks: Iterable[Hook] = ()) -> None:
         if not (isinstance(task, Task) and isinstance(config, Config)):
             raise InputError(
@@ -224,7 +226,7 @@ class Trainer:
         if skips:
             skips.total += counts["skipped_samples"]
         self._step_seconds = time.perf_counter() - started
-        run.log.add_step(number, counts, results, self._step_seconds, waited)
+        run.log.add_step(number, counts, results, started, waited)
         step = Step(number, AsTensors(joined({r.phase: r.values for r in results}), runtime.world.device))
         self._follow_up.owe(step.metrics)
         self._is_torn, self._undo_hooks = False, None

@@ -18,6 +18,8 @@ from samerun.update.optimizers import describe, innermost
 logger = logging.getLogger("samerun")
 
 _SCHEDULED = "params", "param_names", "lr", "initial_lr", "weight_decay", "betas", "momentum"
+_ON_HOST = "/step", "/mu_product"
+"""PyTorch keeps these there, unless a kernel reads them. All other state lies with its parameter."""
 
 
 class OptimizerState:
@@ -88,8 +90,7 @@ def _load_parameter(checkpoint: Checkpoint, name: str, shard: Shard, group: dict
             tensor = torch.empty_like(shard.local, dtype=None if follows else dtype)
             checkpoint.read_into(key, shard.like(tensor))
             return tensor
-        # PyTorch keeps scalars on the host, unless a kernel reads them.
-        is_on_device = shape or group.get("fused") or group.get("capturable")
+        is_on_device = not key.endswith(_ON_HOST) or group.get("fused") or group.get("capturable")
         return checkpoint.read(key).to(shard.local.device if is_on_device else "cpu")
 
     return trees.decode(data, read)

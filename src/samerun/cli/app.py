@@ -18,6 +18,7 @@ from samerun.cli.verify import verify
 from samerun.distributed.launch import Launch
 from samerun.errors import out_of_memory
 from samerun.printing import forgiving
+from samerun.releases import naming_missing_names
 
 app = typer.Typer(
     help="Train PyTorch models with the same result on any layout.",
@@ -55,7 +56,8 @@ def run() -> None:
     if sys.argv[1:2] in (["train"], ["demo"]):  # what the others print is their result
         sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
     try:
-        app(prog_name="samerun")
+        with naming_missing_names():
+            app(prog_name="samerun")
     except samerun.SamerunError as error:
         # Under another launcher every rank meets the same bad input, and one message is enough.
         if not (isinstance(error, samerun.InputError) and _another_rank_has_spoken()):
@@ -71,7 +73,8 @@ def _another_rank_has_spoken() -> bool:
     dist = sys.modules.get("torch.distributed")
     try:
         if dist is None or not dist.is_initialized():
-            return Launch.find().local_rank != 0
+            launch = Launch.find()
+            return (launch.rank if launch.local_rank is None else launch.local_rank) != 0
         return dist.group.WORLD.get_group_store().add("samerun/bad-input", 1) > 1
     except (RuntimeError, samerun.InputError):
         return False

@@ -136,10 +136,14 @@ def _with_attributes(value: Any, function: Callable[[Tensor], Tensor], other: Ca
 
 
 def _cloned(data: Any) -> Any:
-    def clone_object(value: Any) -> Any:
-        return _with_attributes(value, torch.clone, clone_object) if callable(getattr(value, "to", None)) else value
+    def clone(tensor: Tensor) -> Tensor:
+        # A pinned tensor is bound for a GPU, where a forward gets a copy anyway. A clone would not be pinned.
+        return tensor if tensor.layout == torch.strided and tensor.is_pinned() else tensor.clone()
 
-    return map_tensors(torch.clone, data, clone_object)
+    def clone_object(value: Any) -> Any:
+        return _with_attributes(value, clone, clone_object) if callable(getattr(value, "to", None)) else value
+
+    return map_tensors(clone, data, clone_object)
 
 
 def has_ignored_labels(data: Any) -> bool:

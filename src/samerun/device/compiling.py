@@ -39,7 +39,7 @@ class Compiler:
     def wrapper_for(self, module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Modules of one class and size share their graphs. A ResNet's stages would else get one slow dynamic graph."""
         self._modules += 1
-        family = type(module), tuple(tuple(parameter.shape) for parameter in module.parameters())
+        family: Any = type(module), tuple(tuple(parameter.shape) for parameter in module.parameters())
         return lambda forward: lambda *args, **kwargs: self.call(family, forward, args, kwargs)
 
     @contextmanager

@@ -63,6 +63,9 @@ def _use_deterministic_kernels(restore: ExitStack) -> None:
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     torch.use_deterministic_algorithms(True)
+    # A GPU's backward thread numbers the nodes that it makes, as for a gradient penalty, by a counter of its own. Their
+    # order among the others, and so the order of sums, would depend on how many steps this process has run.
+    restore.enter_context(torch.autograd.set_multithreading_enabled(False))
     _set(restore, torch.backends.cudnn, "benchmark", False)
     # It would cost a kernel for every `empty`, to help only code that reads what it has not written.
     _set(restore, torch.utils.deterministic, "fill_uninitialized_memory", False)

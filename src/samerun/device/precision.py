@@ -1,16 +1,39 @@
 """The types that a run stores, computes and sums in, worked out once from the settings and the layout."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
 from samerun.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+
+
+_CAST_ONLY = "_samerun_cast_only"
+
+
+def declare_cast_only(module: nn.Module, names: Collection[str]) -> None:
+    """Under autocast, the block around this module reads these weights of its only to cast them to 16 bits.
+
+    That takes knowing the block's code. fsdp then gathers them in 16 bits.
+    """
+    setattr(module, _CAST_ONLY, frozenset(names))
+
+
+def declare_linear_layers_cast_only(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            declare_cast_only(module, ["weight"])
+
+
+def is_cast_only(module: nn.Module, name: str) -> bool:
+    return name in getattr(module, _CAST_ONLY, ())
 
 
 @dataclass(frozen=True)

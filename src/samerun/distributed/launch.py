@@ -15,7 +15,8 @@ STORE_VARIABLE = "SAMERUN_STORE"
 class Launch:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
+    local_rank: int | None = 0
+    """None if the launcher does not tell."""
     is_external: bool = False
     """Whether some launcher started this process as a rank."""
     is_slurm: bool = False
@@ -24,8 +25,8 @@ class Launch:
     @classmethod
     def find(cls) -> "Launch":
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            rank = number_in("RANK")
-            return cls(rank, number_in("WORLD_SIZE"), number_in("LOCAL_RANK", rank), is_external=True)
+            local_rank = number_in("LOCAL_RANK") if "LOCAL_RANK" in os.environ else None
+            return cls(number_in("RANK"), number_in("WORLD_SIZE"), local_rank, is_external=True)
         # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is no step. Neither a step's only task
         # nor a shell from `srun --pty` has other ranks to join, so these may start their own.
         if (size := number_in("SLURM_STEP_NUM_TASKS")) > 1 and not _is_under_interactive_shell():
@@ -51,8 +52,8 @@ def _is_under_interactive_shell() -> bool:
     return False
 
 
-def number_in(variable: str, default: int = 0) -> int:
-    text = os.environ.get(variable, str(default))
+def number_in(variable: str) -> int:
+    text = os.environ.get(variable, "0")
     if not text.strip().isdecimal():
         raise InputError(f"The environment variable {variable} is {text!r}. Unset it, or make it a whole number.")
     return int(text)

@@ -17,11 +17,12 @@ from torch import Tensor
 from samerun.distributed import rendezvous
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.cpu_group import CpuGroup, is_lost_connection
+from samerun.distributed.devices import choose_device
 from samerun.distributed.launch import Launch
 from samerun.distributed.processes import exit_with
 from samerun.distributed.votes import Votes
 from samerun.distributed.watchdog import watch_device
-from samerun.errors import InputError, TrainingError, listing
+from samerun.errors import TrainingError, listing
 
 _ROLL_CALL_SECONDS = {"cpu": 3.0, "cuda": 20.0}
 """Ranks that wait on their GPUs each notice by themselves, some seconds apart."""
@@ -46,23 +47,25 @@ class World:
     def join(cls, timeout_seconds: float, needs_group: bool = False) -> "World":
         """Join the processes that a launcher started, if any. `needs_group` makes one even for a lone process."""
         timeout, launch = timedelta(seconds=timeout_seconds), Launch.find()
-        device = _choose_device(launch)
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
         rendezvous.follow_torchrun()
         if not dist.is_initialized():
             if launch.size == 1 and not needs_group:
-                return cls(device, timeout)
+                return cls(choose_device(CpuGroup(), launch.local_rank, not launch.is_external)[0], timeout)
             store = rendezvous.connect(launch, timeout)
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
                 store=store,
                 rank=launch.rank,
                 world_size=launch.size,
                 timeout=timeout,
             )
             atexit.register(_leave)
-        group, cpu_group, background, votes = _groups(dist.group.WORLD, device.type, timeout)
+        group, cpu_group, background, votes = _groups(dist.group.WORLD, device_type, timeout)
+        # NCCL takes up a GPU only at its first collective.
+        device, local_rank = choose_device(cpu_group, launch.local_rank, keeps_current=not launch.is_external)
         rank, size = dist.get_rank(), dist.get_world_size()
-        world = cls(device, timeout, rank, size, launch.local_rank, group, cpu_group, background, votes)
+        world = cls(device, timeout, rank, size, local_rank, group, cpu_group, background, votes)
         if device.type == "cuda" and size > 1:
             _watch_gpu(world)
         return world
@@ -161,25 +164,6 @@ def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any,
 @cache
 def _watch_gpu(world: World) -> None:
     world.end_if_waiting_for_lost_ranks(torch.cuda.default_stream(world.device).synchronize)
-
-
-def _choose_device(launch: Launch) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    count, local_rank = torch.cuda.device_count(), launch.local_rank
-    if not launch.is_external:
-        local_rank = torch.cuda.current_device()  # which the caller may have chosen
-    elif count == 1 and launch.is_slurm:
-        local_rank = 0  # Slurm may show each task only its own GPU
-    if local_rank >= count:
-        raise InputError(
-            f"layout needs a GPU for each process, but this host has {count} and runs at least {local_rank + 1}.\n"
-            'Use a smaller layout, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.',
-            "layout",
-        )
-    torch.cuda.set_device(local_rank)
-    torch.cuda.init()
-    return torch.device("cuda", local_rank)
 
 
 def _leave() -> None:

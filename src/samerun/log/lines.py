@@ -22,7 +22,7 @@ class _Pending:
     step: int
     counts: Mapping[str, int]
     results: Sequence[PhaseResult]
-    seconds: float
+    started: float
     waited_seconds: float
     added: dict[str, scalars.Scalar] = field(default_factory=dict)
 
@@ -45,9 +45,10 @@ class Log:
         """What hooks have added to that."""
 
     def add_step(
-        self, step: int, counts: Mapping[str, int], results: Sequence[PhaseResult], seconds: float, waited: float
+        self, step: int, counts: Mapping[str, int], results: Sequence[PhaseResult], started: float, waited: float
     ) -> None:
-        self._pending.append(_Pending(step, counts, results, seconds, waited))
+        """`started` is the step's start by `time.perf_counter`, and `waited` its seconds of waiting for data."""
+        self._pending.append(_Pending(step, counts, results, started, waited))
         self.scores = {}
 
     def add_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
@@ -81,12 +82,13 @@ class Log:
         pending, self._pending = self._pending, []
         if not pending:
             return 0, 0
-        started = time.perf_counter()
         results = [result for entry in pending for result in entry.results]
         waiting = [s for r in results for s in (*r.means.values(), *r.outcome.measured.values(), r.outcome.diverged)]
         read = scalars.read([*waiting, *(value for entry in pending for value in entry.added.values())])
         values, added_values = iter(read), iter(read[len(waiting) :])
-        seconds = sum(entry.seconds for entry in pending) + time.perf_counter() - started  # with the device's backlog
+        # Wall time, as a GPU does a step's work whenever the host waits for it: in that read, a hook or the caller.
+        # Evaluations and saves come right after a flush, and so are left out.
+        seconds = time.perf_counter() - pending[0].started
         phases = [result.phase or MAIN for result in results]
         speed = self._speed.of(len(pending), phases, seconds, sum(entry.waited_seconds for entry in pending))
         lines, longest = [], (0, 0)

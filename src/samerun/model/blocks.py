@@ -18,9 +18,7 @@ from samerun.model.forwards import Forward, Forwards
 from samerun.model.keys import BlockKeys
 
 
-def wrap_blocks(
-    blocks: Sequence[nn.Module], share: float, keys: BlockKeys, forwards: Forwards
-) -> None:
+def wrap_blocks(blocks: Sequence[nn.Module], share: float, keys: BlockKeys, forwards: Forwards) -> None:
     """From the inside out: keyed, and recomputed for this share of the blocks."""
     if share and not blocks:
         raise InputError(

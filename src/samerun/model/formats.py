@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samerun.device.precision import declare_cast_only
 from samerun.errors import InputError
 from samerun.internals import parameter_slots
 from samerun.model.forwards import Forward, Forwards
@@ -49,12 +50,13 @@ def autocast_experts(model: nn.Module, forwards: Forwards) -> None:
     for module in model.modules():
         if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
             forwards.wrap(module, lambda forward, module=module: MethodType(_autocasting(forward), module))  # type: ignore[misc]
+            if all(map(_is_aligned, (weights := _expert_weights(module)).values())):
+                declare_cast_only(module, weights)
 
 
 def _autocasting(forward: Forward) -> Forward:
     def cast_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        slots = parameter_slots(module)
-        weights = {name: weight for name, weight in slots.items() if weight is not None and weight.ndim == 3}
+        slots, weights = parameter_slots(module), _expert_weights(module)
         if any(weight.dtype == torch.float64 for weight in weights.values()):  # which that kernel refuses
             return inspect.unwrap(type(module).forward)(module, *args, **kwargs)
         if not all(map(_is_autocast, weights.values())):
@@ -69,6 +71,13 @@ def _autocasting(forward: Forward) -> Forward:
     return cast_forward
 
 
+def _expert_weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in parameter_slots(module).items() if weight is not None and weight.ndim == 3}
+
+
 def _is_autocast(weight: Tensor) -> bool:
-    is_aligned = not any(size % _ALIGNED_VALUES for size in weight.shape[1:])
-    return is_aligned and torch.is_autocast_enabled(weight.device.type)
+    return _is_aligned(weight) and torch.is_autocast_enabled(weight.device.type)
+
+
+def _is_aligned(weight: Tensor) -> bool:
+    return not any(size % _ALIGNED_VALUES for size in weight.shape[1:])

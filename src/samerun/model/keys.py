@@ -46,7 +46,8 @@ class BlockKeys:
 
     def running(self, device: torch.device) -> AbstractContextManager[object]:
         """Is entered for all passes of a step or an evaluation."""
-        return unfused_attention_dropout(device) if self._draws else nullcontext()
+        has_fused_dropout = device.type != "cpu"
+        return unfused_attention_dropout(device) if self._draws and has_fused_dropout else nullcontext()
 
     def drawing(self, samples: Samples) -> AbstractContextManager[object]:
         """Is entered for a forward or a backward pass of these samples, and before `begin`."""

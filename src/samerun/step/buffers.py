@@ -129,6 +129,9 @@ class BufferUpdates:
         left = dict(self._start)
         for name, value in self._buffers.values().items():
             if _is_alike(value, self._start.get(name)):
+                if value.device != self._start[name].device:  # as after `self.seen = torch.tensor(count)` on a GPU
+                    value = value.to(self._start[name].device)
+                    self._buffers.assign({name: value})
                 left[name] = value
             elif (value is not None or name in self._start) and (is_first or name not in self._reshaped):
                 self._reshaped[name] = value

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from samerun.caveats import warn
+from samerun.device.precision import is_cast_only
 from samerun.environment import ignoring
 from samerun.errors import listing
 from samerun.internals import (
@@ -33,7 +34,8 @@ from samerun.internals import (
     parameter_slots,
 )
 from samerun.layouts.call_order import CallOrder
-from samerun.layouts.fsdp.internals import Controls
+from samerun.layouts.fsdp.half_gather import HalfGather
+from samerun.layouts.fsdp.internals import Controls, shards_to_gather
 from samerun.model.build import Model
 from samerun.model.casts import without_cached_casts
 from samerun.model.stand_ins import StandIn
@@ -94,15 +96,17 @@ class Gathering:
         sharded: set[Tensor],
         order: CallOrder,
         place: tuple[torch.device, bool],
+        half_dtype: torch.dtype | None,
     ) -> None:
-        """`place` is this rank's device, and whether it speaks for those that hold the same blocks."""
+        """`place` is this rank's device, and whether it speaks for those that hold the same blocks. `half_dtype` is
+        autocast's, if weights may be gathered in it."""
         self.used: set[Tensor] = set()
         """The sharded parameters that have had a gradient on this rank."""
         self._order, self._writes, (self._device, self._speaks) = order, model.writes, place
         self._holds: dict[str, dict[_Group, None]] = defaultdict(dict)
         """By the kind of pass, in the order in which they came to be held."""
         self._held: dict[_Group, None] = {}
-        self._is_holding = self._is_in_forward = False
+        self._is_running = self._is_holding = self._is_in_forward = False
         self._token = torch.zeros(())
         self._causes: dict[str, list[_Group]] = defaultdict(list)
         self._named: set[_Group] = set()
@@ -121,6 +125,8 @@ class Gathering:
         in_units = {module for unit in units for module in unit.modules()}
         for unit in self._units:
             self._follow_unit(unit)
+            if half_dtype:
+                self._gather_in_half(unit, half_dtype)
             model.forwards.wrap(unit.module, without_cached_casts)
             model.forwards.wrap(unit.module, partial(model.writes.around, unit.places))
         for root in roots:
@@ -128,12 +134,12 @@ class Gathering:
 
     @contextmanager
     def running(self, kind: str) -> Iterator[None]:
-        self._held = self._holds[kind]
+        self._held, self._is_running = self._holds[kind], True
         try:
             with self._order.checked(kind), ignoring(_VIEW_WARNING, UserWarning):
                 yield
         finally:
-            self._held, self._is_holding = {}, False
+            self._held, self._is_holding, self._is_running = {}, False, False
         for cause, units in self._causes.items():
             size = sum(math.prod(tensor.shape) for unit in units for tensor in unit.sharded)
             warn(
@@ -233,6 +239,23 @@ class Gathering:
         unit.module.register_forward_pre_hook(disable(before), prepend=True)
         unit.module.register_forward_pre_hook(disable(lambda *_: unit.watch_gradients()))
         unit.module.register_forward_hook(disable(after))
+
+    def _gather_in_half(self, unit: _Group, dtype: torch.dtype) -> None:
+        """Only for the block's own calls, and until one of them runs without autocast."""
+        shards = [(size, is_cast_only(module, name)) for module, name, size in shards_to_gather(unit.module)]
+        device, is_autocast = self._device.type, True
+
+        def look(*_: object) -> None:
+            nonlocal is_autocast
+            if self._is_running:
+                is_autocast &= torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+
+        def applies() -> bool:
+            return is_autocast and self._is_running and unit not in self._held
+
+        if any(is_cast for _, is_cast in shards):
+            unit.module.register_forward_pre_hook(torch.compiler.disable(look), prepend=True)
+            unit.module.set_custom_all_gather(HalfGather(shards, dtype, applies))
 
     def _note(self, event: str) -> None:
         if self._order.note(event):

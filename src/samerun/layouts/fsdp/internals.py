@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samerun import compat
 
@@ -18,6 +18,14 @@ def gathered_copies(module: Any) -> dict[Tensor, Tensor]:
     group = compat.fsdp_internals(module)[1]
     held = group.fsdp_params if group else ()
     return {each.sharded_param: each._unsharded_param for each in held if hasattr(each, "_unsharded_param")}
+
+
+def shards_to_gather(module: Any) -> list[tuple[nn.Module, str, int]]:
+    """In the order of its all-gather: each parameter's module and name there, and the values of a padded shard."""
+    return [
+        (each._module_info.module, each._module_info.param_name, each.padded_sharded_param_size.numel())
+        for each in compat.fsdp_internals(module)[1].fsdp_params
+    ]
 
 
 def before_reducing(module: Any, take: Callable[[dict[Tensor, Tensor]], None]) -> None:

@@ -40,6 +40,9 @@ class Sharding:
         self._roots: list[Any] = list(roots)
         self._is_hybrid, self._reshards = mesh.sizes["ddp"] > 1, settings.reshard_after_forward
         self._param_dtype = context.precision.param_dtype
+        # A block that stays whole may be read by the loss, which must not get rounded weights.
+        gathers_in_half = context.precision.autocasts and self._reshards and not context.exact
+        self._half_dtype = context.precision.dtype if gathers_in_half else None
         self._order = CallOrder(CpuGroup(mesh.data_cpu_group))
         self._place = world.device, mesh.index_along(("ddp", "fsdp", "tp"))[0] == 0
         self._casts = Forwards()
@@ -80,7 +83,9 @@ class Sharding:
 
     def start(self, model: Model) -> None:
         """Call once all ranks have built their parts."""
-        self._gathering = Gathering(model, self._roots, self.units, self.parameters, self._order, self._place)
+        self._gathering = Gathering(
+            model, self._roots, self.units, self.parameters, self._order, self._place, self._half_dtype
+        )
         in_units = {module for unit in self.units for module in unit.modules()}
         for root in self._roots:
             outside = [module for module in root.modules() if module not in in_units]

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.pipelining import schedules
-from torch.distributed.pipelining._backward import stage_backward_input
+
+from samerun.releases import naming_missing_names
+
+with naming_missing_names():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+    from torch.distributed.pipelining._backward import stage_backward_input
 
 
 def order_of_passes(schedule: str, ranks: int, chunks: int, micro_batches: int) -> list[list[tuple[str, int]]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samerun.model.draws.internals import replacing_kernel
+from samerun.model.draws.internals import composite_kernel, replacing_kernel
 from samerun.model.forwards import Forward, Forwards
 
 _DROPOUT_PLACE = 4
@@ -16,12 +16,13 @@ _DROPOUT_PLACE = 4
 
 def unfused_attention_dropout(device: torch.device) -> AbstractContextManager[object]:
     attention = torch.ops.aten.scaled_dot_product_attention.default
+    choose_and_run = composite_kernel(attention)
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if not (len(args) > _DROPOUT_PLACE and args[_DROPOUT_PLACE]):
-            return attention.decompose(*args, **kwargs)
+            return choose_and_run(*args, **kwargs)
         with sdpa_kernel(SDPBackend.MATH):
-            return attention.decompose(*args, **kwargs)
+            return choose_and_run(*args, **kwargs)
 
     return replacing_kernel(attention, f"Autograd{device.type.upper()}", kernel)
 

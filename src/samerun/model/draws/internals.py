@@ -3,12 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from samerun.releases import naming_missing_names
+
 Interceptor = Callable[[Any, dict[str, Any]], Any]
 """Takes an operator and its arguments by name, without those that are at their defaults."""
+
+with naming_missing_names(), torch.inference_mode(False):
+    _KEY = torch._C.DispatchKey.BackendSelect
+    _INTERCEPTING = torch._C.DispatchKeySet(_KEY)
+    _INTEGER = torch.empty((), dtype=torch.int64, device="cpu")
 
 
 def register_interceptors(interceptors: Mapping[Any, Interceptor]) -> torch.library.Library:
@@ -17,16 +24,28 @@ def register_interceptors(interceptors: Mapping[Any, Interceptor]) -> torch.libr
     Every call has the dispatch key `BackendSelect`, for which only the operators that make tensors have kernels. It
     comes after autograd, dispatch modes and tensor subclasses, and just before the device's own kernel.
     """
-    library, key = torch.library.Library("aten", "IMPL"), torch._C.DispatchKey.BackendSelect
+    library = torch.library.Library("aten", "IMPL")
 
-    def kernel(operator: Any, names: list[str], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = interceptors[operator](operator, dict(zip(names, args, strict=False), **kwargs))
-        return operator.redispatch(keys.remove(key), *args, **kwargs) if result is NotImplemented else result
-
-    for operator in interceptors:
+    for operator, interceptor in interceptors.items():
         names = [argument.name for argument in operator._schema.arguments]
-        library.impl(operator, partial(kernel, operator, names), key.name, with_keyset=True)
+        library.impl(operator, partial(_kernel, operator, names, interceptor), _KEY.name, with_keyset=True)
     return library
+
+
+def _kernel(operator: Any, names: list[str], interceptor: Interceptor, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = interceptor(operator, dict(zip(names, args, strict=False), **kwargs))
+    return operator.redispatch(keys.remove(_KEY), *args, **kwargs) if result is NotImplemented else result
+
+
+def random_integer(end: int) -> int:
+    """`torch.randint(end, ())` from the CPU's global generator, without passing an interceptor."""
+    with torch._C._ExcludeDispatchKeyGuard(_INTERCEPTING):
+        return cast(int, _INTEGER.random_(end).item())
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any]:
+    """The one that is written in other operators."""
+    return partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 @contextmanager

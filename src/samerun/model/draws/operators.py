@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from samerun.internals import is_backward
 from samerun.model.draws.fused import has_recurrent_dropout
-from samerun.model.draws.internals import register_interceptors
+from samerun.model.draws.internals import random_integer, register_interceptors
 from samerun.model.draws.streams import Samples, Streams
 
 Arguments = dict[str, Any]
@@ -47,24 +47,26 @@ class SampleDraws:
         finally:
             _drawing = outer
 
-    def draw(self, method: Method, operator: Any, arguments: Arguments) -> Any:
-        if self._is_busy or not (threading.get_ident() == self._thread or is_backward()):
+    @staticmethod
+    def intercept(method: Method, operator: Any, arguments: Arguments) -> Any:
+        draws = _drawing
+        if draws is None or draws._is_busy or not (threading.get_ident() == draws._thread or is_backward()):
             return NotImplemented
         seed, own = torch.default_generator.initial_seed(), arguments.get("generator")
-        if seed == self.whole_batch_seed or (own is not None and own.initial_seed() != seed):
+        if seed == draws.whole_batch_seed or (own is not None and own.initial_seed() != seed):
             return NotImplemented
-        first = next(value for value in arguments.values() if isinstance(value, Tensor))
+        first = arguments["self"] if "self" in arguments else next(filter(torch.is_tensor, arguments.values()))
         if first.is_meta or not (first.numel() or "n" in arguments) or torch.compiler.is_compiling():
             return NotImplemented
-        self._is_busy = True  # the methods draw with these operators too
+        draws._is_busy = True  # the methods draw with these operators too
         try:
-            return method(self, operator, arguments)
+            return method(draws, operator, arguments)
         finally:
-            self._is_busy = False
+            draws._is_busy = False
 
     def _streams(self, shape: Sequence[int]) -> Streams:
-        streams = Streams.of(int(torch.randint(2**62, (), device="cpu")), shape, self.samples, self._prefers_second)
-        self.has_drawn_rows |= sum(size > 1 for size in shape) > (self.samples.size > 1)
+        streams = Streams.of(random_integer(2**62), shape, self.samples, self._prefers_second)
+        self.has_drawn_rows = self.has_drawn_rows or sum(size > 1 for size in shape) > (self.samples.size > 1)
         return streams
 
     def _alike(self, func: Any, arguments: Arguments) -> Tensor:
@@ -89,8 +91,7 @@ class SampleDraws:
             device = target.device
             uniform = self._streams(target.shape).values(lambda size: torch.rand(size, device=device), device)
             return target.copy_(uniform < share.to(device))
-        # Bytes are converted several times faster than booleans.
-        return target.copy_(self._mask(target, share).view(torch.uint8))
+        return target.copy_(self._mask(target, share))
 
     def _dropout(self, func: Any, arguments: Arguments) -> tuple[Tensor, Tensor]:
         like, share = arguments["input"], 1 - arguments["p"]
@@ -135,7 +136,9 @@ class SampleDraws:
         streams = self._streams(())
         if arguments.get("n", self.samples.size) == self.samples.size:
             streams = streams.unshared(self.samples)
-        return streams.one_by_one(lambda _: func(**arguments), arguments.get("out", arguments.get("self")).device)
+        return streams.one_by_one(
+            lambda _: func(**arguments), arguments["out" if "out" in arguments else "self"].device
+        )
 
 
 _METHODS: dict[Method, str] = {
@@ -158,12 +161,9 @@ def _register_kernels() -> object:
     interceptors = {}
     for method, names in _METHODS.items():
         for name, _, overload in (name.partition(".") for name in names.split()):
-            interceptors[getattr(getattr(torch.ops.aten, name), overload or "default")] = partial(_draw, method)
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            interceptors[operator] = partial(SampleDraws.intercept, method)
     return register_interceptors(interceptors)
-
-
-def _draw(method: Method, operator: Any, arguments: Arguments) -> Any:
-    return _drawing.draw(method, operator, arguments) if _drawing else NotImplemented
 
 
 def _has_batch_second(module: nn.Module) -> bool:

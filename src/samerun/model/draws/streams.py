@@ -6,18 +6,19 @@ Stored runs depend on these numbers, so they must never change.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samerun.randomness import Key, digest, torch_generators
+from samerun.model.draws.pcg import seeded_generator
+from samerun.randomness import Key, digest, digest_bytes, torch_generators
 
 _VALUES_IN_A_CALL = {"cpu": 2**11, "cuda": 2**22}
 """So many take about as long as the call itself. Samples that need fewer are drawn in groups."""
 _MOST_IN_A_GROUP = 1024
+_CPU = torch.device("cpu")
 
 
 class Samples(NamedTuple):
@@ -27,8 +28,7 @@ class Samples(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
-class Streams:
+class Streams(NamedTuple):
     """One draw. Along `dim` its shape has an equal part for each of `places`, which has its own stream."""
 
     key: Key
@@ -51,7 +51,7 @@ class Streams:
 
     def unshared(self, samples: Samples) -> Self:
         """As one stream that is the micro-batch's own."""
-        return replace(self, key=(self.key[0], "micro-batch", samples.first), dim=0, places=range(1), is_shared=False)
+        return self._replace(key=(self.key[0], "micro-batch", samples.first), dim=0, places=range(1), is_shared=False)
 
     def values(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
         """`make` draws so many alike and independent values from the device's global generator."""
@@ -64,16 +64,19 @@ class Streams:
         return self._shaped(flat[start : start + len(self.places) * each])
 
     def mask(self, share: float, device: torch.device) -> Tensor:
-        """True with this probability."""
-        if device.type != "cpu":
+        """Bytes, which are converted several times faster than booleans. Each is 1 with this probability."""
+        if device != _CPU:
             return self.values(
-                lambda size: torch.empty(size, dtype=torch.bool, device=device).bernoulli_(share), device
+                lambda size: torch.empty(size, dtype=torch.uint8, device=device).bernoulli_(share), device
             )
         # One call serves all samples, as this generator can jump to any place. Each of its numbers has 64 bits.
-        words, bits = -(-self._each // 2), np.random.PCG64DXSM(digest(*self.key, self._each))
-        bits.advance(self.places[0] * words)
-        halves = bits.random_raw(len(self.places) * words).view(np.uint32).reshape(len(self.places), -1)
-        return self._shaped(torch.from_numpy(halves[:, : self._each] < round(share * 2**32)))
+        each, count = self._each, len(self.places)
+        words, bits = -(-each // 2), seeded_generator(digest_bytes(*self.key, each))
+        if self.places[0]:
+            bits.advance(self.places[0] * words)
+        halves = bits.random_raw((count, words)).view(np.uint32)
+        mask = (halves[:, :each] < round(share * 2**32)).view(np.uint8)
+        return self._shaped(torch.from_numpy(mask)) if self.dim else torch.from_numpy(mask.reshape(self.shape))
 
     def one_by_one(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
         """For a distribution that differs between samples. `make` draws the part with this number."""

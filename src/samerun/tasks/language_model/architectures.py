@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from samerun import InputError
 from samerun.blanks import is_planning
+from samerun.device.precision import declare_linear_layers_cast_only
 from samerun.tasks.language_model import parallel
 from samerun.tasks.language_model.hugging_face import parallel as hugging_face_parallel
 from samerun.tasks.language_model.hugging_face.building import Builder
@@ -27,8 +28,14 @@ Architecture = tuple[Tokenizer, dict[str, Any]]
 def built_in(*, width: int = 128, depth: int = 4, heads: int = 4, dropout: float = 0.0) -> Architecture:
     check_shape(width=width, depth=depth, heads=heads, dropout=dropout)
     tokenizer = ByteTokenizer()
+
+    def build() -> GPT:
+        model = GPT(vocabulary=tokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout)
+        declare_linear_layers_cast_only(model)
+        return model
+
     return tokenizer, {
-        "model": lambda: GPT(vocabulary=tokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout),
+        "model": build,
         "loss": next_token_loss,
         "blocks": lambda model: model.blocks,
         "layers": parallel.layers,

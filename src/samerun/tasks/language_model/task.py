@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset
 
 from samerun import InputError, Mixture, Task
 from samerun.errors import listing
+from samerun.releases import naming_missing_names
 from samerun.tasks.language_model.architectures import built_in, from_hugging_face
 from samerun.tasks.language_model.documents import PAIR, as_fields
 from samerun.tasks.language_model.files import find_files, standard_library
@@ -23,6 +24,7 @@ _VAL_SHARE = 0.01
 _LONGEST_CONTEXT = 2**24
 
 
+@naming_missing_names()
 def make_task(
     *,
     data: Path | list[Path] | dict[Path, float] | None = None,

@@ -13,7 +13,7 @@ from samerun.data.batches import map_tensors
 from samerun.internals import TorchDispatchMode
 from samerun.step.phases import StepPhase
 from samerun.tools.plan.dry_run import DryRun
-from samerun.tools.plan.internals import NEEDS_VALUES
+from samerun.tools.plan.internals import NEEDS_VALUES, GroupedProducts
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,13 @@ def _trace_phase(dry_run: DryRun, phase: StepPhase) -> Activations | None:
 
     placed = dry_run.run.placed
     try:
-        with dry_run.fakes, placed.model.forwards.installed(), torch.enable_grad(), ExitStack() as hooks:
+        with (
+            dry_run.fakes,
+            GroupedProducts(),
+            placed.model.forwards.installed(),
+            torch.enable_grad(),
+            ExitStack() as hooks,
+        ):
             if dry_run.run.runtime.dims.tp:  # on first meeting an operation, DTensor tries it at its full size
                 dry_run.forward(micro, phase).backward()
                 placed.layout.ownership.clear_gradients()

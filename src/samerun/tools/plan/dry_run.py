@@ -32,7 +32,7 @@ from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.step.phases import StepPhase
 from samerun.task import Task
-from samerun.tools.plan.internals import FakeStore, FakeTensorMode, converting_in_place
+from samerun.tools.plan.internals import FakeStore, FakeTensorMode, building_on_fakes
 
 
 class DryStrategy:
@@ -64,7 +64,7 @@ class DryStrategy:
                     parameter.requires_grad,
                 )
 
-        with register_module_parameter_registration_hook(fake), converting_in_place(), planning():  # type: ignore[arg-type]
+        with register_module_parameter_registration_hook(fake), building_on_fakes(), planning():  # type: ignore[arg-type]
             yield given
 
     def cut(self, model: Model) -> Sequence[nn.Module]:

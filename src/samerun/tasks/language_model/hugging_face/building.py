@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from samerun.blanks import Deferring, Unloaded, make_blank
+from samerun.device.precision import declare_linear_layers_cast_only
 from samerun.stored import Stored
 from samerun.tasks.language_model.hugging_face import attention, nf4, preference
+from samerun.tasks.language_model.hugging_face.families import KNOWN_HEAD
 from samerun.tasks.language_model.hugging_face.lora import Lora
 from samerun.tasks.language_model.hugging_face.source import ModelSource
 
@@ -46,6 +48,8 @@ class Builder:
             self.lora.add_to(model)
             if self.lora.quantize:
                 nf4.quantize(model, blanks)
+        if self.source.config.model_type in KNOWN_HEAD:
+            declare_linear_layers_cast_only(model)
         # It is loaded in eval mode, which a run would leave its frozen parts in, and so without their dropout.
         return model.train()
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from samerun import InputError, pretrained
+from samerun.releases import naming_missing_names
 from samerun.stored import Stored
 from samerun.tasks.language_model.hugging_face.chats import NO_STOP, Template
 from samerun.tasks.language_model.hugging_face.lora import Lora
@@ -23,6 +24,7 @@ logger = logging.getLogger("samerun")
 _GENERATION = "generation_config.json"
 
 
+@naming_missing_names()
 def export_folder(
     task_args: Mapping[str, Any],
     tensors: Mapping[str, Tensor | Stored],

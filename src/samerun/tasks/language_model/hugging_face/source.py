@@ -15,6 +15,7 @@ from samerun import InputError, compat
 from samerun.blanks import is_planning, parameters_on_meta
 from samerun.errors import listing, missing_extra, suggest
 from samerun.pretrained import as_the_model_has_them, public_settings
+from samerun.releases import ReleaseError, naming_missing_names
 from samerun.stored import INDEX, WEIGHTS, Stored, is_same, open_safetensors, open_shards
 from samerun.tasks.language_model.hugging_face.families import PACKABLE
 
@@ -199,9 +200,9 @@ class ModelSource:
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         try:
-            with without_progress_bars():
+            with naming_missing_names(), without_progress_bars():
                 yield
-        except MemoryError:
+        except (MemoryError, ReleaseError):
             raise
         except Exception as error:  # bad files raise anything, down to the tokenizers library's bare Exception
             if "trust_remote_code" in str(error):
