@@ -20,6 +20,9 @@ def token_cache(tmp_path_factory):
 
 
 def pytest_configure(config):
+    import torch._dynamo
+
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # as tests/preloaded.py does for ranks
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if config.option.markexpr != "pretrained":
         os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft imports bitsandbytes, which asks the hub for a kernel

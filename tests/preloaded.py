@@ -17,6 +17,9 @@ for name in (
 ):
     import_module(name)
 
+# At its limit the compiler would go on uncompiled, and so with other bits.
+import_module("torch._dynamo").config.fail_on_recompile_limit_hit = True
+
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # else this would start CUDA, which no fork survives
     import_module("torch._inductor.compile_fx")
     # For the keys of its cache, the compiler hashes the files of PyTorch and of Triton.

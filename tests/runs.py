@@ -4,6 +4,7 @@ import itertools
 import json
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,31 @@ def tensor_scalars():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scalars, "are_plain", lambda device: False)
         yield
+
+
+@contextmanager
+def compiling_with(backend):
+    """What samerun compiles meanwhile goes to this backend in place of Inductor."""
+    compile_with = torch.compile
+
+    def compile(function, options=None, **others):
+        return compile_with(function, **{"backend": backend} | others)
+
+    with mock.patch.object(torch, "compile", compile):
+        yield
+
+
+@contextmanager
+def counting_graphs():
+    """Yields a list that tells for each graph whether its shapes are dynamic. The graphs run as they are."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(any(isinstance(value, torch.SymInt) for value in inputs))
+        return graph
+
+    with compiling_with(backend):
+        yield graphs
 
 
 def on_layout(layout, function, start=on_ranks):

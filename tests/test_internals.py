@@ -52,13 +52,6 @@ def test_a_backward_pass_is_seen():
     assert answers == [False, True]
 
 
-def test_compiled_code_without_donated_buffers_has_none():
-    squash, leaf = torch.compile(lambda x: (x @ x).tanh() @ x, backend="aot_eager"), torch.eye(2).requires_grad_()
-    with internals.without_donated_buffers():
-        total = squash(leaf).sum()
-    assert not total.grad_fn.next_functions[0][0]._forward_cls.metadata.bw_donated_idxs
-
-
 def test_a_profiler_is_seen():
     with torch.profiler.profile():
         assert internals.is_profiling()

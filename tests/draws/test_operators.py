@@ -3,7 +3,11 @@ the right distribution, and independent of all others."""
 
 import itertools
 import math
+import random
+import sys
+import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import distributions, nn
@@ -13,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import samerun
 from samerun.model.draws.fused import unfused_attention_dropout
 from samerun.model.draws.operators import SampleDraws
+from samerun.model.draws.pcg import seeded_generator
 from samerun.model.draws.streams import Samples
 from tests.runs import make_trainer
 
@@ -198,3 +203,58 @@ def test_samples_that_are_drawn_in_one_group_are_independent():
     steps = torch.stack([drawn(lambda x: torch.rand(len(x)), 12, 4, seed) for seed in range(400)])
     assert_uncorrelated(steps.T)
     assert all(one != other for one, other in itertools.combinations(steps[0].tolist(), 2))
+
+
+STORED = {
+    "dropout": 115.2127330303594,
+    "dropout of a transposed tensor": 116.30863356666467,
+    "native dropout": 115.2127330303594,
+    "attention": 119.92277616772321,
+    "rand": 36.85911612398813,
+    "randn": 1.394514404797432,
+    "randint": 1483.137143590508,
+    "randn_like": -4.074520678157272,
+    "normal of tensors": 108.22407897964683,
+    "bernoulli": 122.61639821157036,
+    "multinomial": 35.828926928408364,
+    "gamma": 418.0078095137028,
+}
+"""A weighted sum of the numbers that version 0.1.0 draws. Stored runs go on with them."""
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_numbers_never_change(name):
+    values = drawn((COMMON | RARE)[name], 4, 2).double().flatten()
+    assert (values * torch.arange(1, len(values) + 1).double().sqrt()).sum() == pytest.approx(STORED[name], rel=1e-5)
+
+
+def test_the_masks_generator_starts_as_numpys_own():
+    generator = random.Random(0)
+    for seed in [0, 1, 2**96 - 1, 2**128 - 1, *(generator.getrandbits(128) for _ in range(200))]:
+        assert seeded_generator(seed.to_bytes(16, "little")).state == np.random.PCG64DXSM(seed).state
+
+
+def test_only_random_operators_come_through_python():
+    calls, x = [], torch.ones(2, 3, requires_grad=True)
+    with SampleDraws(nn.Identity()).of(Samples(0, 2)):
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+        (x @ x.T).tanh().sum()
+        quiet = len(calls)
+        torch.rand(2)
+        sys.setprofile(None)
+    assert quiet == 0 and "intercept" in calls
+
+
+def test_other_threads_and_later_code_draw_as_pytorch_does():
+    def draw():
+        torch.manual_seed(3)
+        results.append(torch.rand(2, 5))
+
+    results = []
+    draw()
+    with SampleDraws(nn.Identity()).of(Samples(0, 2)):
+        (thread := threading.Thread(target=draw)).start()
+        thread.join()
+        draw()
+    draw()
+    assert [torch.equal(result, results[0]) for result in results] == [True, True, False, True]

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import samerun
 from tests import toys
-from tests.runs import assert_same_run, assert_weights, make_trainer, train
+from tests.runs import assert_same_run, assert_weights, counting_graphs, make_trainer, train
 
 SHORT = {"duration": "3 steps"}
 
@@ -166,17 +166,12 @@ def test_validation_data_that_cannot_work_fails_before_the_first_step():
 
 
 @pytest.mark.slow
-def test_blocks_of_each_size_are_compiled_once_and_for_their_own_shapes(monkeypatch):
-    def backend(graph, inputs):
-        graphs.append(any(isinstance(value, torch.SymInt) for value in inputs))
-        return graph
-
+def test_blocks_of_each_size_are_compiled_once_and_for_their_own_shapes():
     def model():
         sizes = [5, *(width for width in range(6, 16) for _ in "abc")]
         return nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in itertools.pairwise(sizes)))
 
-    graphs, compile_with = [], torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile_with(function, backend=backend))
     task = toys.batchnorm_task(model=model, val_data=None)
-    assert_same_run(train(task, compile=True, duration="2 steps"), train(task, duration="2 steps"), 1e-12)
+    with counting_graphs() as graphs:
+        assert_same_run(train(task, compile=True, duration="2 steps"), train(task, duration="2 steps"), 1e-12)
     assert graphs == [False] * 20

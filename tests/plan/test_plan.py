@@ -15,7 +15,7 @@ from samerun.tools.plan.text import describe_plan
 from tests import toys
 from tests.commands import Command
 from tests.runs import DEFAULTS, allocated_peak, make_trainer, on_layout
-from tests.tasks.test_hugging_face import save_model
+from tests.tasks.test_hugging_face import SHAPE, save_model, save_tokenizer
 
 SETTINGS = {"duration": "2 steps", "batch": {"size": 16, "micro": 4}, "ema": {}, "precision": "fp32"}
 
@@ -140,3 +140,23 @@ def test_command_plans_seven_billion_parameters_on_512_ranks_and_writes_nothing(
         assert "7,251,025,920 parameters" in command.stdout and "steps  954 " in command.stdout
         assert "all      3.6 GB      3.6 GB      7.3 GB" in command.stdout
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3"])
+def test_moe_in_fp32_and_a_vision_tower_are_planned(kind, tmp_path):
+    from transformers import AutoConfig
+
+    if kind == "gemma3":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        AutoConfig.for_model(kind, text_config=SHAPE, vision_config=vision).save_pretrained(tmp_path / kind)
+        save_tokenizer(tmp_path / kind)
+    else:
+        save_model(tmp_path / kind, kind)
+    (tmp_path / "text.txt").write_text("the same run on any layout. " * 200)
+    options = {"context": 64, "packing": False, "pretrained": False, "val_share": 0}
+    task = make_task(model=tmp_path / kind, data=tmp_path / "text.txt", **options)
+    (memory,) = planned(task)
+    steps = make_trainer(task, **SETTINGS | {"duration": "3 steps"}).steps()
+    next(steps)
+    assert memory.gradients == sum(weight.nbytes for weight in task.model().parameters())
+    assert memory.activations == pytest.approx(allocated_peak(lambda: next(steps)), rel=0.25)

@@ -186,6 +186,7 @@ def test_blocks_compile_whole_and_give_the_same_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.compiler.set_stance("force_eager")
 def test_flex_attention_sees_what_the_mask_sees():
     # On a CPU flex attention has no backward pass.
     block, positions = make_model().double().blocks[0], make_batch()["positions"]

@@ -24,7 +24,7 @@ Mask = Tensor | BlockMask | None
 
 logger = logging.getLogger("samerun")
 
-_FLEX_HEAD_WIDTHS = range(16, 257)
+_FLEX_WIDTHS = 16, 32, 64, 128, 256
 _BLOCK = 128
 
 
@@ -63,9 +63,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, 
 @always_compiled
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any) -> Tensor:
     capped = (lambda score, _row, _head, _query, _key: cap * torch.tanh(score / cap)) if cap else None
-    is_grouped = query.shape[1] != key.shape[1]
+    is_grouped, width = query.shape[1] != key.shape[1], query.shape[-1]
+    # The kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for other
+    # widths can need more shared memory than a GPU has.
+    if padding := min(power for power in _FLEX_WIDTHS if power >= width) - width:
+        query, key, value = (F.pad(part, (0, padding)) for part in (query, key, value))
     # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
-    return flex_attention(query, key, value, capped, mask, scale, is_grouped, kernel_options={"BACKEND": "TRITON"})
+    output = flex_attention(query, key, value, capped, mask, scale, is_grouped, kernel_options={"BACKEND": "TRITON"})
+    return output[..., :width].contiguous() if padding else output
 
 
 def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
@@ -75,7 +80,7 @@ def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
 
 
 def document_mask(starts: Tensor, head_width: int, dtype: torch.dtype) -> Mask:
-    has_flex_kernel = starts.is_cuda and dtype != torch.float64 and head_width in _FLEX_HEAD_WIDTHS
+    has_flex_kernel = starts.is_cuda and dtype != torch.float64 and _FLEX_WIDTHS[0] <= head_width <= _FLEX_WIDTHS[-1]
     return block_mask(starts) if has_flex_kernel and _can_build_flex_kernel() else starts
 
 
