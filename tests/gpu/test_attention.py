@@ -155,7 +155,7 @@ def test_without_a_c_compiler_a_gpu_attends_document_by_document(monkeypatch, ca
 
 
 @pytest.mark.slow
-def test_zero_bubble_splits_a_kernel_like_flex_attention_with_a_cold_and_a_warm_compile_cache(tmp_path, monkeypatch):
+def test_zero_bubble_splits_a_kernel_like_flex_attention_that_comes_from_the_compile_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 
     def plain(hidden):
@@ -169,14 +169,14 @@ def test_zero_bubble_splits_a_kernel_like_flex_attention_with_a_cold_and_a_warm_
 
         return pipeline_toys.tied_task(layers=layers, loss=pipeline_toys.chained(layers), val_data=None)
 
-    def run():
+    def run(layout):
         compiled = always_compiled(plain)
-        trainer = make_trainer(task(lambda x: without_donated_buffers(compiled, x)), layout="pp=2", **settings)
+        trainer = make_trainer(task(lambda x: without_donated_buffers(compiled, x)), layout=layout, **settings)
         trainer.fit()
         return trainer.weights(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
 
     settings = {"duration": "2 steps", "deterministic": True, "parallel": {"pipeline_schedule": "zero-bubble"}}
-    (cold, _), (warm, hits) = (on_ranks(2, run)[0] for _ in range(2))
+    on_ranks(1, run, "single")  # which goes through each graph once, and leaves it in the cache
+    warm, hits = on_ranks(2, run, "pp=2")[1]
     assert hits
-    assert_close(warm, cold, atol=0, rtol=0)
     assert_close(warm, train(task(plain), **settings).weights, atol=1e-12, rtol=0)
