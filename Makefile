@@ -9,7 +9,12 @@ OLDEST_PYTHON ?= python3.12
 OLDEST_VENV := .venv-oldest
 OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0
 
-.PHONY: demo test test-slow test-slow-core test-all test-oldest test-pretrained test-browser test-gpu benchmark benchmark-gpu-small lint
+WHEELS := $(wildcard wheels/*.whl)
+GPU_SITE := build/gpu-site
+WITH_WHEELS := PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
+
+.PHONY: demo test test-slow test-slow-core test-all test-oldest test-pretrained test-browser test-gpu
+.PHONY: gpu-wheels benchmark benchmark-gpu benchmark-gpu-small lint
 
 demo: $(VENV)/.installed
 	$(BIN)/samerun demo
@@ -24,7 +29,8 @@ test-slow: $(VENV)/.installed-dev
 test-slow-core: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not pretrained and not browser' \
 		tests/test_same_run.py tests/layouts/test_exact.py tests/checkpoint tests/data tests/tasks/test_chats.py \
-		tests/docs tests/hooks --deselect tests/layouts/test_exact.py::test_layout_gives_identical_bits \
+		tests/docs tests/hooks tests/gpu tests/test_threads.py tests/test_releases.py \
+		--deselect tests/layouts/test_exact.py::test_layout_gives_identical_bits \
 		--deselect tests/docs/test_pages.py::test_table_of_features_by_layout
 
 test-all: test test-slow
@@ -41,9 +47,20 @@ test-oldest: $(OLDEST_VENV)/.installed
 		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 
-# With the Python at hand, and no install.
-test-gpu:
-	SAMERUN_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu --numprocesses 8 --timeout 240 --show-capture no --durations 5
+# For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.
+gpu-wheels: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.wheels $(ARGS)
+
+test-gpu: $(GPU_SITE)
+	$(WITH_WHEELS) SAMERUN_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu -m 'not h100' --numprocesses 8 --timeout 400 \
+		--show-capture no --durations 5 $(ARGS)
+
+benchmark-gpu: $(GPU_SITE)
+	$(WITH_WHEELS) $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+$(GPU_SITE): $(WHEELS)
+	rm -rf $@ && mkdir -p $@
+	$(if $(WHEELS),@$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $@ $(WHEELS))
 
 benchmark-gpu-small: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu --small --minutes 20

@@ -107,11 +107,80 @@ def with_trl(job: Job, settings: dict[str, Any], targets: int, tick: Pacer) -> N
     trainer.train()
 
 
-_NO_CHECKPOINTING = {"activation_checkpointing": False}
-TRL_SETTINGS = {
-    "TRL, defaults": {},
-    "TRL, packing": {"packing": True},
-    "TRL, packing, no checkpointing": {"packing": True} | _NO_CHECKPOINTING,
-    "TRL, packing, no checkpointing, compiled": {"packing": True, "torch_compile": True} | _NO_CHECKPOINTING,
-    "TRL, grouped by length, no checkpointing": {"train_sampling_strategy": "group_by_length"} | _NO_CHECKPOINTING,
-}
+def contenders_for(job: Job) -> list[dict[str, Contender]]:
+    """In heats that fit in 20 GB. TRL's speed over its defaults comes from packing and from keeping its activations."""
+    targets = sum(int((row["targets"] != samerun.Packer.IGNORED).sum()) for row in job.task().train_data)
+    tuned = {"packing": True, "activation_checkpointing": False}
+
+    def ours(compiles: bool) -> Contender:
+        return Contender(partial(with_samerun, job, compiles), is_profiled=True)
+
+    def trl(settings: dict[str, Any]) -> Contender:
+        return Contender(partial(with_trl, job, settings, targets))
+
+    return [
+        {"samerun": ours(False), "TRL, defaults": trl({})},
+        {"samerun": ours(False), "TRL, tuned": trl(tuned)},
+        {"samerun, compiled": ours(True), "TRL, tuned and compiled": trl(tuned | {"torch_compile": True})},
+    ]
+
+
+def measure(job: Job, rounds: int) -> None:
+    rows, profiles = [], dict[str, str]()
+    for heat in contenders_for(job):
+        (our_name, ours), (their_name, theirs) = race(heat, rounds, 1).items()
+        speeds, peaks = (f"{1 / r.median_seconds:,.0f}" for r in (ours, theirs)), (ours.peak_bytes, theirs.peak_bytes)
+        memory = f"{peaks[0] / peaks[1]:.2f} ({peaks[0] / 1e9:.1f} / {peaks[1] / 1e9:.1f} GB)"
+        rows.append([our_name, their_name, ours.speed_over(theirs), " / ".join(speeds), memory])
+        profiles[our_name] = ours.profile
+    kind = f"LoRA of rank {_LORA_RANK}" if job.has_lora else "A full fine-tune"
+    print(f"{kind} in {job.precision}, {job.rows} rows of {job.context} a step.\n")
+    print_table(["Loop", "Beside", "Speed", "Real tokens a second", "Peak memory"], rows)
+    for name, profile in profiles.items():
+        print(f"{name}:\n\n{profile}", flush=True)
+
+
+def has_bf16_instructions() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help="full or lora; both by default")
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder, with a chat template")
+    parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--rows", type=int, default=4, help="in a step; 4 by default")
+    parser.add_argument("--rounds", type=int, default=8, help="of one step each; at least 2, and 8 by default")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="by default fp32, and bf16 too where it is fast")
+    arguments = parser.parse_args()
+    if unknown := [job for job in arguments.jobs if job not in ("full", "lora")]:
+        parser.error(f"there is no job {unknown[0]}, only full and lora")
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2, to give a spread")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # for TRL
+    from transformers import AutoTokenizer
+
+    model = str(Path(arguments.model).absolute()) if Path(arguments.model).exists() else arguments.model
+    precisions = [arguments.precision] if arguments.precision else ["fp32", *["bf16"] * has_bf16_instructions()]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SAMERUN_CACHE"] = folder
+        data = write_chats(Path(folder, "chats.jsonl"), AutoTokenizer.from_pretrained(model), arguments.context, _CHATS)
+        job = Job(model, data, arguments.context, arguments.rows)
+        targets = torch.stack([row["targets"] for row in job.task().train_data])
+        chats, tokens = len(data.read_text().splitlines()), real_tokens(targets)
+        print(
+            f"{model}, with torch {torch.__version__} and trl {version('trl')} on {loops.device()}, whose fp32 products "
+            f"peak at {matrix_multiply_peak() / 1e9:,.0f} GFLOP/s.\n{chats:,} chats of {tokens / chats:.0f} tokens on "
+            f"average, of which {(targets != samerun.Packer.IGNORED).sum() / tokens:.0%} are learned.\n",
+            flush=True,
+        )
+        for precision in precisions:
+            for name in arguments.jobs or ("full", "lora"):
+                measure(replace(job, has_lora=name == "lora", precision=precision), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

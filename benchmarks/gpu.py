@@ -1,23 +1,27 @@
 """samerun beside a plain loop, a hand-tuned one, Lightning and Trainer, in bf16 on one GPU: `python -m benchmarks.gpu`.
 
-It needs no network. Whatever fails is reported at the end, and the rest is still measured.
+It needs no network. Whatever fails is reported at the end, and the rest is still measured. Each result is written as
+it comes, so a machine that is taken away leaves what it had measured.
 """
 
 import argparse
+import json
 import math
 import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import loops
 from benchmarks.gpu_work import Adapting, Classifying, Pretraining
-from benchmarks.race import Contender, Pacer, Record, print_table, race_on
+from benchmarks.race import Contender, Pacer, Record, markdown_table, race_on
 from samerun.device.flops import peak_flops
 
 WORKS = {"gpt": Pretraining(), "lora": Adapting(), "resnet": Classifying()}
@@ -42,21 +46,21 @@ def with_samerun(work: Any, tick: Pacer) -> None:
     loops.run_samerun(task, {"batch": {"size": work.batch}, "precision": "bf16", "compile": True} | settings, tick)
 
 
-def measure(work: Any, seconds: float) -> dict[str, Record]:
+def measure(work: Any, seconds: float, report: Callable[[str, Record], None]) -> dict[str, Record]:
     contenders = {
-        "samerun": Contender(partial(with_samerun, work), warms_up_early=True),
+        "samerun": Contender(partial(with_samerun, work), warms_up_early=True, is_profiled=True),
         TRAINER: Contender(partial(loops.with_transformers, work)),
-        TUNED: Contender(partial(loops.hand_tuned, work, True), warms_up_early=True),
+        TUNED: Contender(partial(loops.hand_tuned, work, True), warms_up_early=True, is_profiled=True),
         PLAIN: Contender(partial(loops.plain, work)),
         LIGHTNING: Contender(partial(loops.with_lightning, work)),
     }
     records, deadline = {}, time.monotonic() + seconds
     for heat in [contenders] if work.fits_beside_others else [{name: c} for name, c in contenders.items()]:
-        records |= race_on(heat, _ROUNDS, _STEPS_A_ROUND, deadline - time.monotonic())
+        records |= race_on(heat, _ROUNDS, _STEPS_A_ROUND, deadline - time.monotonic(), report)
     return records
 
 
-def show(work: Any, records: dict[str, Record], targets: dict[str, float]) -> None:
+def tables_of(work: Any, records: dict[str, Record], targets: dict[str, float]) -> str:
     peak = peak_flops(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
     ours, rate, flops, rows, reached = records.get("samerun"), f"{work.unit} a second", work.flops_a_step, [], {}
     for name, record in records.items():
@@ -65,22 +69,41 @@ def show(work: Any, records: dict[str, Record], targets: dict[str, float]) -> No
         rows.append([name, f"{speed:,.0f}", ratio, f"{mfu:.1%}" if peak else "", f"{record.peak_bytes / 1e9:.1f}"])
         rows[-1].append(f"{record.loss:.3f}")
         reached |= {rate: speed, "MFU": mfu} if record is ours else {name: float(ratio.partition(" ")[0] or math.nan)}
-    print(f"{work}.\n")
-    print_table(["Loop", rate.capitalize(), "samerun over it", "MFU", "Peak GB", "Loss"], rows)
+    speeds = markdown_table(["Loop", rate.capitalize(), "samerun over it", "MFU", "Peak GB", "Loss"], rows)
     values = {name: reached.get(name, math.nan) for name in targets}
     verdicts = [
         [name, t, f"{values[name]:.5g}", "met" if values[name] >= t else "missed"] for name, t in targets.items()
     ]
-    print_table(["On one H100", "Target", "Measured here", ""], verdicts)
+    return f"{work}.\n\n{speeds}\n{markdown_table(['On one H100', 'Target', 'Measured here', ''], verdicts)}"
 
 
-def run(name: str, work: Any, seconds: float) -> Iterator[str]:
-    """Prints a table, and yields its failures."""
-    records = measure(work, seconds)
+class Results:
+    """results.jsonl gets a line for each turn of a loop, and report.md the tables and profiles."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lines, self._report = ((folder / name).open("a", buffering=1) for name in ("results.jsonl", "report.md"))
+
+    def add_text(self, text: str) -> None:
+        print(text, flush=True)
+        print(text, file=self._report)
+
+    def add_turn(self, table: str, loop: str, record: Record) -> None:
+        print(json.dumps({"table": table, "loop": loop} | asdict(record)), file=self._lines)
+        if record.profile:
+            print(f"{table}, {loop}:\n\n{record.profile}", file=self._report)
+        else:
+            state = "failed" if record.failure else f"{record.seconds[-1]:.4f} s a step" if record.seconds else "warm"
+            print(f"{table}, {loop}: {state}", flush=True)
+
+
+def run(name: str, work: Any, seconds: float, results: Results) -> Iterator[str]:
+    """Measures a table, and yields its failures."""
+    records = measure(work, seconds, partial(results.add_turn, name))
     yield from (f"{name}, {loop}:\n{record.failure}" for loop, record in records.items() if record.failure)
     finished = {loop: record for loop, record in records.items() if not record.failure}
     try:
-        show(work, finished, TARGETS[name])
+        results.add_text(tables_of(work, finished, TARGETS[name]))
     except Exception:
         yield f"{name}, its table:\n{traceback.format_exc()}{finished}"
     losses = {loop: record.loss for loop, record in finished.items()}
@@ -95,6 +118,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(WORKS)}; all by default")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the script itself on any device")
     parser.add_argument("--minutes", type=float, default=7.5, help="after which loops that are not warm are given up")
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-results"), help="the folder to add the results to")
     arguments = parser.parse_args()
     if unknown := [table for table in arguments.tables if table not in WORKS]:
         parser.error(f"there is no table {unknown[0]}, only {', '.join(WORKS)}")
@@ -102,9 +126,12 @@ def main() -> None:
         parser.error("PyTorch finds no GPU. Give --small to run on the CPU")
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # for Trainer
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if torch.cuda.is_available() else 'a CPU'}.\n")
+    results, device = Results(arguments.out), torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    results.add_text(f"torch {torch.__version__} on {device}.\n")
     works, deadline = SMALL_WORKS if arguments.small else WORKS, time.monotonic() + 60 * arguments.minutes
-    failures = [f for name in arguments.tables or works for f in run(name, works[name], deadline - time.monotonic())]
+    failures = []
+    for name in arguments.tables or works:
+        failures += run(name, works[name], deadline - time.monotonic(), results)
     sys.exit("\n\n".join([*failures, f"{len(failures)} failed."]) if failures else 0)
 
 

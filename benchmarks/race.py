@@ -231,7 +231,9 @@ def _contend(contender: Contender, rank: int, folder: Path, pipe: Connection) ->
             pipe.send(traceback.format_exc())
 
 
+def markdown_table(header: list[str], rows: list[list[Any]]) -> str:
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
 def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)
+    print(markdown_table(header, rows), flush=True)

@@ -101,6 +101,7 @@ def code_for_an_h100(model, builds):
     return sources
 
 
+@pytest.mark.h100
 def test_flex_attention_is_lowered_for_an_h100_in_those_shapes():
     (lowered,) = on_ranks(1, lambda: {model: code_for_an_h100(model, builds=False) for model in SHAPES})
     for model, sources in lowered.items():
@@ -108,6 +109,7 @@ def test_flex_attention_is_lowered_for_an_h100_in_those_shapes():
         assert all("triton_heuristics.template" in source and "SPLIT_KV" not in source for source in sources), model
 
 
+@pytest.mark.h100
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["Llama 3 8B", "Gemma 2 2B", "StableLM 2 12B"])
 def test_flex_attentions_kernels_build_and_fit_an_h100s_shared_memory(model):

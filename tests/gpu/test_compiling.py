@@ -1,7 +1,5 @@
 """`compile` on deep models: how many graphs it takes, and that a resume picks those of the unbroken run."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
@@ -68,13 +66,13 @@ def test_twelve_layers_compile_as_many_graphs_as_two(kind, job, changes, tmp_pat
     assert any(deep) == (job == "dpo"), "only rows that are not packed need dynamic shapes"
 
 
+@pytest.mark.h100
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "job"), [("qwen3", "lora"), ("gemma3_text", "full"), ("gemma2", "full")])
 def test_blocks_with_flex_attention_are_lowered_for_an_h100_once_for_all_layers_and_steps(kind, job, tmp_path):
     def lower():
         from tests.gpu import h100
 
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         hugging_face_attention.document_mask = lambda starts, *_: attention.block_mask(starts)
         with h100.lowering() as sources:
             train(task, **RUN | {"eval": {"micro": 64}})
@@ -83,7 +81,9 @@ def test_blocks_with_flex_attention_are_lowered_for_an_h100_once_for_all_layers_
     task = task_of(tmp_path, kind, 12, job)
     blocks = [source for source in on_ranks(1, lower)[0] if "triton_heuristics.template" in source]
     # Evaluation, and training's two passes. Under LoRA the first block's input needs no gradient.
-    assert len(blocks) == 1 + 2 * (2 if job == "lora" else 1)
+    graphs = 1 + 2 * (2 if job == "lora" else 1)
+    # Where the package `kernels` is installed, its first trace leaves a global changed, and is made once more.
+    assert len(blocks) in (graphs, graphs + 1)
 
 
 @pytest.mark.slow

@@ -82,9 +82,9 @@ def run_backward_passes_on_a_thread():
 def test_a_gradient_penalty_resumes_to_the_same_bits_under_deterministic(tmp_path):
     def loss(model, batch):
         inputs = batch[0].clone().requires_grad_()
-        outputs = model(inputs)
-        slopes = [torch.autograd.grad(column.sum(), inputs, create_graph=True)[0] for column in outputs.T]
-        return torch.stack(slopes).square().mean() + model(2 * inputs).square().mean()
+        before = model(2 * inputs).square().mean()
+        (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+        return slope.square().mean() + before + model(3 * inputs).square().mean()
 
     def launch(**settings):
         def run():
