@@ -3,15 +3,23 @@
 Speeds count real tokens only, and no padding. It downloads the model.
 """
 
+import argparse
+import os
+import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import samerun
 from benchmarks import loops
-from benchmarks.race import Pacer
+from benchmarks.chats import write_chats
+from benchmarks.race import Contender, Pacer, print_table, race
+from benchmarks.speed import matrix_multiply_peak
 from samerun.tasks.language_model import make_task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,7 +116,7 @@ def with_trl(job: Job, settings: dict[str, Any], targets: int, tick: Pacer) -> N
 
 
 def contenders_for(job: Job) -> list[dict[str, Contender]]:
-    """In heats that fit in 20 GB. TRL's speed over its defaults comes from packing and from keeping its activations."""
+    """In pairs, as all would not fit in memory together."""
     targets = sum(int((row["targets"] != samerun.Packer.IGNORED).sum()) for row in job.task().train_data)
     tuned = {"packing": True, "activation_checkpointing": False}
 
@@ -172,9 +180,10 @@ def main() -> None:
         targets = torch.stack([row["targets"] for row in job.task().train_data])
         chats, tokens = len(data.read_text().splitlines()), real_tokens(targets)
         print(
-            f"{model}, with torch {torch.__version__} and trl {version('trl')} on {loops.device()}, whose fp32 products "
-            f"peak at {matrix_multiply_peak() / 1e9:,.0f} GFLOP/s.\n{chats:,} chats of {tokens / chats:.0f} tokens on "
-            f"average, of which {(targets != samerun.Packer.IGNORED).sum() / tokens:.0%} are learned.\n",
+            f"{model}, with torch {torch.__version__} and trl {version('trl')} on {loops.device()}, whose fp32 "
+            f"products peak at {matrix_multiply_peak() / 1e9:,.0f} GFLOP/s.\n"
+            f"{chats:,} chats of {tokens / chats:.0f} tokens on average, "
+            f"of which {(targets != samerun.Packer.IGNORED).sum() / tokens:.0%} are learned.\n",
             flush=True,
         )
         for precision in precisions:
