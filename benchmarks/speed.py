@@ -143,6 +143,9 @@ TABLES = {
     "sample": partial(beside_the_default, replace(SMALL, dropout=0.1), *_BY_SAMPLE),
     "sample-plain": partial(beside_the_default, SMALL, *_BY_SAMPLE),
     "sample-deep": partial(beside_the_default, replace(DEEP, dropout=0.1), *_BY_SAMPLE, steps_a_round=10),
+    "sample-deep-accumulated": partial(
+        beside_the_default, replace(DEEP, dropout=0.1, batch=8, micro=2), *_BY_SAMPLE, steps_a_round=3
+    ),
     "sample-deep-plain": partial(beside_the_default, DEEP, *_BY_SAMPLE, steps_a_round=10),
     "busy": partial(busy.beside_a_busy_process, SMALL, 15),
     "busy-tiny": partial(busy.beside_a_busy_process, TINY, 600),

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ def test_a_name_that_is_missing_at_import(entry):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     cause, remedy = done.stderr.splitlines()[-2:]
     assert f"a private name that torch {torch.__version__} lacks: cannot import name '_SpectralNorm'" in cause
-    assert 'pip install "torch>=2.11,' in remedy
+    assert 'pip install "torch==2.14.*"' in remedy
 
 
 def test_a_function_of_pytorchs_that_is_missing_in_a_step(monkeypatch):
@@ -62,3 +63,8 @@ def test_the_range_in_the_message_is_the_one_that_is_required_and_tested():
         assert f'"{library}>={oldest}"' in (ROOT / "pyproject.toml").read_text()
         assert f"{library}=={oldest}." in (ROOT / "Makefile").read_text()
     assert f"torch=={TESTED['torch'][1]}." in (ROOT / "Makefile").read_text()
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (ROOT / "CHANGELOG.md").read_text().partition("\n## ")[2].startswith(f"{version}\n")

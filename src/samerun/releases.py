@@ -31,8 +31,8 @@ def naming_missing_names() -> Iterator[None]:
         (oldest, newest), version = TESTED[library], getattr(sys.modules[library], "__version__", "")
         raise ReleaseError(
             f"samerun uses a private name that {library} {version} lacks: {str(error).partition(' (/')[0]}.\n"
-            f'Upgrade samerun, or install a release that it is tested with: pip install "{library}>={oldest},'
-            f'<={newest}.99"'
+            f"Upgrade samerun, or install a release from {oldest} to {newest}, which it is tested with: "
+            f'pip install "{library}=={newest}.*"'
         ) from error
 
 

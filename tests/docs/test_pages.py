@@ -25,6 +25,7 @@ NOT_RUN = {
     "srun ": "It needs a cluster.",
     "sbatch ": "It needs a cluster.",
     "make test-gpu": "It needs a GPU.",
+    "make benchmark-gpu": "It needs a GPU.",
     "make demo": "It runs these tests.",
     "-m benchmarks.": "It measures, for minutes, and needs the machine to itself.",
     "python benchmarks/": "It measures, for minutes, and needs the machine to itself.",

@@ -289,3 +289,16 @@ def test_draws_for_a_dtensor_are_those_of_one_process_and_need_no_broadcast(layo
     )
     weights = on_ranks(2 * len(layout.split(",")), run)[0]
     torch.testing.assert_close(weights, train(task, duration="2 steps").weights, atol=1e-11, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["fsdp=2", pytest.param("fsdp=2,tp=2", marks=pytest.mark.slow)])
+def test_noise_that_a_hook_draws_for_sharded_weights_is_that_of_one_process(layout):
+    class Noisy(samerun.Hook):
+        @torch.no_grad()
+        def after_step(self, event):
+            for weight in event.model.parameters():
+                weight.add_(torch.randn_like(weight), alpha=0.01)
+
+    assert_same_run(
+        *(train(toys.tied_task(), each, [Noisy()], duration="2 steps") for each in (layout, "single")), 1e-11
+    )

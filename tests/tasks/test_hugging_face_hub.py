@@ -1,12 +1,15 @@
 """Models from the hub: the whole journey from a config to `from_pretrained`, and Transformers' own Trainer."""
 
 import argparse
+import json
 import logging
 import shutil
 
 import pytest
 import torch
 
+from benchmarks import fine_tune
+from benchmarks.chats import write_chats
 from samerun.tasks.language_model import make_task
 from tests.commands import Command
 from tests.runs import logged, train
@@ -32,6 +35,17 @@ duration: 3 steps
 batch: {size: 2, micro: 1}
 optimizer: {lr: 1.0e-4}
 precision: bf16
+"""
+CHAT = f"""\
+task: language-model
+task_args: {{model: {fine_tune.MODEL}, data: chats.jsonl, val_data: val.jsonl, context: 128}}
+run_dir: run
+duration: 4 steps
+batch: {{size: 2, micro: 1}}
+optimizer: {{lr: 5.0e-5}}
+clip: {{value: 1.0}}
+compile: true
+checkpoint: {{every: 2 steps, keep: 1}}
 """
 
 
@@ -125,3 +139,43 @@ def test_smollm_in_bf16_compiled_on_fsdp_has_the_losses_of_one_process(tmp_path)
     print(losses)
     assert len(losses["single"]) == 3
     assert losses["fsdp=2"] == pytest.approx(losses["single"], rel=2**-7)
+
+
+@pytest.mark.timeout(1200)
+def test_chat_model_is_tuned_compiled_killed_resumed_on_fsdp_exported_and_answers(tmp_path):
+    from transformers import AutoTokenizer, pipeline
+
+    def loss_on(chats, folder):
+        model, tokenizer = load(folder, dtype=torch.float32)
+        total, count = 0, 0
+        for chat in map(json.loads, chats):
+            prompt = tokenizer.apply_chat_template(chat["prompt"], add_generation_prompt=True)["input_ids"]
+            tokens = torch.tensor(tokenizer.apply_chat_template(chat["prompt"] + chat["completion"])["input_ids"])
+            logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
+            total += torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum").item()
+            count += len(logits)
+        return total / count
+
+    run, tokenizer = tmp_path / "run", AutoTokenizer.from_pretrained(fine_tune.MODEL)
+    chats = write_chats(tmp_path / "chats.jsonl", tokenizer, 128, 24).read_text().splitlines(keepends=True)
+    (tmp_path / "chats.jsonl").write_text("".join(chats[2:]))
+    (tmp_path / "val.jsonl").write_text("".join(chats[:2]))
+    (tmp_path / "run.yaml").write_text(CHAT)
+    with Command("train", tmp_path / "run.yaml") as command:
+        command.wait_until((run / "checkpoints" / "step-00000002").exists)
+        command.kill()
+    assert not (run / "checkpoints" / "step-00000004").exists()
+    with Command("train", tmp_path / "run.yaml", "--layout=fsdp=2") as command:
+        assert command.finish(seconds=600) == 0
+        assert "step-00000002" in command.stdout + command.stderr
+    with Command("export", run, tmp_path / "out") as command:
+        assert command.finish() == 0
+
+    assert [line["step"] for line in logged(run)] == [1, 2, 3, 4, 4]
+    original, exported = (loss_on(chats[:2], model) for model in (fine_tune.MODEL, tmp_path / "out"))
+    assert exported == pytest.approx(logged(run)[-1]["val/loss"], abs=1e-4)
+    assert exported < original - 0.1
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    (reply,) = pipeline("text-generation", tmp_path / "out")(question, max_new_tokens=12, do_sample=False)
+    assert "Paris" in reply["generated_text"][-1]["content"]
+    shutil.rmtree(tmp_path)

@@ -129,7 +129,7 @@ def test_a_large_vocabulary_never_has_all_its_logits_made_or_kept():
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x)
     with LargestTensor() as largest, hooks:
         next_token_loss(model, {"tokens": tokens, "targets": tokens}).total.backward()
-    assert largest.size == 256 * 3000
+    assert largest.size == 128 * 3000
     assert sum(kept) < tokens.numel() * 3000 / 4
 
 

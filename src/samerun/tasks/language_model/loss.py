@@ -16,8 +16,8 @@ from samerun.tasks.language_model.model import GPT
 
 # Up to here the logits are no larger than a block's own activations.
 _SMALL_VOCABULARY = 2048
-# A CPU's products reach their speed at this size; an accelerator needs far larger ones to stay busy.
-_CPU_CHUNK_TOKENS = 256
+# A CPU's products gain speed up to the larger size; an accelerator needs far more to stay busy.
+_CPU_CHUNK_TOKENS = 128, 512
 _ACCELERATOR_CHUNK_LOGITS = 2**28
 # A GPU's fast matrix kernels need rows that are multiples of 16 bytes.
 _ALIGNED_TOKENS = 8
@@ -85,7 +85,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         total = features.new_zeros((), dtype=sum_dtype)
 
         is_on_host, add_chunk = _is_on_host(features), _add_chunk
-        size = _chunk_size(tokens, _CPU_CHUNK_TOKENS if is_on_host else _ACCELERATOR_CHUNK_LOGITS // len(weight))
+        size = _chunk_size(tokens, len(weight), weight.shape[1], is_on_host)
         if not is_on_host:  # whole chunks are aligned, and need one compiled graph
             add_chunk, padding = _add_fused_chunk if run_compiles() else _add_chunk, -tokens % size
             features, targets = F.pad(features, (0, 0, 0, padding)), F.pad(targets, (0, padding), value=Packer.IGNORED)
@@ -110,9 +110,11 @@ def _is_on_host(features: Tensor) -> bool:
     return features.is_cpu
 
 
-def _chunk_size(tokens: int, most: int) -> int:
-    """Of equal chunks with about `most` tokens or fewer."""
-    chunks = math.ceil(tokens / max(1, most))
+def _chunk_size(tokens: int, vocabulary: int, width: int, is_on_host: bool) -> int:
+    """Of equal chunks. On a CPU, a chunk's logits take about half the memory of the head's weight."""
+    fewest, most = _CPU_CHUNK_TOKENS
+    limit = min(most, max(fewest, width // 2)) if is_on_host else max(1, _ACCELERATOR_CHUNK_LOGITS // vocabulary)
+    chunks = math.ceil(tokens / limit)
     return _ALIGNED_TOKENS * math.ceil(tokens / chunks / _ALIGNED_TOKENS) if tokens else _ALIGNED_TOKENS
 
 
