@@ -43,7 +43,7 @@ test-browser: $(VENV)/.installed-dev
 
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/pytest --numprocesses 2 --dist loadfile -m 'not slow and not pretrained and not browser' \
-		tests/layouts tests/checkpoint tests/data tests/gpu tests/test_same_run.py tests/test_internals.py tests/draws/test_operators.py \
+		tests/layouts tests/checkpoint tests/data tests/gpu tests/test_same_run.py tests/test_internals.py tests/draws/test_operators.py tests/test_releases.py \
 		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 

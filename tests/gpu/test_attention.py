@@ -96,7 +96,9 @@ def code_for_an_h100(model, builds):
         for length in lengths:  # the second gives a graph for any length
             inputs = heads_of((heads, key_heads, key_heads), length, width, dtype, "cpu")
             mask = attention.block_mask(attention.first_keys(torch.arange(length).repeat(2, 1)))
-            attention.attend(*(part.requires_grad_() for part in inputs), mask, 0.1, cap).sum().backward()
+            output = attention.attend(*(part.requires_grad_() for part in inputs), mask, 0.1, cap)
+            assert output.grad_fn._forward_cls.metadata.bw_donated_idxs == []  # so zero-bubble can split it
+            output.sum().backward()
     assert not builds or max(need for source in sources for need in h100.shared_bytes(source)) <= h100.SHARED_BYTES
     return sources
 

@@ -34,7 +34,7 @@ class Compiler:
         self._kind: Hashable = None
         self._callers: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
         """By kind of pass, and by family of function."""
-        self._called: set[tuple[Callable[..., Any], Hashable]] = set()
+        self._called: set[Hashable] = set()
 
     def wrapper_for(self, module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Modules of one class and size share their graphs. A ResNet's stages would else get one slow dynamic graph."""
@@ -64,8 +64,8 @@ class Compiler:
             callers[family] = _new_caller()
         # The code after a graph break is shared by all kinds of pass.
         limit = len(self._callers) * (_SPARE_GRAPHS + _GRAPHS_A_MODULE * self._modules)
-        is_first = (function, self._kind) not in self._called
-        self._called.add((function, self._kind))
+        is_first = (use := (function, self._kind, torch.is_grad_enabled())) not in self._called
+        self._called.add(use)
         with compiler_settings(limit, is_static=is_first, cache_tag=self._cache_tag):
             return callers[family](function, *args, **kwargs)
 
