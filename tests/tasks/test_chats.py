@@ -2,7 +2,9 @@
 
 import json
 import re
+from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
@@ -16,7 +18,7 @@ from tests.tasks.test_hugging_face import learned, load, save_model, save_tokeni
 
 SAMPLES = Path(__file__).parent / "samples"
 PLAIN = "single", "several"
-DATE = re.compile(r"\d\d \w{3} \d{4}|\d{4}-\d\d-\d\d")
+FIXED_DATE = datetime(2024, 7, 26)
 
 
 def own_renderings(tokenizer, record):
@@ -25,9 +27,11 @@ def own_renderings(tokenizer, record):
     parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in strings]
     for messages in record["messages"], strings, parts:
         try:
-            yield tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
+            with mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: FIXED_DATE):
+                text = tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
         except Exception:
             continue
+        yield text
 
 
 def words(record, kind):
@@ -47,7 +51,7 @@ def check(tokenizer, record):
     stretches, special = runs(tokenizer, tokens, is_learned), tokenizer.added_tokens_decoder
     text, last = tokenizer.decode(tokens), tokenizer.decode(tokens[-1:])
     opens_next_turn = last in ("<|user|>", "<|observation|>")  # on which GLM stops
-    assert DATE.sub("", text) in [DATE.sub("", own + stop) for own in whole for stop in ("", last * opens_next_turn)]
+    assert text in [own + stop for own in whole for stop in ("", last * opens_next_turn)]
     assert tokens == tokenizer(text, add_special_tokens=False)["input_ids"]
     answers = [text for is_answer, text in stretches if is_answer]
     messages = [message for message in record["messages"] if message["role"] == "assistant"]
