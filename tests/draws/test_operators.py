@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import samerun
+from samerun.device.compiling import Compiler
 from samerun.model.draws.fused import unfused_attention_dropout
 from samerun.model.draws.operators import SampleDraws
 from samerun.model.draws.pcg import seeded_generator
@@ -115,14 +116,48 @@ def test_any_micro_batch_gets_the_same_numbers_of_pytorchs_own_distribution(name
         assert largest_gap_between_distributions(*(v.reshape(3000, -1)[:, column] for v in (ours, stock))) < 2.5
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_code_draws_what_eager_code_does(backend):
-    def all_of(x):
-        return torch.cat([draw(x).reshape(len(x), -1).double() for draw in COMMON.values()], 1)
+def all_common_draws(x):
+    return torch.cat([draw(x).reshape(len(x), -1).double() for draw in COMMON.values()], 1)
 
-    options = {"options": {"fallback_random": True}} if backend == "inductor" else {}
-    compiled = torch.compile(all_of, backend=backend, fullgraph=True, **options)
-    torch.testing.assert_close(drawn(compiled, 8, 2), drawn(all_of, 8, 4), atol=1e-6, rtol=0)
+
+def test_traced_code_draws_what_eager_code_does():
+    compiled = torch.compile(all_common_draws, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(drawn(compiled, 8, 2), drawn(all_common_draws, 8, 4), atol=1e-6, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_compiled_code_draws_what_eager_code_does_by_sample_and_by_micro_batch(has_gradients):
+    def compiled(x):
+        return compiler.call("draws", all_common_draws, (x.requires_grad_(has_gradients),), {})
+
+    def seeded(draw):
+        torch.manual_seed(0)
+        return draw(ROWS.repeat(2, 1))
+
+    compiler = Compiler(is_on=True, cache_tag="samerun-by-sample")
+    torch.testing.assert_close(drawn(compiled, 8, 2), drawn(all_common_draws, 8, 4), atol=1e-6, rtol=0)
+    compiler = Compiler(is_on=True)
+    torch.testing.assert_close(seeded(compiled), seeded(all_common_draws), atol=1e-6, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_compiled_code_draws_in_the_order_of_the_source_whatever_the_order_of_use(seed):
+    def program(x):
+        values = [draw(x) for draw in draws]
+        for place in order:
+            x = x.sin() + values[place]
+        return x
+
+    kinds = ["dropout", "dropout in place", "alpha dropout", "rand_like", "normal_", "uniform_", "bernoulli"]
+    choices = random.Random(seed)
+    draws, order = [COMMON[kind] for kind in choices.sample(kinds * 2, 14)], choices.sample(range(14), 14)
+    results = []
+    for run in program, lambda x: Compiler(is_on=True).call("draws", program, (x,), {}):
+        torch.manual_seed(0)
+        results.append(run(ROWS.repeat(2, 1).requires_grad_(seed % 2 == 0)))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`compile` on deep models: how many graphs it takes, and that a resume picks those of the unbroken run."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from samerun.device import toolchain
 from samerun.tasks.language_model import attention, make_task
 from samerun.tasks.language_model.hugging_face import attention as hugging_face_attention
 from tests import toys
+from tests.gpu import ON_GPU
 from tests.ranks import on_ranks
 from tests.runs import assert_same_run, compiling_with, counting_graphs, make_trainer, train
 from tests.tasks.test_hugging_face import save_model, sentences, write_records
@@ -180,9 +183,15 @@ def test_the_compile_cache_keeps_draws_by_sample_apart():
     assert torch.compiler.config.cache_key_tag == ""
 
 
-def test_compile_without_a_compiler_is_refused_before_training(monkeypatch):
+@pytest.mark.parametrize("programs", [[], ["clang++", "openssl"], ["g++"]], ids=str)
+def test_compile_without_its_tools_is_refused_before_training(programs, tmp_path, monkeypatch):
+    for name in programs:
+        (tmp_path / name).symlink_to(sys.executable)
     monkeypatch.setattr(toolchain, "missing_tool", toolchain.missing_tool.__wrapped__)
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(samerun.InputError, match=r"compile needs a C(\+\+)? compiler.*\n.*set compile to false"):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for variable in "CC", "CXX":
+        monkeypatch.delenv(variable, raising=False)
+    lack = "a C compiler" if ON_GPU else "the program openssl" if "g++" in programs else r"a C\+\+ compiler"
+    with pytest.raises(samerun.InputError, match=rf"compile needs {lack}.*\n.*set compile to false"):
         make_trainer(toys.tied_task(), compile=True)
     assert train(toys.tied_task(), duration="1 step").step == 1

@@ -27,7 +27,7 @@ _NUMBERS = itertools.count()
 
 
 class Compiler:
-    def __init__(self, is_on: bool, cache_tag: str = "") -> None:
+    def __init__(self, is_on: bool, cache_tag: str = "samerun") -> None:
         """`is_on` is the setting `compile`. `cache_tag` names whatever else changes what the compiler traces."""
         self.is_on, self._cache_tag = is_on, cache_tag
         self._modules = 0
@@ -103,10 +103,11 @@ def always_compiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _new_caller() -> Callable[..., Any]:
+    from samerun.device.inductor import inductor_options
+
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     # The compiler keeps its graphs by code object, and the shapes that it has seen by that object's name.
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_NUMBERS)}")
-    # Inductor's own random numbers would differ from those of the uncompiled run.
-    return torch.compile(call, options={"fallback_random": True})
+    return torch.compile(call, options=inductor_options())
