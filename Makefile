@@ -29,7 +29,7 @@ test-slow: $(VENV)/.installed-dev
 test-slow-core: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not pretrained and not browser' \
 		tests/test_same_run.py tests/layouts/test_exact.py tests/checkpoint tests/data tests/tasks/test_chats.py \
-		tests/docs tests/hooks tests/gpu tests/test_threads.py tests/test_releases.py \
+		tests/docs tests/hooks tests/gpu tests/draws/test_operators.py tests/test_threads.py tests/test_releases.py \
 		--deselect tests/layouts/test_exact.py::test_layout_gives_identical_bits \
 		--deselect tests/docs/test_pages.py::test_table_of_features_by_layout
 
@@ -45,6 +45,7 @@ test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/pytest --numprocesses 2 --dist loadfile -m 'not slow and not pretrained and not browser' \
 		tests/layouts tests/checkpoint tests/data tests/gpu tests/test_same_run.py tests/test_internals.py tests/draws/test_operators.py tests/test_releases.py \
 		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
+	$(OLDEST_VENV)/bin/pytest --numprocesses 2 -m slow tests/draws/test_operators.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.

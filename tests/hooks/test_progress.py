@@ -6,13 +6,14 @@ import re
 import sys
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import samerun
 from tests import toys
-from tests.runs import DEFAULTS, on_layout
+from tests.runs import DEFAULTS, compiling_with, on_layout
 from tests.update.probes import net_task
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
@@ -127,3 +128,19 @@ def test_summary_has_a_table_of_groups(layout):
             ["0.02", "0.1", "23", "position, stem.weight"],
             ["0.2", "0.05", "54", "head.weight"],
         ]
+
+
+def test_the_time_left_leaves_out_a_slow_first_step(monkeypatch, capsys):
+    class Clock(samerun.Hook):
+        now = 0
+
+        def before_forward(self, event):
+            self.now += 10 if self.now else 600
+
+    clock = Clock()
+    monkeypatch.setattr("samerun.hooks.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
+    with compiling_with(lambda graph, _inputs: graph):
+        trainer_of(hooks=[clock], compile=True, duration="4 steps", log={"every": "1 step"}).fit()
+    output = capsys.readouterr().out
+    assert output.index("compile, which can take minutes") < output.index("step 1/4")
+    assert re.findall(r"step (\d)/4 .* (\S+) left", output) == [("2", "0:00:20"), ("3", "0:00:10"), ("4", "0:00:00")]

@@ -57,7 +57,7 @@ class Mlflow(Section):
 
 class Log(Section):
     every: Cadence = "10 steps"
-    """How often values are read from the device and written. Every step still gets its line."""
+    """How often values are read from the device and written. Every step still gets its line in the log."""
     tensorboard: Flag = False
     """Also write TensorBoard events to the run folder."""
     wandb: Arguments | None = None

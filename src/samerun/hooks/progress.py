@@ -30,6 +30,7 @@ class Progress(Hook):
         self._console: Console | None = None
         self._bar: progress.Progress | None = None
         self._started = 0.0, 0
+        self._first_step_ended = 0.0
         self._shown_at = 0.0
         self._status, self._has_evaluated = "", False
         self._starved_steps, self._starved_seconds, self._has_blamed_loader = 0, 0.0, False
@@ -39,6 +40,8 @@ class Progress(Hook):
             return
         self._console = Console(file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._console.print(event.summary)
+        if event.trainer.config.compile and event.step < event.trainer.total_steps:
+            self._console.print("The first step and the first evaluation compile, which can take minutes.")
         self._started = time.monotonic(), event.step
         self._shown_at, self._status, self._has_evaluated = -math.inf, "", False
         if self._console.is_interactive and event.step < event.trainer.total_steps:
@@ -55,10 +58,14 @@ class Progress(Hook):
         if self._console is None:
             return
         now, total = time.monotonic(), event.trainer.total_steps
+        # The estimate leaves out the first step, which compiles and starts the workers.
+        if not (timed_steps := event.step - self._started[1] - 1):
+            self._first_step_ended = now
         if lines := [line for line in event.lines if "loss" in line]:
-            started_at, first_step = self._started
-            left = (now - started_at) / max(1, event.step - first_step) * (total - event.step)
-            self._status = f"{_describe(lines[-1])}  {timedelta(seconds=round(left))} left"
+            self._status = _describe(lines[-1])
+            if timed_steps > 0:
+                left = (now - self._first_step_ended) / timed_steps * (total - event.step)
+                self._status += f"  {timedelta(seconds=round(left))} left"
             self._watch_loader(self._console, lines)
         _report_skips(self._console, event)
         is_due = now - self._shown_at >= (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
@@ -131,7 +138,8 @@ def _describe(line: Mapping[str, Any]) -> str:
     losses = {name: line[name] for prefix in prefixes if (name := f"{prefix}loss") in line}
     parts = [f"{name} {'not finite' if loss is None else f'{loss:.4f}'}" for name, loss in losses.items()]
     parts += [f"lr {line['lr']:.2e}"] if "lr" in line else []
-    parts.append(f"{line[f'speed/{unit}_per_second']:,.0f} {unit}/s")
+    speed = line[f"speed/{unit}_per_second"]
+    parts.append(f"{speed:{',.0f' if speed >= 10 else '.2g'}} {unit}/s")
     parts.append(_scaled(line["speed/flops"], "FLOP/s"))
     if "speed/mfu" in line:
         parts.append(f"MFU {line['speed/mfu']:.0%}")
