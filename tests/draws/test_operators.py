@@ -135,7 +135,7 @@ def test_compiled_code_draws_what_eager_code_does_by_sample_and_by_micro_batch(h
         torch.manual_seed(0)
         return draw(ROWS.repeat(2, 1))
 
-    compiler = Compiler(is_on=True, cache_tag="samerun-by-sample")
+    compiler = Compiler(is_on=True, cache_tag="-by-sample")
     torch.testing.assert_close(drawn(compiled, 8, 2), drawn(all_common_draws, 8, 4), atol=1e-6, rtol=0)
     compiler = Compiler(is_on=True)
     torch.testing.assert_close(seeded(compiled), seeded(all_common_draws), atol=1e-6, rtol=0)

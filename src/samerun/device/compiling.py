@@ -27,9 +27,11 @@ _NUMBERS = itertools.count()
 
 
 class Compiler:
-    def __init__(self, is_on: bool, cache_tag: str = "samerun") -> None:
+    def __init__(self, is_on: bool, cache_tag: str = "") -> None:
         """`is_on` is the setting `compile`. `cache_tag` names whatever else changes what the compiler traces."""
-        self.is_on, self._cache_tag = is_on, cache_tag
+        self.is_on = is_on
+        self._cache_tag = f"samerun{cache_tag}"
+        """It is never empty, as the cache cannot see what `inductor.py` changes in Inductor's tables."""
         self._modules = 0
         self._kind: Hashable = None
         self._callers: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}

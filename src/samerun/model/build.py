@@ -106,7 +106,7 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
         )
         draws = SampleDraws(parts[0]) if settings.draws_by_sample else None
         # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
-        compiler = Compiler(settings.compile, cache_tag="samerun-by-sample" if draws else "samerun")
+        compiler = Compiler(settings.compile, cache_tag="-by-sample" if draws else "")
         model = Model(*parts, BlockKeys(Generators(settings.seed, world.device), draws), compiler)
         _transform(model, settings, placement, world)
         attachments = Attachments(model.module)
