@@ -1,6 +1,7 @@
 """All that differs between the supported releases of PyTorch, from 2.11, and of Transformers, from 5.17.
 
 `.ci/run` tests both ends of that range. When a floor rises, delete what only the old release needed.
+What differs in Inductor is in `device/inductor.py`, as importing that takes seconds.
 """
 
 from collections.abc import Iterable
