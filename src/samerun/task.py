@@ -1,5 +1,6 @@
 """What the user brings: a model, data and a loss."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Task:
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     layers: Callable[[Any], Sequence[nn.Module]] | None = None
     tensor_plan: Callable[[Any], Mapping[str, Any]] | None = None
-    tokens_per_sample: int | None = None
+    tokens_per_sample: float | None = None
 
     def __post_init__(self) -> None:
         self._check_method()
@@ -90,8 +91,8 @@ class Task:
             name = self.criterion.__name__
             raise InputError(f"Task.criterion is the class {name}. Give an instance: {name}().")
         tokens = self.tokens_per_sample
-        if tokens is not None and (type(tokens) is not int or tokens < 1):
-            raise InputError(f"Task.tokens_per_sample must be a whole number from 1, but is {tokens!r}.")
+        if tokens is not None and (type(tokens) not in (int, float) or not 1 <= tokens < math.inf):
+            raise InputError(f"Task.tokens_per_sample must be a number from 1, but is {tokens!r}.")
 
     def _check_method(self) -> None:
         if (self.embed is None) != (self.batch_loss is None):

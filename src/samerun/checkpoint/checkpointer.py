@@ -14,7 +14,7 @@ from samerun.checkpoint.arithmetic import Arithmetic
 from samerun.checkpoint.changes import BatchChanges, accepted_changes, batch_changes_after
 from samerun.checkpoint.folder import CONFIG, Claim
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.init import load_initial_weights
+from samerun.checkpoint.init import start_weights
 from samerun.checkpoint.log_file import METRICS, LogFile
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
@@ -195,13 +195,8 @@ class Checkpointer:
             logger.warning("%s", text)
 
     def _load_initial_weights(self) -> frozenset[str]:
-        prefixes = tuple(f"{entry.teacher}." for entry in self._config.teachers)
-        of_teachers = {name for name in self._weights.catalog.entries if name.startswith(prefixes)}
-        init, optional = self._config.init, of_teachers | self._blanks.copies.keys()
-        ranks = self._world.background  # whose timeout allows for slow reads
-        loaded = load_initial_weights(init, self._weights, ranks, optional) if init.path else set()
-        self._blanks.fill(self._weights, loaded, ranks)
-        return frozenset(loaded)
+        # The background group's timeout allows for slow reads.
+        return start_weights(self._config, self._weights, self._blanks, self._world.background)
 
     def _mend(self, path: Path, file: str) -> bool:
         if not file.startswith(frozen.KIND):

@@ -21,6 +21,7 @@ from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
+from samerun.model.filling import Blanks
 from samerun.model.weights import Weights
 from samerun.pretrained import as_the_model_has_them, class_of
 from samerun.storage import storage_of
@@ -32,6 +33,15 @@ _OUTER_WRAPPERS = [outer + inner for outer in ("", "module.", "model.") for inne
 _ENDINGS = ".safetensors", ".index.json", ".pt", ".pth", ".bin", ".ckpt"
 _WEIGHT_KEYS = "state_dict", "model_state_dict", "model", "module", "net"
 _EMA_KEYS = "state_dict_ema", "model_ema", "ema_state_dict", "ema"
+
+
+def start_weights(config: schema.Config, weights: Weights, blanks: Blanks, ranks: CpuGroup) -> frozenset[str]:
+    """Give the model its weights of step 0. Returns the names of those that came from `init.path`."""
+    prefixes = tuple(f"{entry.teacher}." for entry in config.teachers)
+    optional = {name for name in weights.catalog.entries if name.startswith(prefixes)} | blanks.copies.keys()
+    loaded = load_initial_weights(config.init, weights, ranks, optional) if config.init.path else set()
+    blanks.fill(weights, loaded, ranks)
+    return frozenset(loaded)
 
 
 @torch.no_grad()

@@ -49,6 +49,8 @@ def load_task(config: FileConfig, source: ConfigSource) -> tuple["Task", FileCon
         Generators(config.seed).seed_plainly()  # for data that a module makes as it is imported
         function = _load(config.task, "task", source)
         arguments, recorded = bind_arguments(function, config, source)
+        if config.task in BUILT_IN_TASKS:
+            arguments["defaults"] = config.defaults
         Generators(config.seed).seed_plainly()
         task = function(**arguments)
     if not isinstance(task, Task):

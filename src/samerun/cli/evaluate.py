@@ -143,7 +143,8 @@ def _evaluate(
     from samerun.checkpoint.choice import load_average
     from samerun.device.threads import sharing_cores
     from samerun.loop.evaluation import required
-    from samerun.loop.run import place_model, time_run
+    from samerun.loop.placing import place_model
+    from samerun.loop.run import time_run
     from samerun.loop.runtime import Runtime
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON

@@ -74,6 +74,8 @@ def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
     if not isinstance(saved, Mapping):
         return [with_defaults(item, section) for item in saved] if isinstance(saved, list) else saved
     filled = dict(saved)
+    if section is Config:
+        filled.setdefault("defaults", "v0.1")
     for name, field in section.model_fields.items():
         if name not in saved and not field.is_required():
             filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))

@@ -51,7 +51,7 @@ class Clock:
     interval: str
     batch_size: int
     epoch_samples: int | None
-    tokens_per_sample: int | None
+    tokens_per_sample: float | None
     changes: tuple[tuple[int, int], ...] = ()
     """The steps done and the samples consumed at each point where a resume has changed the batch's size."""
 
@@ -97,7 +97,7 @@ class Clock:
             case "epoch" if self.epoch_samples is not None:
                 return Fraction(self.epoch_samples, self.batch_size)
             case "token" if self.tokens_per_sample is not None:
-                return Fraction(1, self.batch_size * self.tokens_per_sample)
+                return 1 / (self.batch_size * Fraction(self.tokens_per_sample))
         lack = {
             "epoch": "train_data is a stream of unknown length",
             "token": "Task.tokens_per_sample is not set",

@@ -17,6 +17,7 @@ from samerun.config.section import (
     CadenceOrTime,
     Conflict,
     Count,
+    Defaults,
     Flag,
     Interval,
     Length,
@@ -159,9 +160,9 @@ class Config(Section):
     """By the names in `Task.phases`: what differs for each."""
     teachers: list[Teacher] = Field(default_factory=list)
     """Frozen submodules that follow others, after each update that is not skipped."""
-    buffers: Literal["sequential", "averaged"] = "sequential"
-    """A micro-batch goes on from the buffers that the one before left, or each starts from the step's, and the step
-    ends on their mean."""
+    buffers: Literal["sequential", "averaged", "first-rank"] = "sequential"
+    """Buffers that a forward updates. sequential: a micro-batch goes on from those that the one before left. averaged:
+    each starts from the step's, and the step ends on their mean. first-rank: the first data rank's, as under DDP."""
     randomness: Literal["micro-batch", "sample"] = "micro-batch"
     """What the draws of a forward and its loss are keyed by. With sample, which `batch.micro: auto` implies, they are
     the same for any `batch.micro`."""
@@ -189,6 +190,8 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     resume: Resume = Resume()
     init: Init = Init()
+    defaults: Defaults = "v0.2"
+    """The release whose defaults the run has. A stored run keeps its own, so there is no need to set it."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -198,6 +201,11 @@ class Config(Section):
         self.check_layout(ParallelDims.parse(self.layout))
         for name in self.phases:
             self.recipe_of(name)
+
+    @property
+    def has_old_defaults(self) -> bool:
+        """Whether the run began under release 0.1, and so goes on as that release computed it."""
+        return self.defaults == "v0.1"
 
     def recipe_of(self, phase: str | None) -> Recipe:
         recipe = Recipe(self.optimizer, self.schedule, self.clip)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -98,6 +98,7 @@ Flag = StrictBool
 Name = Annotated[str, AfterValidator(_non_empty)]
 Names = Annotated[list[Name], BeforeValidator(_as_list)]
 Arguments = dict[str, Any]
+Defaults = Literal["v0.1", "v0.2"]
 Location = Annotated[
     Path, WrapValidator(_path_or_url), PlainSerializer(lambda path, info: str(path) if info.mode == "json" else path)
 ]

@@ -12,7 +12,7 @@ from samerun.step.phases import StepPhase
 
 
 class Speed:
-    def __init__(self, world: World, tp: int, batch_size: int, tokens_per_sample: int | None) -> None:
+    def __init__(self, world: World, tp: int, batch_size: int, tokens_per_sample: float | None) -> None:
         self.flops_per_sample: dict[str, float] = {}
         """Counted once for each phase of a run, and saved: PyTorch picks a few other kernels while it is watched."""
         self._world, self._tp, self._batch_size, self._tokens_per_sample = world, tp, batch_size, tokens_per_sample

@@ -1,7 +1,7 @@
 """The one way to build a run. The trainer, `eval`, `verify` and `plan` all come here, and the config ends here."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,60 +13,26 @@ from samerun.checkpoint.arithmetic import Arithmetic
 from samerun.checkpoint.changes import BatchChanges, coming_batch_changes
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
-from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint, model_state
+from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
 from samerun.config.changes import is_accepted
 from samerun.config.duration import Clock
-from samerun.data.cutting import Cutting
 from samerun.data.loading import Loader
-from samerun.data.sources import DataSource, describe, named_sets
+from samerun.data.sources import DataSource, describe
 from samerun.errors import InputError
 from samerun.layouts.choice import choose_strategy
-from samerun.layouts.protocol import Context, Layout, Strategy
 from samerun.log.blow_up import BlowUp
 from samerun.log.lines import Log
 from samerun.log.speed import Speed
 from samerun.loop.cadences import Cadences
-from samerun.loop.evaluation import Evaluator, naming_given_data, require_named_metrics
-from samerun.loop.phases import groupings_of, make_phases
+from samerun.loop.evaluation import require_named_metrics
+from samerun.loop.phases import make_phases
+from samerun.loop.placing import Choose, PlacedModel, place_model
 from samerun.loop.runtime import Runtime
-from samerun.loop.skips import Skips
 from samerun.model import batchnorm
-from samerun.model.build import Model, ModelSettings, build_model
 from samerun.model.teachers import Teacher
-from samerun.model.weights import Weights
-from samerun.step.buffers import BufferRules, BufferUpdates
-from samerun.step.guards import Guards
-from samerun.step.objective import Objective, Setting
 from samerun.step.phases import MAIN, StepPhase
-from samerun.step.reducer import LossReducer
-from samerun.step.runner import StepRunner
-from samerun.step.whole_batch import Exchange, WholeBatch
-from samerun.task import Task, check_named_sets
-from samerun.update.ema import Ema
-
-Choose = Callable[[Task, Context], Strategy]
-
-
-@dataclass(frozen=True)
-class PlacedModel:
-    """A task's model on its layout: all that it takes to evaluate and to sample."""
-
-    model: Model
-    layout: Layout
-    weights: Weights
-    ema: Ema | None
-    objectives: list[Objective]
-    """One for each phase."""
-    runner: StepRunner
-    state: Registry
-    load: Callable[[DataSource], Loader]
-    """Gives this rank's loader for some data."""
-    evaluator: Evaluator | None
-    evaluator_of: Callable[[Any], Evaluator]
-    """For other data than the task's."""
-    skips: Skips | None
-    cutting: Cutting
+from samerun.task import Task
 
 
 @dataclass(frozen=True)
@@ -206,81 +172,3 @@ def _register(phase: StepPhase, state: Registry, rank: int) -> None:
     if updater.eval_point:
         state.add(f"training_point/{phase.name}", TrainingPoint(updater.eval_point), of_optimizer=True)
         state.views.append(updater.eval_point.entered)
-
-
-def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy) -> PlacedModel:
-    """Call it while the runtime is in control."""
-    world, precision, batch, parallel = runtime.world, runtime.precision, config.batch, config.parallel
-
-    def sources_of(sets: Any) -> dict[str, DataSource]:
-        return {
-            name: describe("val_data", data, task.collate, config.data, batch, config.seed, config.eval.micro)
-            for name, data in named_sets(sets).items()
-        }
-
-    val, cutting = sources_of(task.val_data), Cutting(batch.size, batch.micro_size, config.eval.micro)
-    strategy = choose(
-        task,
-        Context(
-            world, runtime.dims, parallel, precision, batch.micro_batches, config.compile, config.exact, batch.is_auto
-        ),
-    )
-    settings = ModelSettings(
-        seed=config.seed,
-        precision=precision,
-        optimizer=config.optimizer,
-        groupings=groupings_of(task, config),
-        teachers=config.teachers,
-        micro_batches=batch.micro_batches,
-        channels_last=config.channels_last,
-        sync_batchnorm=parallel.sync_batchnorm,
-        recomputed_share=float(parallel.activation_checkpointing),
-        compile=config.compile,
-        draws_by_sample=config.randomness == "sample",
-        is_exact=config.exact,
-    )
-    model = build_model(task, settings, strategy, world)
-    layout = strategy.start(model)
-    weights = Weights(model.module, model.catalog, layout.ownership, world)
-    ema = Ema(config.ema, weights, model.catalog.frozen) if config.ema else None
-    data_rank, data_group = strategy.data_rank, strategy.data_group
-    rules = BufferRules(
-        is_averaged=config.buffers == "averaged",
-        is_exact=config.exact,
-        has_sync_batchnorm=parallel.sync_batchnorm,
-        is_pipeline=bool(runtime.dims.pp),
-        cutting=cutting,
-        data_rank=data_rank,
-        data_group=data_group,
-    )
-    buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
-    runner = StepRunner(model, weights, layout, LossReducer(world, cutting), buffers, guards, world.device)
-
-    setting = Setting(model.keys, precision, world.device, model.compiler, cutting)
-    objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
-    if task.embed and task.batch_loss:
-        exchange = Exchange(cutting, data_rank, data_group, world)
-        objectives = [
-            WholeBatch(setting, task.embed, task.batch_loss, exchange, (weights.buffers, buffers), config.exact)
-        ]
-    objectives = objectives or [Objective(setting, task.loss, task.criterion)]
-
-    def load(source: DataSource, in_lockstep: bool = False) -> Loader:
-        rank = replace(data_rank, lockstep=True) if in_lockstep else data_rank
-        return Loader(source, cutting, rank, pin_memory=world.device.type == "cuda")
-
-    skips = Skips(world.cpu_group, data_rank.rank) if config.data.on_error == "skip" else None
-
-    def evaluator(sources: dict[str, DataSource]) -> Evaluator:
-        # A loss may call a collective, and a rank that repeats a micro-batch would only have been idle.
-        loaders = {name: load(source, in_lockstep=True) for name, source in sources.items()}
-        return Evaluator(runner, objectives, weights, ema, loaders, world, layout.ownership.is_whole, skips)
-
-    def evaluator_of(data: Any) -> Evaluator:
-        with naming_given_data():
-            check_named_sets(data)
-            return evaluator(sources_of(data))
-
-    state = model_state(weights, ema, [entry.teacher for entry in config.teachers], world.rank)
-    own = evaluator(val) if val else None
-    return PlacedModel(model, layout, weights, ema, objectives, runner, state, load, own, evaluator_of, skips, cutting)

@@ -49,6 +49,7 @@ class ModelSettings:
     compile: bool
     draws_by_sample: bool
     is_exact: bool
+    has_old_defaults: bool
 
 
 @dataclass

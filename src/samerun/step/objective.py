@@ -38,6 +38,7 @@ class Setting:
     device: torch.device
     compiler: Compiler
     cutting: Cutting
+    has_old_defaults: bool
 
 
 class Objective:

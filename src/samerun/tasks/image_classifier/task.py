@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun import InputError, Task
+from samerun.config.section import Defaults
 from samerun.tasks.image_classifier import tars
 from samerun.tasks.image_classifier.batches import Collate, make_mixup
 from samerun.tasks.image_classifier.folders import LabelledImages, find_splits
@@ -26,6 +27,7 @@ def make_task(
     transform: dict[str, Any] | None = None,
     label_smoothing: float = 0.0,
     mixup: dict[str, Any] | None = None,
+    defaults: Defaults = "v0.2",
 ) -> Task:
     """A timm model that learns to tell which folder an image is from.
 
@@ -41,6 +43,7 @@ def make_task(
         transform: Keyword arguments of `timm.data.create_transform`, such as `hflip`.
         label_smoothing: The share of each training label that is spread over all classes.
         mixup: Keyword arguments of `timm.data.Mixup`, such as `mixup_alpha` and `cutmix_alpha`.
+        defaults: The run's setting of that name, which the command line passes on.
     """
     if image_size is not None and (type(image_size) is not int or image_size < 1):
         raise InputError(f"image_size is {image_size!r}. Set it to a whole number from 1.", "task_args.image_size")

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from torch.utils.data import ConcatDataset
 
 from samerun import InputError, Mixture, Task
+from samerun.config.section import Defaults
 from samerun.errors import listing
 from samerun.releases import naming_missing_names
 from samerun.tasks.language_model.architectures import built_in, from_hugging_face
@@ -47,6 +48,7 @@ def make_task(
     model_config: dict[str, Any] | None = None,
     lora: dict[str, Any] | None = None,
     dpo: dict[str, Any] | None = None,
+    defaults: Defaults = "v0.2",
 ) -> Task:
     """A model that learns to predict the next token: a small GPT on bytes, or a Hugging Face model.
 
@@ -73,6 +75,7 @@ def make_task(
         lora: Train only adapters: `rank`, and optionally `alpha`, `dropout`, `targets`, `modules_to_save` and
             `quantize`.
         dpo: Train on records with `prompt`, `chosen` and `rejected`, by DPO with this `beta`.
+        defaults: The run's setting of that name, which the command line passes on.
     """
     if type(context) is not int or not 1 <= context <= _LONGEST_CONTEXT:
         raise InputError(
