@@ -137,6 +137,12 @@ class Hooks:
         for hook in self._named.values():
             hook._release()
 
+    def forget_scores(self) -> None:
+        """For when later scores cannot be compared with the earlier ones."""
+        for hook in self._named.values():
+            if isinstance(hook, EarlyStopping):
+                hook.forget_scores()
+
     def state_dict(self) -> dict[str, Any]:
         return {name: state for name, hook in self._named.items() if (state := hook.state_dict())}
 

@@ -31,13 +31,13 @@ class EarlyStopping(Hook):
             )
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
         self._sign = 1 if mode == "min" else -1
-        self._best, self._misses = self._sign * math.inf, 0
+        self.forget_scores()
 
     def on_start(self, event: Event) -> None:
         if event.trainer.config.eval.every is None:
             raise InputError("EarlyStopping needs evaluations during the run. Set eval.every.", "eval.every")
         if event.step == 0:
-            self._best, self._misses = self._sign * math.inf, 0
+            self.forget_scores()
         self._stop_if_due(event)
 
     def after_eval(self, event: Event) -> None:
@@ -51,6 +51,9 @@ class EarlyStopping(Hook):
         else:
             self._misses += 1
         self._stop_if_due(event)
+
+    def forget_scores(self) -> None:
+        self._best, self._misses = self._sign * math.inf, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"watched": [self._metric, self._sign], "best": self._best, "misses": self._misses}

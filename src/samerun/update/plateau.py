@@ -31,6 +31,10 @@ class Plateau:
             )
         self._rule.step(math.nan if (value := scores[metric]) is None else value)
 
+    def forget_scores(self) -> None:
+        """For when later scores cannot be compared with the earlier ones. The factor stays."""
+        self._rule.best, self._rule.num_bad_epochs = self._rule.mode_worse, 0
+
     def state_dict(self) -> dict[str, Any]:
         rule = self._rule
         return {"factor": self.factor, "watched": self._watched, "best": rule.best, "misses": rule.num_bad_epochs}
