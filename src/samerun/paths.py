@@ -1,12 +1,26 @@
 """Paths that may be URLs. Such a one is a `UPath`, which is joined and taken apart as a `Path` is."""
 
 import os
+import re
 from pathlib import Path
 from typing import cast
+
+# People leave `/` and `@` unescaped in a password, so it runs to the last `@`. Digits before a `/` are a port.
+_PASSWORD = re.compile(r"(://[^/:@\[\s]*):(?!\d*/)(?:[^/?#\s]*|\S*?)@")
+_SECRET_KEY = re.compile(r"pass|pwd|secret|token|key|sig|credential|auth|sas", re.IGNORECASE)
 
 
 def is_url(path: object) -> bool:
     return "://" in str(path)
+
+
+def without_secrets(url: str) -> str:
+    """Without its password, and without the query's fields that hold a secret. Any other text is left as it is."""
+    if not is_url(url):
+        return url
+    start, mark, query = _PASSWORD.sub(r"\1@", url).partition("?")
+    fields = [field for field in query.split("&") if not ("=" in field and _SECRET_KEY.search(field.partition("=")[0]))]
+    return start + (mark + "&".join(fields) if fields else "")
 
 
 def as_path(text: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,27 @@
+import pytest
+
+from samerun.paths import without_secrets
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("postgresql+psycopg2://ada:hunter2@db:5432/mlflow", "postgresql+psycopg2://ada@db:5432/mlflow"),
+        ("ftp://ada:p@ss:word@host/runs/a@b", "ftp://ada@host/runs/a@b"),
+        ("s3://AKIA:wJal/K7MD+ENG@bucket/run", "s3://AKIA@bucket/run"),
+        ("redis://:hunter2@host", "redis://@host"),
+        ("abfs://box@account/run?sv=2022&sig=hunter2&sp=r", "abfs://box@account/run?sv=2022&sp=r"),
+        ("https://host/api?access_token=hunter2", "https://host/api"),
+        ("simplecache::sftp://ada:hunter2@host/run", "simplecache::sftp://ada@host/run"),
+    ],
+)
+def test_secrets_are_removed_from_a_url(url, shown):
+    assert without_secrets(url) == shown
+    assert without_secrets(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "text", ["hdfs://host:8020/runs/a@b", "http://[::1]:80/a@b", "hf://datasets/a/b@main/c", "runs/a:b@c?key=1"]
+)
+def test_text_without_a_secret_is_unchanged(text):
+    assert without_secrets(text) == text
