@@ -29,6 +29,8 @@ class Unloaded:
     """By the model's names. It is called only if the run starts from them."""
     copies: Mapping[str, str] = field(default_factory=dict)
     """Blanks that start as other tensors of the model do, each with that one's name."""
+    passed_over: Sequence[str] = ()
+    """Patterns of tensors that served only the run that saved them, so `init.path` does not load them."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """DPO in `language-model`. TRL's trainer is the oracle."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ from samerun.cli.export import export
 from samerun.cli.train import train
 from samerun.tasks.language_model import make_task
 from tests.commands import Command
-from tests.runs import logged, make_trainer
+from tests.runs import assert_same_run, logged, make_trainer
+from tests.runs import train as train_on
 from tests.tasks.test_hugging_face import RUN, load, save_model, sentences, write_records
 from tests.tasks.test_large_models import write_config
 
@@ -41,7 +44,7 @@ def test_20_steps_have_the_losses_of_trls_trainer(tmp_path, task_args, lora):
     model, tokenizer = load(task_args["model"])
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, lora_alpha=2, target_modules="all-linear"))
-        model.base_model.model.load_state_dict(start)
+        model.base_model.model.load_state_dict({name: start[name] for name in start if ".reference." not in name})
     settings = DPOConfig(
         tmp_path,
         **{"beta": 0.2, "learning_rate": 2e-3, "lr_scheduler_type": "constant", "max_grad_norm": 0, "max_steps": 20},
@@ -70,6 +73,76 @@ def test_the_reference_is_the_start_that_init_gives_and_is_not_exported(tmp_path
     assert logged(tmp_path / "run")[0]["loss"] == pytest.approx(torch.tensor(2).log().item(), abs=1e-6)
     export(tmp_path / "run", tmp_path / "out")
     assert not torch.equal(load(tmp_path / "out")[0].lm_head.weight, tuned.lm_head.weight)
+
+
+def plain_loss(policy, reference, pairs):
+    """DPO's loss by its formula, from the models' own forwards."""
+
+    def log_likelihood(model, row):
+        logits = model(row["tokens"][None]).logits[0]
+        return -torch.nn.functional.cross_entropy(logits, row["targets"], reduction="sum")
+
+    gains = torch.tensor(
+        [[(log_likelihood(policy, row) - log_likelihood(reference, row)).item() for row in pair] for pair in pairs]
+    )
+    return -torch.nn.functional.logsigmoid(0.2 * (gains[:, 0] - gains[:, 1])).mean().item()
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.5}], ids=["whole", "lora"])
+def test_dropout_is_off_but_under_the_old_defaults(tmp_path, task_args, lora):
+    def run(**changes):
+        return train_on(make_task(**task_args | changes), **RUN)
+
+    dropping = {"model_config": {"attention_dropout": 0.5}, "lora": lora}
+    result = run(**dropping)
+    assert result.lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-12)
+    assert_same_run(result, run(lora=lora and {"rank": 2}))
+    old = run(**dropping, defaults="v0.1")
+    assert abs(old.lines[0]["loss"] - math.log(2)) > 0.01
+    assert not any(".reference." in name for name in old.weights)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "alpha": 8}], ids=["whole", "lora"])
+@pytest.mark.slow
+def test_each_round_compares_with_its_own_start_also_after_a_resume(tmp_path, task_args, lora):
+    from peft import PeftModel
+
+    def run(name, arguments, source=None, **settings):
+        (tmp_path / name).mkdir(exist_ok=True)
+        settings |= {"init": {"path": tmp_path / source / "run"}} if source else {}
+        recipe = {"optimizer": {"lr": 0.01}, "batch": {"size": len(PAIRS)}, "log": {"every": "1 step"}}
+        train(write_config(tmp_path / name, arguments | {"lora": lora}, **recipe, **settings))
+        return [line["loss"] for line in logged(tmp_path / name / "run")]
+
+    def exported(name, folder, **options):
+        export(tmp_path / name / "run", tmp_path / folder, **options)
+        return tmp_path / folder
+
+    texts = write_records(tmp_path / "texts.jsonl", [{"text": text} for text in sentences(16)])
+    tuning = task_args | {"data": texts, "dpo": None, "packing": False}
+    run("tuned", tuning)
+    pairs = list(make_task(**task_args).train_data)
+    for source, name in ("tuned", "first"), ("first", "second"):
+        run(name, task_args, source, stop_after="2 steps")
+        start, halfway = (load(exported(run_name, f"{name}-{run_name}"))[0] for run_name in (source, name))
+        losses = run(name, task_args, source)
+        assert losses[0] == pytest.approx(math.log(2), abs=1e-6)
+        assert losses[2] == pytest.approx(plain_loss(halfway, start, pairs), abs=1e-4)
+        assert losses[2] < 0.65
+    if lora:
+        adapted = PeftModel.from_pretrained(load(task_args["model"])[0], exported("second", "adapter", adapter=True))
+        assert plain_loss(adapted, load(exported("second", "merged"))[0], pairs) == pytest.approx(math.log(2), abs=1e-4)
+    assert len(run("tuned-again", tuning, "second")) == 3
+
+
+@pytest.mark.parametrize(("layout", "precision"), [("fsdp=2", "bf16"), ("tp=2", "fp64")])
+@pytest.mark.slow
+def test_trained_adapters_start_level_with_their_reference_when_split(tmp_path, task_args, layout, precision):
+    task = make_task(**task_args | {"model": save_model(tmp_path, dtype=torch.bfloat16)}, lora={"rank": 2})
+    train_on(task, run_dir=tmp_path / "first", precision=precision, **RUN)
+    second = train_on(task, layout, init={"path": tmp_path / "first"}, precision=precision, **RUN)
+    assert second.lines[0]["margin"] == 0
+    assert second.lines[-1]["margin"] != 0
 
 
 def test_a_model_that_is_stored_in_bf16_starts_level_with_its_reference(tmp_path, task_args):

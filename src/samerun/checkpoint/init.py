@@ -39,22 +39,24 @@ def start_weights(config: schema.Config, weights: Weights, blanks: Blanks, ranks
     """Give the model its weights of step 0. Returns the names of those that came from `init.path`."""
     prefixes = tuple(f"{entry.teacher}." for entry in config.teachers)
     optional = {name for name in weights.catalog.entries if name.startswith(prefixes)} | blanks.copies.keys()
-    loaded = load_initial_weights(config.init, weights, ranks, optional) if config.init.path else set()
+    loaded = set[str]()
+    if config.init.path:
+        with ExitStack() as stack:
+            stored = _open(config.init.path, config.init.ema, weights, ranks, stack)
+            loaded = _load(stored, config.init, weights, optional, blanks.passed_over)
     blanks.fill(weights, loaded, ranks)
     return frozenset(loaded)
 
 
 @torch.no_grad()
-def load_initial_weights(
-    settings: schema.Init, weights: Weights, ranks: CpuGroup, optional: Collection[str]
+def _load(
+    stored: dict[str, Stored],
+    settings: schema.Init,
+    weights: Weights,
+    optional: Collection[str],
+    passed_over: Collection[str],
 ) -> set[str]:
     """Gives the names of the tensors that it has filled. The source may lack those that are `optional`."""
-    assert settings.path is not None
-    with ExitStack() as stack:
-        return _load(_open(settings.path, settings.ema, weights, ranks, stack), settings, weights, optional)
-
-
-def _load(stored: dict[str, Stored], settings: schema.Init, weights: Weights, optional: Collection[str]) -> set[str]:
     catalog, path = weights.catalog, settings.path
     first_names = {name: name for name in catalog.entries} | catalog.aliases
     stored = _adapt_names(stored, settings.rename, first_names)
@@ -65,7 +67,7 @@ def _load(stored: dict[str, Stored], settings: schema.Init, weights: Weights, op
             weights.reshape(name, stored[name].read())
             first_names[name] = name
 
-    excluded = set()
+    excluded = {name for pattern in passed_over for name in (*first_names, *stored) if fnmatchcase(name, pattern)}
     for pattern in settings.exclude:
         if not (matched := {name for name in (*first_names, *stored) if fnmatchcase(name, pattern)}):
             raise InputError(

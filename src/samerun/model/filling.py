@@ -1,6 +1,6 @@
 """Gives a sharded model's blanks their values. Each rank reads or keeps only its own parts."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +16,7 @@ class Blanks:
     names: frozenset[str] = frozenset()
     stored: Callable[[], Mapping[str, Stored]] | None = None
     copies: Mapping[str, str] = field(default_factory=dict)
+    passed_over: Sequence[str] = ()
 
     @torch.no_grad()
     def fill(self, weights: Weights, loaded: Collection[str], ranks: CpuGroup) -> None:

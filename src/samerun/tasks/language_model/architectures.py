@@ -47,6 +47,7 @@ def from_hugging_face(
     name: str | os.PathLike[str],
     context: int,
     packing: bool,
+    has_old_defaults: bool,
     *,
     pretrained: bool = True,
     model_config: Mapping[str, Any] | None = None,
@@ -56,14 +57,15 @@ def from_hugging_face(
     adapters, preferences = None if lora is None else Lora.parse(lora), None if dpo is None else Dpo.parse(dpo)
     if adapters and adapters.modules_to_save and preferences:
         raise InputError(
-            "dpo compares with the base, but lora.modules_to_save changes that. Remove one of them.", "task_args.dpo"
+            "dpo's reference shares the base, but lora.modules_to_save changes that. Remove one of them.",
+            "task_args.dpo",
         )
     source = ModelSource(name, model_config or {})
     source.check_rows(context, packing)
     if preferences and getattr(source.config, "output_router_logits", False):
         raise InputError("dpo has no router loss. Set model_config.output_router_logits to false.", "task_args.dpo")
     return _tokenizer_of(source), {
-        "model": Builder(source, pretrained, adapters, has_reference=bool(preferences and not adapters)).as_model(),
+        "model": Builder(source, pretrained, adapters, bool(preferences), has_old_defaults).as_model(),
         "loss": preferences or causal_loss,
         "layers": _refuse_pipeline if preferences else hugging_face_parallel.layers,
         "tensor_plan": hugging_face_parallel.tensor_plan,

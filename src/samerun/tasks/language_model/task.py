@@ -103,7 +103,9 @@ def make_task(
         _refuse(_given(token_dtype=token_dtype), "applies only to .bin files. Remove it, or set format to tokens.")
 
     tokenizer, model_fields = (
-        built_in(**shape) if model is None else from_hugging_face(model, context, packing, **options)
+        built_in(**shape)
+        if model is None
+        else from_hugging_face(model, context, packing, defaults == "v0.1", **options)
     )
 
     def samples(files: list[Path], setting: str, share: float) -> tuple[Any, Any]:

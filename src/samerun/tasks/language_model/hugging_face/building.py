@@ -20,15 +20,15 @@ class Builder:
     source: ModelSource
     is_pretrained: bool
     lora: Lora | None
-    has_reference: bool
+    is_dpo: bool
+    has_old_defaults: bool
 
     def as_model(self) -> Deferring:
         return Deferring(self._loaded, self._unloaded, self.is_pretrained)
 
     def _loaded(self) -> nn.Module:
         model = self._adapted(self.source.pretrained() if self.is_pretrained else self.source.fresh(), set())
-        if self.has_reference:
-            preference.add_reference(model, None)
+        self._prepare_dpo(model, None)
         return model
 
     def _unloaded(self) -> Unloaded:
@@ -38,8 +38,17 @@ class Builder:
             blanks.update(tensor for tensor in model.state_dict(keep_vars=True).values() if isinstance(tensor, Tensor))
         self._adapted(model, blanks)
         names = [name for name, tensor in model.state_dict(keep_vars=True).items() if tensor in blanks]
-        copies = preference.add_reference(model, blanks) if self.has_reference else {}
-        return Unloaded(model, blanks, partial(self._stored, names), copies)
+        copies = self._prepare_dpo(model, blanks)
+        passed_over = () if self.has_old_defaults else preference.REFERENCE_TENSORS
+        return Unloaded(model, blanks, partial(self._stored, names), copies, passed_over)
+
+    def _prepare_dpo(self, model: nn.Module, blanks: set[Tensor] | None) -> dict[str, str]:
+        if not self.is_dpo or (self.has_old_defaults and self.lora):
+            return {}
+        copies = preference.add_reference(model, blanks)
+        if not self.has_old_defaults:
+            preference.keep_in_eval_mode(model)
+        return copies
 
     def _adapted(self, model: Any, blanks: set[Tensor]) -> nn.Module:
         if self.source.takes_our_attention:

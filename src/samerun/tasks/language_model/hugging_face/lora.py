@@ -14,6 +14,7 @@ from samerun import InputError
 from samerun.errors import listing, missing_extra, suggest
 from samerun.stored import Stored, as_dtype, write_safetensors
 from samerun.tasks.language_model.hugging_face import nf4
+from samerun.tasks.language_model.hugging_face.preference import REFERENCE
 
 _PEFT_NAMES = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
 
@@ -71,7 +72,8 @@ class Lora(BaseModel):
 
     def merged(self, model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         """A run's tensors under the names of `model`, which has no adapters."""
-        plain = {name.replace(".base_layer.", "."): tensor for name, tensor in nf4.dequantized(tensors).items()}
+        own = nf4.dequantized(_without_reference(tensors))
+        plain = {name.replace(".base_layer.", "."): tensor for name, tensor in own.items()}
         for name, layer in self._find_targets(model).items():
             down, up = (plain.pop(f"{name}.lora_{letter}.default.weight", None) for letter in "AB")
             if not (down and up and (base := plain.get(f"{name}.weight"))):
@@ -90,7 +92,7 @@ class Lora(BaseModel):
         prefixes = tuple(f"{name}." for name in saved)
         own = {
             f"base_model.model.{name.replace('.default.', '.')}": as_dtype(tensor, dtype)
-            for name, tensor in tensors.items()
+            for name, tensor in _without_reference(tensors).items()
             if ".lora_" in name or name.startswith(prefixes)
         }
         write_safetensors(folder / "adapter_model.safetensors", own, {"format": "pt"})
@@ -152,3 +154,7 @@ class Lora(BaseModel):
                 )
         wanted = tuple(f".{target}" for target in self.targets)
         return {name: layer for name, layer in layers.items() if f".{name}".endswith(wanted)}
+
+
+def _without_reference(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    return {name: tensor for name, tensor in tensors.items() if f".{REFERENCE}." not in name}

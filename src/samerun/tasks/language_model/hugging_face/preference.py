@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from samerun.blanks import blank
 from samerun.tasks.language_model.hugging_face.loss import row_losses
 
 REFERENCE = "reference"
+REFERENCE_TENSORS = f"{REFERENCE}.*", f"*.lora_[AB].{REFERENCE}.*"
+_TRAINED = "default"
+"""peft's name for the adapter that trains."""
 
 
 @dataclass(frozen=True)
@@ -43,36 +47,62 @@ class Dpo:
 
 
 def add_reference(model: Any, blanks: set[Tensor] | None) -> dict[str, str]:
-    """Give the model a frozen copy of itself, and pair their names. With `blanks`, the copy joins those."""
-    tensors, memo = model.state_dict(keep_vars=True), dict[int, Any]({id(model.config): model.config})
-    for tensor in model.parameters() if blanks is not None else ():
+    """Give the model a frozen copy of its adapters, or else of itself, and pair the copies' names with the originals'.
+
+    With `blanks`, the copies join those, and get their values once the run has its starting weights.
+    """
+    layers, before = _adapted_layers(model), model.state_dict().keys()
+    for layer in layers:
+        for factor in layer.lora_A, layer.lora_B:
+            factor[REFERENCE] = _frozen_copy(factor[_TRAINED], blanks)
+        layer.lora_dropout[REFERENCE], layer.scaling[REFERENCE] = nn.Identity(), layer.scaling[_TRAINED]
+    if not layers:
+        setattr(model, REFERENCE, _frozen_copy(model, blanks))
+    copies = [name for name in model.state_dict() if name not in before]
+    return {name: name.removeprefix(f"{REFERENCE}.").replace(f".{REFERENCE}.", f".{_TRAINED}.") for name in copies}
+
+
+def keep_in_eval_mode(model: nn.Module) -> None:
+    """Dropout of any kind would make the model differ from its reference before it has learned anything."""
+    model.train = partial(_stay_in_eval_mode, model.eval())  # type: ignore[method-assign]
+
+
+def _stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(model, False)
+
+
+def _frozen_copy(module: Any, blanks: set[Tensor] | None) -> nn.Module:
+    memo: dict[int, Any] = {id(module.config): module.config} if hasattr(module, "config") else {}
+    for tensor in module.parameters() if blanks is not None else ():
         memo[id(tensor)] = nn.Parameter(blank(tensor.shape, tensor.dtype), requires_grad=False)
-    reference = copy.deepcopy(model, memo).requires_grad_(False).eval()
-    setattr(model, REFERENCE, reference)
-    for module in reference.modules():  # as a plan learns of parameters when they are registered
-        for key, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, key, parameter)
+    frozen = copy.deepcopy(module, memo).requires_grad_(False).eval()
+    for inner in frozen.modules():  # as a plan learns of parameters when they are registered
+        for key, parameter in list(inner.named_parameters(recurse=False)):
+            setattr(inner, key, parameter)
     if blanks is not None:
-        blanks.update(reference.state_dict(keep_vars=True).values())
-    return {f"{REFERENCE}.{name}": name for name in tensors}
+        blanks.update(frozen.state_dict(keep_vars=True).values())
+    return frozen
+
+
+def _adapted_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "base_layer")]
 
 
 @contextmanager
 def _reference_of(model: Any) -> Iterator[Any]:
-    """The frozen copy, or else the model without its adapters and its dropout."""
+    """The frozen copy, or else the model with its frozen adapters. Under the defaults of v0.1 it has none of those."""
     if hasattr(model, REFERENCE):
         yield getattr(model, REFERENCE)
         return
-    modes = {module: module.training for module in model.modules()}
-    layers = [module for module in modes if hasattr(module, "base_layer")]
+    modes, layers = {module: module.training for module in model.modules()}, _adapted_layers(model)
     try:
         for module in modes:
             module.training = False
         for layer in layers:
-            layer._disable_adapters = True  # peft's own switch would also freeze them, and thaw others
+            layer._active_adapter = [REFERENCE]  # peft's own switch would also change which of them train
         yield model
     finally:
         for layer in layers:
-            layer._disable_adapters = False
+            layer._active_adapter = [_TRAINED]
         for module, is_training in modes.items():
             module.training = is_training
