@@ -1,10 +1,16 @@
 """The hook points, hook state, early stopping and TensorBoard."""
 
+import math
+
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import samerun
+from samerun.config import recipe
+from samerun.config.schema import Log
+from samerun.hooks.dispatch import Hooks
+from samerun.update.plateau import Plateau
 from tests import toys
 from tests.runs import assert_same_run, logged, make_trainer, on_layout, train
 from tests.update.probes import net_task, tiny_task
@@ -121,8 +127,55 @@ def test_hooks_that_cannot_work_are_named():
         make_trainer(tiny_task(), [Forgetful()])
     with pytest.raises(samerun.InputError, match="must be an instance"):
         make_trainer(tiny_task(), [Summer])
-    with pytest.warns(UserWarning, match="after_steps is no hook point.*The points are .* after_step,"):
-        make_trainer(tiny_task(), [hook_at(["after_steps"], print)])
+    with pytest.raises(samerun.InputError, match=r"Listener has no effect.*The points are .* after_step,"):
+        make_trainer(tiny_task(), [hook_at(["report"], print)])
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("after_steps", "Did you mean after_step"),
+        ("afterEval", "Did you mean after_eval"),
+        ("statedict", "Did you mean state_dict"),
+        ("before_step", "The points are"),
+        ("after_evaluation", "The points are"),
+        ("on_train_epoch_end", "The points are"),
+    ],
+)
+def test_misspelt_hook_point_is_refused(name, hint):
+    with pytest.raises(samerun.InputError, match=rf"(?s)Listener\.{name} is no hook point.*{hint}.*name it _{name}"):
+        make_trainer(tiny_task(), [hook_at(["on_start", name], print)])
+    make_trainer(tiny_task(), [hook_at(["on_start", f"_{name}"], print)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_helper_methods_and_a_hook_that_only_has_state_are_let_through():
+    class OtherTrainersCallback:
+        def on_train_end(self, trainer): ...
+
+    class Helped(samerun.Hook, OtherTrainersCallback):
+        def after_step(self, event):
+            self.steps = [self.after_warmup(event) for _ in range(1)]
+
+        def after_warmup(self, event):
+            return event.step
+
+        def on_cpu(self): ...
+
+        def report(self, event): ...
+
+        def after_evals(self, event): ...
+
+        after_eval = after_evals
+
+    class OnlyState(samerun.Hook):
+        def state_dict(self):
+            return {"calls": 1}
+
+        def load_state_dict(self, state): ...
+
+    train(tiny_task(), hooks=[hook := Helped(), OnlyState()], duration="2 steps")
+    assert hook.steps == [2]
 
 
 def scripted_run(scores, hook, layout="single", **settings):
@@ -135,7 +188,7 @@ def scripted_run(scores, hook, layout="single", **settings):
 
     def loss(model, batch):
         score = torch.tensor(float(scores[round(model.weight.item()) - 1]))
-        return {"loss": -model.weight.sum(), "score": score}
+        return {"loss": -model.weight.sum(), "score": score, "top1": score, "aux_loss": score}
 
     settings |= {"optimizer": {"name": "sgd", "momentum": 0, "lr": 1.0}, "eval": {"every": "1 step"}}
     task = tiny_task(model=model, loss=loss, val_data=range(2))
@@ -152,12 +205,45 @@ def scripted_run(scores, hook, layout="single", **settings):
     ],
 )
 def test_early_stopping_counts_evaluations_that_do_not_improve(scores, arguments, last_step):
-    assert scripted_run(scores, samerun.EarlyStopping("val/score", patience=2, **arguments)) == last_step
+    assert scripted_run(scores, samerun.EarlyStopping("val/aux_loss", patience=2, **arguments)) == last_step
+
+
+RISING = [1, 2, 3, 4, 1, 1, 9]
+
+
+def test_early_stopping_takes_its_mode_from_the_name_or_asks():
+    assert scripted_run(RISING, samerun.EarlyStopping("val/top1", patience=2)) == 6
+    with pytest.raises(samerun.InputError, match=r'which way val/score is better. Give mode="max" or mode="min"'):
+        scripted_run(RISING, samerun.EarlyStopping("val/score", patience=2))
+    assert scripted_run(RISING, samerun.EarlyStopping("val/score", mode="max", patience=2)) == 6
+    assert scripted_run(RISING, samerun.EarlyStopping("val/score", mode="min", patience=2)) == 3
+
+
+@pytest.mark.parametrize("metric", ["val/top1", "val/score"])
+def test_early_stopping_of_a_stored_run_goes_on_with_min(metric, tmp_path):
+    for stop_after, last_step in ("2 steps", 2), (None, 3):
+        hook = samerun.EarlyStopping(metric, patience=2)
+        assert scripted_run(RISING, hook, defaults="v0.1", run_dir=tmp_path, stop_after=stop_after) == last_step
+
+
+def test_scores_that_are_forgotten_do_not_decide():
+    hooks = Hooks([samerun.EarlyStopping("val/top1", patience=2)], Log(), None)
+    hooks.load_state_dict({"EarlyStopping.0": {"watched": ["val/top1", -1], "best": 0.9, "misses": 1}})
+    hooks.forget_scores()
+    assert hooks.state_dict() == {"EarlyStopping.0": {"watched": ["val/top1", -1], "best": -math.inf, "misses": 0}}
+
+    plateau = Plateau(recipe.Plateau(mode="min", factor=0.5, patience=1))
+    for loss in 1, 2, 2, 2:
+        plateau.observe({"val/loss": loss})
+    plateau.forget_scores()
+    for loss in 9, 8, 7, 7:
+        plateau.observe({"val/loss": loss})
+    assert plateau.factor == 0.5
 
 
 def test_early_stopping_keeps_its_count_across_resumes(tmp_path, caplog):
     def run(layout="single", patience=3, metric="val/score", **settings):
-        hook = samerun.EarlyStopping(metric, patience=patience)
+        hook = samerun.EarlyStopping(metric, mode="min", patience=patience)
         return scripted_run([-50, *[2] * 8], hook, layout, run_dir=tmp_path, **settings)
 
     assert run(stop_after="3 steps") == 3
@@ -171,8 +257,13 @@ def test_early_stopping_keeps_its_count_across_resumes(tmp_path, caplog):
 def test_early_stopping_refuses_what_it_cannot_watch():
     with pytest.raises(samerun.InputError, match=r"Set eval\.every"):
         train(tiny_task(), hooks=[samerun.EarlyStopping()])
-    with pytest.raises(samerun.InputError, match="evaluation gives val/loss, val/score"):
-        scripted_run([1, 2], samerun.EarlyStopping("val/accuracy"))
+    with pytest.raises(samerun.InputError, match=r"evaluation gives val/loss, .*Did you mean val/top1"):
+        scripted_run([1, 2], samerun.EarlyStopping("val/top5"))
+    with pytest.raises(samerun.InputError, match="watches val_loss, but an evaluation's names start with val/"):
+        make_trainer(tiny_task(), [samerun.EarlyStopping("val_loss")])
+    with pytest.raises(samerun.InputError, match=r"keeps no EMA. Set ema"):
+        scripted_run([1, 2], samerun.EarlyStopping("val_ema/loss"))
+    assert scripted_run([1, 2], samerun.EarlyStopping("val_ema/loss"), ema={"decay": 0.1}) == 2
 
 
 def test_tensorboard_shows_the_metrics_file_after_a_crash_and_a_resume(tmp_path):

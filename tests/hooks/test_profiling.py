@@ -18,13 +18,17 @@ def test_profiler_writes_each_ranks_trace_of_the_chosen_steps(tmp_path):
         assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 2
 
 
-def test_profiler_refuses_too_short_a_run_but_lets_a_resumed_one_finish(tmp_path, caplog):
-    task, hooks = toys.batchnorm_task(), [samerun.Profiler(tmp_path / "traces", skip=4)]
-    with pytest.raises(samerun.InputError, match="Lower skip"):
-        train(task, hooks=hooks, duration="4 steps")
+def test_profiler_refuses_too_short_a_run_but_records_the_end_of_a_resumed_one(tmp_path, caplog):
+    task, hooks = toys.batchnorm_task(), [samerun.Profiler(tmp_path, skip=4, steps=2)]
+    for settings in [{"duration": "4 steps"}]:
+        with pytest.raises(samerun.InputError, match=r"stops after 4. Lower skip"):
+            train(task, hooks=hooks, **settings)
     train(task, duration="6 steps", stop_after="3 steps", run_dir=tmp_path / "run")
-    assert train(task, hooks=hooks, duration="6 steps", run_dir=tmp_path / "run").step == 6
-    assert "It records nothing" in caplog.text
+    for _ in "resumed", "finished":
+        assert train(task, hooks=hooks, duration="6 steps", run_dir=tmp_path / "run").step == 6
+        events = json.loads((tmp_path / "rank-0.json").read_text())["traceEvents"]
+        assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 2
+    assert not caplog.text
 
 
 def test_slow_loader_is_blamed_once(capsys):

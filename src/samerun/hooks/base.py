@@ -78,6 +78,8 @@ class Event:
     """In `after_save`: the folder, which is complete on disk."""
     summary: str = ""
     """In `on_start`: what will run."""
+    _last_step: int | None = field(default=None, repr=False)
+    """In `on_start`: where `duration` or `stop_after` will end this launch."""
     _add_to_line: Callable[[str, float | Tensor], None] | None = field(default=None, repr=False)
 
     def log(self, name: str, value: float | Tensor) -> None:

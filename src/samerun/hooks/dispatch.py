@@ -1,7 +1,6 @@
 """Calls the hooks of a run, and costs nothing at a point that none overrides."""
 
 import copy
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 from samerun.config.schema import Log
 from samerun.errors import InputError
 from samerun.hooks.base import Event, Hook
+from samerun.hooks.checks import POINTS, overrides, require_usable
 from samerun.hooks.early_stopping import EarlyStopping
 from samerun.hooks.progress import Progress
 from samerun.hooks.tensorboard import TensorBoard
@@ -19,16 +19,14 @@ from samerun.hooks.tracker import Tracker, trackers_for
 from samerun.paths import is_url
 
 _SEEING_WHAT_OTHERS_LOG = EarlyStopping, TensorBoard, Tracker
-_PREFIXES = "before_", "after_", "on_"
-_POINTS = [name for name in vars(Hook) if name.startswith(_PREFIXES)]
-_IN_PASSES = [name for name in _POINTS if name.endswith(("_forward", "_loss", "_backward"))]
+_IN_PASSES = [name for name in POINTS if name.endswith(("_forward", "_loss", "_backward"))]
 
 
 class Hooks:
     def __init__(self, given: Iterable[Hook], log: Log, run_dir: Path | None) -> None:
         hooks = list(given)
         for hook in hooks:
-            _check(hook)
+            require_usable(hook)
         if not any(isinstance(hook, Progress) for hook in hooks):
             hooks.append(Progress())
         if log.tensorboard:
@@ -41,10 +39,13 @@ class Hooks:
                     "log.tensorboard",
                 )
             hooks.append(TensorBoard(run_dir / "tensorboard"))
-        hooks += trackers_for(log)
+        self._stoppers = stoppers = [hook for hook in hooks if isinstance(hook, EarlyStopping)]
+        hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
         hooks.sort(key=lambda hook: type(hook) in _SEEING_WHAT_OTHERS_LOG)
         own = [hook for hook in hooks if not type(hook).__module__.startswith("samerun.hooks.")]
-        self._edited_at = {point for point in _POINTS for hook in own if _overrides(hook, point)}
+        self._edited_at = {point for point in POINTS for hook in own if overrides(hook, point)}
+        for stopper in () if self.may_edit_at("after_eval") else stoppers:
+            stopper.require_evaluated_metric()
         self.held_lines: list[Mapping[str, Any]] = []
         # Named by class, so that adding a hook of another kind does not mix up the saved states.
         self._named: dict[str, Hook] = {}
@@ -54,13 +55,13 @@ class Hooks:
             self._named[f"{kind}.{seen[kind]}"] = hook
             seen[kind] += 1
         self._listeners: dict[str, dict[str, Callable[[Event], None]]] = {
-            point: {name: getattr(hook, point) for name, hook in self._named.items() if _overrides(hook, point)}
-            for point in _POINTS
+            point: {name: getattr(hook, point) for name, hook in self._named.items() if overrides(hook, point)}
+            for point in POINTS
         }
         self._changing_in_passes = [
             hook
             for hook in hooks
-            if _overrides(hook, "state_dict") and any(_overrides(hook, point) for point in _IN_PASSES)
+            if overrides(hook, "state_dict") and any(overrides(hook, point) for point in _IN_PASSES)
         ]
 
     def listen_to(self, point: str) -> bool:
@@ -139,9 +140,8 @@ class Hooks:
 
     def forget_scores(self) -> None:
         """For when later scores cannot be compared with the earlier ones."""
-        for hook in self._named.values():
-            if isinstance(hook, EarlyStopping):
-                hook.forget_scores()
+        for stopper in self._stoppers:
+            stopper.forget_scores()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: state for name, hook in self._named.items() if (state := hook.state_dict())}
@@ -149,19 +149,3 @@ class Hooks:
     def load_state_dict(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._named.keys():
             self._named[name].load_state_dict(states[name])
-
-
-def _check(hook: object) -> None:
-    if not isinstance(hook, Hook):
-        raise InputError(f"A hook must be an instance of samerun.Hook, but one is {hook!r}.", "hooks")
-    kind = type(hook)
-    if _overrides(hook, "state_dict") and not _overrides(hook, "load_state_dict"):
-        raise InputError(f"{kind.__name__} has state_dict but no load_state_dict to resume with.", "hooks")
-    for name in dir(kind):
-        if name.startswith(_PREFIXES) and name not in _POINTS and callable(getattr(kind, name)):
-            hint = f" The points are {', '.join(_POINTS)}."
-            warnings.warn(f"{kind.__name__}.{name} is no hook point, so samerun never calls it.{hint}", stacklevel=4)
-
-
-def _overrides(hook: Hook, method: str) -> bool:
-    return getattr(getattr(hook, method), "__func__", None) is not getattr(Hook, method)

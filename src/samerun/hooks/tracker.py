@@ -3,6 +3,7 @@
 A client in this process could block a step, hold the interpreter's lock, or draw from the global generators.
 """
 
+import inspect
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +23,7 @@ from samerun import disk
 from samerun.checkpoint.log_file import METRICS
 from samerun.config.files import as_data
 from samerun.config.schema import Log
-from samerun.errors import missing_extra
+from samerun.errors import InputError, missing_extra, suggest
 from samerun.hooks.base import Event, Hook
 from samerun.paths import is_url
 from samerun.storage import storage_of
@@ -29,29 +31,47 @@ from samerun.storage import storage_of
 logger = logging.getLogger("samerun")
 
 _ID_FILE = "{}-id.txt"
+_USUAL_WANDB_ARGUMENTS = {
+    "project",
+    "entity",
+    "name",
+    "group",
+    "job_type",
+    "tags",
+    "notes",
+    "mode",
+    "dir",
+    "config",
+    "settings",
+}
+"""These are let through without the seconds that importing the client takes."""
 
 
 class Tracker(Hook):
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, has_stopped_early: Callable[[], bool]) -> None:
         if find_spec(kind) is None or not getattr(find_spec(kind), "origin", None):  # a folder of its runs is no client
             raise missing_extra(kind, f"log.{kind}", f"log.{kind}")
         self._kind, self._id, self._status = kind, "", "failed"
+        self._has_stopped_early = has_stopped_early
         self._spool: IO[bytes] | None = None
         self._waiter: threading.Thread | None = None
 
     def on_start(self, event: Event) -> None:
         if event.trainer.rank != 0:
             return
-        run_dir, settings = event.trainer.config.run_dir, as_data(event.trainer.config)
+        config = event.trainer.config
+        run_dir, settings = config.run_dir, as_data(config)
+        # Only what the client logs in with keeps its secrets.
+        login = config.log.model_dump(mode="json", include={self._kind: {"uri", "settings"}}, fallback=str)
         self._id, self._status = self._id_of(run_dir, event.step), "failed"
         job = {
             "kind": self._kind,
             "id": self._id,
             "name": run_dir and run_dir.resolve().name,
             "folder": str(run_dir.resolve()) if run_dir and not is_url(run_dir) else None,
-            "options": settings.pop("log")[self._kind],  # which may hold a password
+            "options": settings.pop("log")[self._kind] | login[self._kind],
             "settings": settings,
-            "is_finished": event.step >= event.trainer.total_steps,
+            "is_finished": self._is_finished(event),
             "parent": os.getpid(),
         }
         try:
@@ -67,7 +87,10 @@ class Tracker(Hook):
 
     def on_end(self, event: Event) -> None:
         self.after_step(event)
-        self._status = "finished" if event.step >= event.trainer.total_steps else "stopped"
+        self._status = "finished" if self._is_finished(event) else "stopped"
+
+    def _is_finished(self, event: Event) -> bool:
+        return event.step >= event.trainer.total_steps or self._has_stopped_early()
 
     def _release(self) -> None:
         """Only a finished run waits for the sender, as no later launch would make up for what it has missed."""
@@ -127,5 +150,17 @@ class Tracker(Hook):
         self._spool = self._waiter = None
 
 
-def trackers_for(log: Log) -> list[Tracker]:
-    return [Tracker(kind) for kind in ("wandb", "mlflow") if getattr(log, kind) is not None]
+def trackers_for(log: Log, has_stopped_early: Callable[[], bool]) -> list[Tracker]:
+    trackers = [Tracker(kind, has_stopped_early) for kind in ("wandb", "mlflow") if getattr(log, kind) is not None]
+    _require_wandb_arguments(log.wandb or {})
+    return trackers
+
+
+def _require_wandb_arguments(options: dict[str, Any]) -> None:
+    if unusual := sorted(options.keys() - _USUAL_WANDB_ARGUMENTS):
+        import wandb
+
+        known = inspect.signature(wandb.init).parameters
+        for key in (key for key in unusual if key not in known):
+            hint = " Set WANDB_API_KEY, or log.wandb.settings.api_key." if "key" in key else suggest(key, known)
+            raise InputError(f"log.wandb.{key} is no argument of wandb.init.{hint}", f"log.wandb.{key}")

@@ -98,10 +98,12 @@ class Log:
                 means = {name: _finite(next(values)) for name in result.means}
                 measured = {name: _finite(next(values)) for name in result.outcome.measured}
                 phase, skipped = result.phase or MAIN, bool(measured["skipped"])
-                by_phase[result.phase] = means | result.outcome.scheduled | measured | {"skipped": skipped}
-                self.blow_up.observe(phase, entry.step, means.get("loss"))
+                scheduled = {name: _finite(value) for name, value in result.outcome.scheduled.items()}
+                by_phase[result.phase] = means | scheduled | measured | {"skipped": skipped}
+                has_diverged = bool(next(values))
+                self.blow_up.observe(phase, entry.step, means.get("loss"), has_diverged)
                 # A step that was skipped for another reason neither lengthens nor ends a streak.
-                self._diverged_steps[phase] = (self._diverged_steps.get(phase, 0) + int(next(values))) * skipped
+                self._diverged_steps[phase] = (self._diverged_steps.get(phase, 0) + has_diverged) * skipped
                 longest = max(longest, (self._diverged_steps[phase], entry.step))
             own, added = joined(by_phase), {name: next(added_values) for name in entry.added}
             of_hooks = {name: _finite(value) for name, value in added.items()}

@@ -29,8 +29,6 @@ def summarise(run: Run, origin: Origin) -> str:
     } | describe_run(run)
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = [caveat.text for caveat in run.caveats(origin)]
-    if (best := config.checkpoint.best) and "mode" not in best.model_fields_set and "loss" not in best.metric:
-        notes.append(f"checkpoint.best keeps the LOWEST {best.metric}. Set its mode to max if higher is better.")
     notes += _lr_jumps(run, origin)
     lines += [" " * 7 + row for row in group_table(run)]
     return "\n".join(lines + [f"note   {note}" for note in notes])

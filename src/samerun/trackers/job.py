@@ -16,6 +16,7 @@ class Job:
     folder: str | None
     """The run's, if it is local."""
     options: dict[str, Any]
+    """For the client alone, as they may hold a password."""
     settings: dict[str, Any]
     is_finished: bool
     """If so, these settings are not those that trained, and replace none."""

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from samerun.config.changes import flatten
 from samerun.trackers.job import Job, Line
@@ -22,10 +23,7 @@ class Mlflow:
         from mlflow.entities import Param, RunTag
 
         self._client = client = MlflowClient(job.options["uri"])
-        name, experiment = job.options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME"), "0"
-        if name:
-            found = client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else client.create_experiment(name)
+        experiment = _experiment_id(client, job.options["experiment"])
         runs = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{job.id}'")
         run = runs[0] if runs else client.create_run(experiment, tags={_ID_TAG: job.id}, run_name=job.name)
         self._id = run.info.run_id
@@ -38,9 +36,8 @@ class Mlflow:
         new = [Param(key, text) for key, text in settings.items() if key not in first]
         tags = [] if job.is_finished else [RunTag(key, text) for key, text in changed.items()]
         client.log_batch(self._id, params=new, tags=tags)
-        self._last_steps = {
-            key: max(metric.step for metric in client.get_metric_history(self._id, key)) for key in run.data.metrics
-        }
+        # A run comes with the latest value of each metric, so no history has to be read.
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
     def send(self, lines: Sequence[Line]) -> None:
         from mlflow.entities import Metric
@@ -56,6 +53,13 @@ class Mlflow:
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self._id, _STATUSES[status])
+
+
+def _experiment_id(client: Any, name: str | None) -> str:
+    if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
+        return os.environ.get("MLFLOW_EXPERIMENT_ID") or "0"
+    found = client.get_experiment_by_name(name)
+    return str(found.experiment_id if found else client.create_experiment(name))
 
 
 def _name(name: str) -> str:
