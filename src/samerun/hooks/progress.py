@@ -15,6 +15,7 @@ from samerun.checkpoint.retention import ranked
 from samerun.checkpoint.store import Store
 from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
+from samerun.paths import without_secrets
 from samerun.printing import forgiving
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -93,13 +94,13 @@ class Progress(Hook):
             console.print(f"This run is already finished, at step {event.step}. Nothing was changed.")
         elif event.step >= trainer.total_steps:
             took = timedelta(seconds=round(time.monotonic() - started_at))
-            console.print(f"Finished in {took}." + (f" The run is in {run_dir}." if run_dir else ""))
+            console.print(f"Finished in {took}." + (f" The run is in {_shown(run_dir)}." if run_dir else ""))
         else:
             saved = _describe_saved(run_dir, event.step) if run_dir else ""
             console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
         if run_dir and (best := trainer.config.checkpoint.best):
             for step in ranked(Store(run_dir).scores(), best)[:1]:
-                console.print(f"The best checkpoint by {best.metric} is {Store(run_dir).path(step)}.")
+                console.print(f"The best checkpoint by {best.metric} is {_shown(Store(run_dir).path(step))}.")
 
     def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:
         for line in lines:
@@ -122,14 +123,18 @@ def _report_skips(console: Console, event: Event) -> None:
         console.print(f"Skipped the update of step {listing(skipped)}.")
 
 
+def _shown(path: Path) -> str:
+    return without_secrets(str(path))
+
+
 def _describe_saved(run_dir: Path, step: int) -> str:
     """Leaving the loop by `break` saves nothing, so only the folder can tell."""
     newest = max(Store(run_dir).steps(), default=None)
     if newest is None:
         return " Nothing is saved."
     if newest == step:
-        return f" It is saved in {run_dir}, and goes on from there."
-    return f" It goes on from step {newest}, the last one saved in {run_dir}."
+        return f" It is saved in {_shown(run_dir)}, and goes on from there."
+    return f" It goes on from step {newest}, the last one saved in {_shown(run_dir)}."
 
 
 def _describe(line: Mapping[str, Any]) -> str:

@@ -31,19 +31,7 @@ from samerun.storage import storage_of
 logger = logging.getLogger("samerun")
 
 _ID_FILE = "{}-id.txt"
-_USUAL_WANDB_ARGUMENTS = {
-    "project",
-    "entity",
-    "name",
-    "group",
-    "job_type",
-    "tags",
-    "notes",
-    "mode",
-    "dir",
-    "config",
-    "settings",
-}
+_USUAL_WANDB_KEYS = "project", "entity", "name", "group", "job_type", "tags", "mode", "config", "settings"
 """These are let through without the seconds that importing the client takes."""
 
 
@@ -102,16 +90,20 @@ class Tracker(Hook):
         self._spool = self._waiter = None
 
     def _id_of(self, run_dir: Path | None, step: int) -> str:
-        """A run that starts at step 0 has a new log, and so a new id."""
+        """A run that starts at step 0 has a new log, and so a new id. So has a copy of a run."""
         known = self._id if step else ""
         if run_dir is None:
             return known or uuid.uuid4().hex
         storage, path = storage_of(run_dir), run_dir / _ID_FILE.format(self._kind)
         with disk.writing(path):
-            if step and storage.exists(path) and (known := storage.read(path).decode("utf-8-sig").strip()):
-                return known
-            storage.replace(path, f"{(new := uuid.uuid4().hex)}\n".encode())
-        return new
+            text = storage.read(path).decode("utf-8-sig") if step and storage.exists(path) else ""
+            known, _, place = (part.strip() for part in text.partition("\n"))
+            here = "" if is_url(path) else str(path.resolve())
+            if not known or (here and _is_copy(path, Path(place), known)):
+                known = uuid.uuid4().hex
+            if text != (new := f"{known}\n{here}"):
+                storage.replace(path, new.encode())
+        return known
 
     def _start(self, job: dict[str, Any], log: Path | None) -> None:
         """The sender reads a file that has no name, so it never makes this process wait, and outlives it."""
@@ -150,6 +142,14 @@ class Tracker(Hook):
         self._spool = self._waiter = None
 
 
+def _is_copy(file: Path, original: Path, run_id: str) -> bool:
+    """A folder that was moved has left no original behind."""
+    try:
+        return not file.parent.samefile(original.parent) and original.read_bytes().startswith(run_id.encode())
+    except OSError:
+        return False
+
+
 def trackers_for(log: Log, has_stopped_early: Callable[[], bool]) -> list[Tracker]:
     trackers = [Tracker(kind, has_stopped_early) for kind in ("wandb", "mlflow") if getattr(log, kind) is not None]
     _require_wandb_arguments(log.wandb or {})
@@ -157,7 +157,7 @@ def trackers_for(log: Log, has_stopped_early: Callable[[], bool]) -> list[Tracke
 
 
 def _require_wandb_arguments(options: dict[str, Any]) -> None:
-    if unusual := sorted(options.keys() - _USUAL_WANDB_ARGUMENTS):
+    if unusual := sorted(options.keys() - _USUAL_WANDB_KEYS):
         import wandb
 
         known = inspect.signature(wandb.init).parameters

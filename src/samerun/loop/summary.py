@@ -7,10 +7,11 @@ from samerun.checkpoint.checkpointer import Origin
 from samerun.data.sources import DataSource
 from samerun.errors import listing
 from samerun.loop.run import Run
+from samerun.paths import without_secrets
 from samerun.step.phases import StepPhase
 from samerun.tables import table
 from samerun.task import Task
-from samerun.update.optimizers import describe
+from samerun.update.optimizers import describe, innermost
 from samerun.update.updater import Updater
 
 
@@ -20,8 +21,9 @@ def summarise(run: Run, origin: Origin) -> str:
     stepped = {name: shard for phase in run.phases for name, shard in phase.updater.stepped.items()}
     updated = sum(shard.local.numel() for shard in stepped.values())
     shares = world.cpu_group.gather((held, updated))
+    folder = without_secrets(str(config.run_dir or "not saved, as there is no run_dir"))
     rows = {
-        "run": f"{config.run_dir or 'not saved, as there is no run_dir'}; {origin.text}",
+        "run": f"{folder}; {without_secrets(origin.text)}",
         "layout": f"{run.runtime.dims} on {world.device.type}, {config.precision}"
         + ", compiled" * config.compile
         + ", exact" * config.exact
@@ -82,6 +84,8 @@ def _describe_update(run: Run) -> list[str]:
 
 def _describe_phase(phase: StepPhase, task: Task) -> str:
     settings, parts = phase.updater.settings, [describe(phase.updater.optimizer)]
+    if (options := innermost(phase.updater.optimizer).defaults).get("nesterov") and "momentum" in options:
+        parts[0] += f" with Nesterov momentum {options['momentum']:g}"  # timm's default, and not PyTorch's
     parts.append("the task's scheduler" if task.scheduler else f"{settings.schedule.name} schedule")
     if plateau := settings.schedule.plateau:
         parts.append(f"lowered when {plateau.metric} stalls")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from samerun.paths import without_secrets
 from samerun.trackers.job import Job, Line
 
 
@@ -20,6 +21,9 @@ class Wandb:
         options: dict[str, Any] = {k: value for k, value in defaults.items() if f"WANDB_{k.upper()}" not in os.environ}
         config = job.settings | job.options.get("config", {})
         options |= job.options | {"config": None if job.is_finished else config}
+        if url := (options.get("settings") or {}).get("base_url"):
+            # The client logs in with its key alone, and writes this URL to its log files.
+            options["settings"] = options["settings"] | {"base_url": without_secrets(url)}
         self._run = wandb.init(**options, id=job.id, resume="allow", reinit="finish_previous")
         self._run.config.setdefaults(config)
         self._first_step, self._note = self._run.step, None
