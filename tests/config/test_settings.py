@@ -82,7 +82,7 @@ def test_factors_come_in_any_order(sizes, random):
         ({"batch": {"size": 2}, "layout": "ddp=4"}, "Set batch.size to 4 or more."),
         ({"optimizer": {"lr": math.nan}}, "optimizer.lr is nan"),
         ({"precision": "bfloat16"}, "must be 'fp32', 'bf16', 'fp16' or 'fp64'"),
-        ({"compile": "yes"}, "compile is 'yes', but must be a boolean."),
+        ({"compile": "maybe"}, "compile is 'maybe', but must be a boolean."),
         ({"layout": "dpp=2"}, "dpp is no factor. The factors are ddp, zero, fsdp"),
         ({"layout": "ddp=0"}, "with a size from 1"),
         ({"layout": "ddp=2,ddp=2"}, "names ddp twice"),

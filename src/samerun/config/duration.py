@@ -10,6 +10,7 @@ from samerun.errors import InputError, suggest
 WORK_UNITS = "step", "epoch", "sample", "token"
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _UNITS = *WORK_UNITS, "interval", "%", *SECONDS
+_ABBREVIATIONS = {"s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour", "d": "day"}
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
 _DURATION = re.compile(rf"({_NUMBER})(?:([kmbt])\s+|\s*)([a-z]+|%)")
@@ -27,7 +28,8 @@ class Duration:
         if not match:
             raise ValueError(f'is {text!r}, which is no duration. Give a number and a unit, as in "100 steps".')
         number, multiplier, word = match.groups()
-        unit = "%" if word == "percent" else word.removesuffix("s")
+        singular = word.removesuffix("s") or word
+        unit = "%" if word == "percent" else _ABBREVIATIONS.get(singular, singular)
         if unit not in _UNITS:
             hint = suggest(word, plural(_UNITS)) or f" Use one of {', '.join(plural(_UNITS))}."
             raise ValueError(f"is {text!r}, but {word} is no unit.{hint}")
@@ -37,6 +39,21 @@ class Duration:
     def seconds(self) -> float | None:
         """The length, if this is a duration by the wall clock."""
         return float(self.amount * SECONDS[self.unit]) if self.unit in SECONDS else None
+
+
+def refuse_ambiguous(text: str) -> None:
+    """In much of the world, 10.000 is ten thousand. A ValueError completes the sentence "<key> ..."."""
+    match = re.fullmatch(r"([1-9]\d{0,2})\.(\d{3})\s*([a-z]+)", text.strip().lower())
+    if not match or (unit := Duration.parse(text).unit) == "%":
+        return
+    whole, decimals, word = match.groups()
+    # 1.125 epochs is a likely fraction. 1.125 steps is not, and nor is one that ends in a zero.
+    if unit in ("step", "sample", "token") or decimals.endswith("0"):
+        fraction = f"{whole}.{decimals}".rstrip("0").rstrip(".") if decimals.endswith("0") else f"{whole}.{decimals}0"
+        raise ValueError(
+            f"is {text!r}, in which the point may mark thousands or decimals. "
+            f'Write "{whole}{decimals} {word}" or "{fraction} {word}".'
+        )
 
 
 def plural(units: tuple[str, ...]) -> list[str]:

@@ -13,12 +13,19 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
+from samerun.config.schema import FileConfig
+from samerun.config.spelling import refuse_thousands, undotted
 from samerun.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 """Counted with aliases expanded, so that a few lines cannot stand for billions of values."""
+_PASTED = {
+    r"\A```": "this line is Markdown, and no part of the config. Remove it, and the last one.",
+    r'^[ \w".:=-]*\xa0': "this line has a no-break space, as text from a web page may. Type a space in its place.",
+}
+"""What comes along with pasted text, and makes a parser complain of something else."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -29,6 +36,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = parse[path.suffix.lower()](text)
         _check_size(settings)
+        _check_size(settings := undotted(settings, FileConfig))
+        refuse_thousands(settings, FileConfig, text)
     except (YAMLError, ValueError, RecursionError) as error:
         line, cause = _line_and_cause(error, text)
         raise InputError(f"{path}{f':{line}' if line else ''}: {cause}") from None
@@ -42,11 +51,25 @@ def parse_value(text: str) -> Any:
     try:
         value = _parse_yaml(text)
         _check_size(value)
+    except RecursionError:
+        raise _too_deep(text) from None
     except (YAMLError, ValueError):
         if text.lstrip().startswith(("[", "{")):
             raise InputError(f"{text} is no valid list or mapping. Put patterns in quotes.") from None
         return text  # a pattern such as *head* is no valid YAML, but it is clear what is meant
     return value
+
+
+def check_key(key: str) -> None:
+    """Of a `key=value` argument."""
+    if key.count(".") >= MAX_DEPTH:
+        raise _too_deep(key)
+
+
+def _too_deep(text: str) -> InputError:
+    return InputError(
+        f"The override with {text:.40}... nests deeper than the {MAX_DEPTH} levels that settings may have."
+    )
 
 
 def line_of(path: Path, key: str) -> int | None:
@@ -55,21 +78,23 @@ def line_of(path: Path, key: str) -> int | None:
         text = _read_text(path)
         if path.suffix.lower() == ".toml":
             return _toml_line_of(text, key)
-        node, line = _yaml().compose(text), None
+        return _yaml_line_of(_yaml().compose(text), key)[1]
     except (YAMLError, InputError):
         return None
-    for part in key.split("."):
-        if isinstance(node, MappingNode):
-            entries = {name.value: (name, value) for name, value in node.value}
-        elif isinstance(node, SequenceNode):
-            entries = {str(index): (value, value) for index, value in enumerate(node.value)}
-        else:
-            break
-        if part not in entries:
-            break
-        name, node = entries[part]
-        line = name.start_mark.line + 1
-    return line
+
+
+def _yaml_line_of(node: Any, key: str) -> tuple[int, int | None]:
+    """How long a start of the key the node defines, and on which line. Its own keys may have dots too."""
+    if isinstance(node, MappingNode):
+        entries = [(str(name.value), name, value) for name, value in node.value]
+    else:
+        entries = [(str(n), item, item) for n, item in enumerate(node.value if isinstance(node, SequenceNode) else ())]
+    found: list[tuple[int, int | None]] = [(0, None)]
+    for name, start, value in entries:
+        if f"{key}.".startswith(f"{name}."):
+            length, line = _yaml_line_of(value, key[len(name) + 1 :]) if key != name else (0, None)
+            found.append((len(name) + 1 + length, line or start.start_mark.line + 1))
+    return max(found, key=lambda pair: pair[0])
 
 
 def _toml_line_of(text: str, key: str) -> int | None:
@@ -151,8 +176,13 @@ def _check_size(settings: Any) -> None:
 def _line_and_cause(error: Exception, text: str) -> tuple[int | None, str]:
     if isinstance(error, RecursionError):
         return None, f"it nests deeper than the {MAX_DEPTH} levels that a config file may have."
+    if isinstance(error, json.JSONDecodeError | tomllib.TOMLDecodeError | YAMLError):
+        for pattern, cause in _PASTED.items():
+            if match := re.search(pattern, text, re.MULTILINE):
+                return text.count("\n", 0, match.start()) + 1, cause
     if isinstance(error, json.JSONDecodeError):
-        return error.lineno, f"{error.msg}."
+        is_lax = re.search(r"^\s*(//|/\*|#)|,\s*[]}]", text, re.MULTILINE)
+        return error.lineno, f"{error.msg}.{' JSON has no comments, and no comma after a last item.' * bool(is_lax)}"
     if isinstance(error, MarkedYAMLError) and error.problem_mark:
         line = error.problem_mark.line
         if re.match(r" *\t", text.split("\n")[line]):

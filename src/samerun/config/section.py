@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,12 +10,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     PlainSerializer,
     StrictBool,
     WrapValidator,
+    model_validator,
 )
 
-from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural
+from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural, refuse_ambiguous
+from samerun.config.spelling import respelled, with_flags
 from samerun.paths import is_url, reachable
 
 
@@ -23,6 +26,12 @@ class Section(BaseModel):
     """A validator's ValueError completes a sentence that starts with the key it is about."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _respell(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """It wraps the others, so that they see each value in one spelling."""
+        return validate(respelled(given, cls))
 
     def refuse_unused(self, keys: tuple[str, ...], because: str) -> None:
         """Refuse any of `keys` that is off its default.
@@ -62,6 +71,7 @@ def _duration(*units: str, zero: bool = False) -> Callable[[object], str]:
         duration = Duration.parse(value)
         if duration.unit not in units:
             raise ValueError(f"is {value!r}, but its unit must be one of {', '.join(plural(units))}.")
+        refuse_ambiguous(value)
         if not (duration.amount or zero):
             raise ValueError(f"is {value!r}, but must be longer than zero.")
         return value
@@ -98,6 +108,7 @@ Flag = StrictBool
 Name = Annotated[str, AfterValidator(_non_empty)]
 Names = Annotated[list[Name], BeforeValidator(_as_list)]
 Arguments = dict[str, Any]
+Options = Annotated[Arguments, AfterValidator(with_flags)]
 Defaults = Literal["v0.1", "v0.2"]
 Location = Annotated[
     Path, WrapValidator(_path_or_url), PlainSerializer(lambda path, info: str(path) if info.mode == "json" else path)
