@@ -1,5 +1,6 @@
 import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ PLAIN = {"no_aug": True, "crop_pct": 1.0, "mean": [0, 0, 0], "std": [1, 1, 1]}
 
 
 def write(folder, **counts):
-    generator = np.random.default_rng(len(folder.name))
+    generator = np.random.default_rng(zlib.crc32(folder.name.encode()))
     for name, count in counts.items():
         (folder / name).mkdir(parents=True)
         for number in range(count):
@@ -117,7 +118,7 @@ def test_a_transformers_layers_compute_its_loss_with_its_own_parameters(data, na
 
 def test_a_convolutional_model_gets_timms_own_evaluation_transform(data):
     before = torch.get_rng_state()
-    task = make_task(data=data, model="timm/test_resnet.r160_in1k")
+    task = make_task(data=data, model="timm/test_resnet.r160_in1k", pretrained=False)
     assert torch.equal(torch.get_rng_state(), before)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(task.model()))
     assert torch.equal(task.val_data[3][0], ImageFolder(data / "val", transform)[3][0])
@@ -128,16 +129,42 @@ def test_pretrained_weights_come_from_a_folder_with_a_new_head(data, tmp_path):
     source = timm.create_model("test_resnet")
     config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": source.pretrained_cfg}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    task = make_task(data=data, model=str(tmp_path), pretrained=True)
+    task = make_task(data=data, model=str(tmp_path))
     with pytest.raises(InputError, match=r"pretrained weights of .* cannot be loaded"):
         task.model()
+    make_task(data=data, model=str(tmp_path), pretrained=False).model()
     save_file(source.state_dict(), tmp_path / "model.safetensors")
     model = task.model()
     assert torch.equal(model.layer1[0].conv1.weight, source.layer1[0].conv1.weight)
     assert model.fc.out_features == 7
 
 
-@pytest.mark.parametrize(("flips", "kinds"), [({"hflip": 0}, 1), ({"hflip": False}, 1), ({}, 2)])
+@pytest.mark.parametrize(
+    ("name", "arguments", "is_pretrained"),
+    [
+        ("test_resnet", {}, False),
+        ("test_resnet", {"pretrained": True}, True),
+        ("test_resnet.r160_in1k", {}, True),
+        ("timm/test_resnet.r160_in1k", {}, True),
+        ("timm/test_resnet.r160_in1k", {"defaults": "v0.1"}, False),
+        ("test_resnet.r160_in1k", {"pretrained": False}, False),
+        ("resnet200.untrained", {}, False),
+    ],
+)
+def test_a_name_that_names_weights_starts_from_them(data, name, arguments, is_pretrained):
+    assert make_task(data=data, model=name, **arguments).model.__self__.pretrained is is_pretrained
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"])
+def test_a_hub_name_alone_gives_the_published_weights(data, name):
+    published = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    assert torch.equal(make_task(data=data, model=name).model().conv1.weight, published.conv1.weight)
+
+
+@pytest.mark.parametrize(
+    ("flips", "kinds"), [({"hflip": 0}, 1), ({"hflip": False}, 1), ({"hflip": "no"}, 1), ({"no_aug": "no"}, 2), ({}, 2)]
+)
 def test_flips_can_be_turned_off(data, flips, kinds):
     images = task_on(data, transform={"scale": [1, 1], "ratio": [1, 1], "color_jitter": None} | flips).train_data
     torch.manual_seed(0)
@@ -212,16 +239,6 @@ def test_a_truncated_image_is_named_when_it_is_read(tmp_path, workers):
         trainer.fit()
 
 
-def test_the_held_out_share_is_of_each_class_wherever_the_folder_lies(tmp_path, monkeypatch):
-    task = task_on(write(tmp_path / "here", rare=2, single=1, train=20), val_share=0.2)
-    assert task.train_data.classes == ["rare", "single", "train"]
-    assert [label for _, label in task.val_data.samples] == [0, 2, 2, 2, 2]
-    assert (len(task.train_data), len(names(task.train_data) | names(task.val_data))) == (18, 23)
-    monkeypatch.chdir(shutil.copytree(tmp_path / "here", tmp_path / "there/train"))
-    for path in (".", "..", tmp_path / "there"):
-        assert names(task_on(path, val_share=0.2).val_data) == names(task.val_data)
-
-
 def test_validation_labels_go_by_name(tmp_path):
     write(tmp_path / "Train", **{"ant": 1, "bee": 1, "caf\u00e9": 1})
     write(tmp_path / "validation", **{"cafe\u0301": 1})
@@ -238,6 +255,10 @@ def test_validation_labels_go_by_name(tmp_path):
         ({"train/cat": 1, "train/dog": 1, "val": 1}, "in no class: 0.png"),
         ({"train/cat": 1, "train/dog": 1, "val": 0}, "val has no images"),
         ({"train": 2, "val": 2}, "only the folders train, val"),
+        ({"Training/cat": 1, "Training/dog": 1, "Testing/cat": 1}, "Training, Testing, which look like splits"),
+        ({"seg_train/cat": 1, "seg_train/dog": 1, "seg_test": 1, "seg_pred": 1}, "look like splits"),
+        ({"cat": 2, "dog": 2, "test/cat": 1}, "test, which look like splits"),
+        ({"cat/train": 2, "cat/test": 1, "dog/train": 2}, "cat has the folders test, train"),
         ({"cat": 2}, "only the folder cat"),
         ({"cat": 2, "dog": 0}, "without images: dog"),
         ({"cat": 1, "dog": 1}, "Set val_share to 0"),
@@ -257,6 +278,8 @@ def test_folders_that_make_no_sense_are_refused(tmp_path, counts, message):
         ("model_args", {"dept": 2}, "dept"),
         ("model_args", {"num_classes": 2}, "follows from the folders"),
         ("model_args", {"in_chans": 4}, "1 for grey"),
+        ("val_overlap", "ignore", "refuse, drop or keep"),
+        ("white_level", 0, "from 1 to 65535"),
         ("image_size", 0, "whole number"),
         ("label_smoothing", 1.0, "below 1"),
         ("val_share", 1.0, "below 1"),

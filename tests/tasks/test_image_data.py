@@ -8,10 +8,8 @@ import timm.data
 import timm.loss
 import torch
 import webdataset
-from PIL import Image
 
 from samerun import InputError
-from samerun.tasks.image_classifier import images
 from tests.runs import assert_same_run, make_trainer, train
 from tests.tasks.test_image_classifier import PLAIN, VIT, task_on, write
 
@@ -106,11 +104,3 @@ def test_a_readme_in_a_class_is_passed_over_with_a_note(tmp_path, caplog):
     (write(tmp_path, a=2, b=2) / "a/README.md").write_text("Cats")
     assert len(task_on(tmp_path, val_share=0).train_data) == 4
     assert "no images: " in caplog.text and "a/README.md" in caplog.text
-
-
-@pytest.mark.parametrize(("brightest", "warns"), [(255, True), (4095, True), (60_000, False)])
-def test_few_bits_of_data_in_sixteen_get_a_warning(tmp_path, caplog, monkeypatch, brightest, warns):
-    monkeypatch.setattr(images, "_dark_images", [])
-    Image.fromarray(np.full((2, 2), brightest, np.uint16)).save(tmp_path / "a.png")
-    images.read_image(str(tmp_path / "a.png"), "L")
-    assert ("nearly black" in caplog.text) == warns

@@ -2,8 +2,7 @@
 task: image-classifier
 task_args:
   data: images/             # a folder for each class, or train/ and val/ of that kind
-  model: resnet18           # any name that timm knows
-  pretrained: false         # true downloads its published weights
+  model: resnet18           # random weights; resnet18.a1_in1k downloads published ones
 duration: 10 epochs         # or 1000 steps
 batch:
   size: 64                  # images a step, over all processes

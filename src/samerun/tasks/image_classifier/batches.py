@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samerun import InputError
 from samerun.errors import listing, suggest
-from samerun.tasks.image_classifier.images import read_image
+from samerun.tasks.image_classifier.images import Decoder
 from samerun.tasks.image_classifier.transforms import Transform
 
 _SET_ELSEWHERE = {"num_classes": "follows from the data", "label_smoothing": "is task_args.label_smoothing"}
@@ -34,7 +34,7 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Collate:
-    mode: str
+    decoder: Decoder
     train_transform: Transform
     val_transform: Transform
     mixup: Any
@@ -45,7 +45,7 @@ class Collate:
         transform = self.train_transform if is_training else self.val_transform
         images = torch.stack(
             [
-                transform(read_image(s.place, self.mode, content=s.content)) if isinstance(s, Encoded) else s[0]
+                transform(self.decoder.read(s.place, content=s.content)) if isinstance(s, Encoded) else s[0]
                 for s in samples
             ]
         )

@@ -5,18 +5,24 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from samerun import InputError
 from samerun.errors import listing, suggest
 from samerun.tasks.image_classifier.batches import ToMix
-from samerun.tasks.image_classifier.images import has_image_ending, is_image, read_image
+from samerun.tasks.image_classifier.contents import Contents, fingerprint, held_out, repeats_to_drop, survey
+from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_image, unreadable
+from samerun.tasks.image_classifier.splits import DataArguments, split_named
+from samerun.tasks.image_classifier.transforms import Transform
 from samerun.tasks.litter import is_litter
 
 logger = logging.getLogger("samerun")
@@ -27,37 +33,40 @@ _SPLIT_NAMES = {"train", "test", *_VAL_NAMES}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying).*|.*\.(txt|md|rst|csv|tsv|json|ya?ml|xml|html?)", re.IGNORECASE)
 _MOST_FILES_TO_OPEN = 20_000
 """In a larger folder, opening every file would hold up each start, so a known ending is trusted until then."""
+_FILES_A_GROUP = 2048
+"""On average, in one entry of the cache."""
+
+Files = dict[str, list[str]]
+"""Paths, by the name of their class."""
 
 
 @dataclass(frozen=True)
 class Split:
-    files: dict[str, list[str]]
-    """By the name of their class."""
+    classes: list[str]
+    samples: list[tuple[str, int]]
+    """Each path with its label."""
     setting: str
+    contents: Contents | None = None
+    """None under the defaults of v0.1, which go by names."""
+
+    def where(self, is_kept: Sequence[bool] | NDArray[np.bool_]) -> "Split":
+        contents = None if self.contents is None else self.contents[is_kept]
+        return replace(self, samples=list(compress(self.samples, is_kept)), contents=contents)
 
 
 class LabelledImages(Dataset[tuple[Tensor, int]]):
-    def __init__(
-        self,
-        split: Split,
-        classes: list[str],
-        mode: str,
-        transform: Callable[[Image.Image], Tensor],
-        is_mixed: bool = False,
-    ) -> None:
-        self._is_mixed = is_mixed
-        self.classes = classes
-        self.samples = [(path, label) for label, name in enumerate(classes) for path in split.files.get(name, ())]
-        self._mode, self._transform, self._setting = mode, transform, split.setting
+    def __init__(self, split: Split, decoder: Decoder, transform: Transform, is_mixed: bool = False) -> None:
+        self.classes, self.samples, self._setting = split.classes, split.samples, split.setting
+        self._contents, self._decoder, self._transform, self._is_mixed = split.contents, decoder, transform, is_mixed
 
     @property
     def samerun_fingerprint(self) -> str:
-        """Of the classes and the files' names, and of their sizes where there are few enough to look at each."""
+        if self._contents is not None:
+            return fingerprint(self._contents, self.classes, self._decoder.white_level)
         digest, has_sizes = hashlib.sha256(), len(self.samples) <= _MOST_FILES_TO_OPEN
         for path, label in self.samples:
             size = Path(path).stat().st_size if has_sizes else 0
-            text = f"{self.classes[label]}/{path.rpartition(os.sep)[2]} {size}\n"
-            digest.update(os.fsencode(unicodedata.normalize("NFC", text)))
+            digest.update(os.fsencode(_composed(f"{self.classes[label]}/{path.rpartition(os.sep)[2]} {size}\n")))
         return f"images {digest.hexdigest()[:12]}"
 
     def __len__(self) -> int:
@@ -65,41 +74,72 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        image = self._transform(read_image(path, self._mode, self._setting))
+        image = self._transform(self._decoder.read(path, self._setting))
         return ToMix(image, label) if self._is_mixed else (image, label)
 
 
-def find_splits(data: Path, val_data: Path | None, val_share: float | None) -> tuple[Split, Split | None]:
+def find_splits(given: DataArguments) -> tuple[Split, Split | None]:
     """The images to train on, and those to evaluate on."""
-    if val_share is not None and not 0 <= val_share < 1:
-        raise InputError(
-            f"val_share is {val_share}. Set it to a share from 0 to below 1, such as 0.1.", "task_args.val_share"
-        )
-    train_folder, val_folder = _split_folders(Path(data).expanduser(), val_data is not None)
-    if val_data is not None:
-        val_folder = Path(val_data).expanduser()
-    if val_folder and val_share is not None:
-        raise InputError(
-            f"val_share is {val_share}, but nothing is held out, as {val_folder} is there to evaluate on. Remove it.",
-            "task_args.val_share",
-        )
+    train_folder, val_folder = _split_folders(given.data, given.val_data is not None)
+    if val_folder := given.val_data or val_folder:
+        given.refuse_share_beside(val_folder)
     if val_folder and train_folder.resolve() in val_folder.resolve().parents:
         raise InputError(
             f"val_data is {val_folder}, inside {train_folder}, so it would be trained on. Move it out.",
             "task_args.val_data",
         )
-    train = _read_split(train_folder, "task_args.data")
-    _check_classes(train, train_folder)
+    files = _read_split(train_folder, "task_args.data")
+    _check_classes(files, train_folder)
+    if not given.has_old_defaults:
+        _refuse_splits_among_classes(files, train_folder)
+    train = _labelled(files, list(files), "task_args.data", given)
     if val_folder is None:
-        return _hold_out(train, train_folder, _VAL_SHARE if val_share is None else val_share)
-    val = _read_split(val_folder, "task_args.val_data" if val_data else "task_args.data")
-    if unknown := [name for name, files in val.files.items() if files and name not in train.files]:
+        share = _VAL_SHARE if given.val_share is None else given.val_share
+        if not share:
+            return train, None
+        if train.contents is None:
+            is_held = _held_out_by_name(files, train_folder, share)
+        else:
+            is_held = np.isin(train.contents["hash"], held_out(train.contents, share))
+        return train.where(~is_held), train.where(is_held)
+
+    setting = "task_args.val_data" if given.val_data else "task_args.data"
+    val_files = _read_split(val_folder, setting)
+    if unknown := [name for name, paths in val_files.items() if paths and name not in files]:
         raise InputError(
             f"{val_folder} has classes that {train_folder} lacks: {listing(unknown)}."
-            f"{suggest(unknown[0], train.files)}\nRename or remove them, or add training images for them.",
-            val.setting,
+            f"{suggest(unknown[0], files)}\nRename or remove them, or add training images for them.",
+            setting,
         )
-    return train, val
+    val = _labelled(val_files, train.classes, setting, given)
+    if train.contents is None or val.contents is None:
+        return train, val
+    dropped = repeats_to_drop(train.contents, val.contents, given.val_overlap, lambda row: val.samples[row][0])
+    return train, val.where(~np.isin(val.contents["hash"], dropped))
+
+
+def _labelled(files: Files, classes: list[str], setting: str, given: DataArguments) -> Split:
+    samples = [(path, label) for label, name in enumerate(classes) for path in files.get(name, ())]
+    if given.has_old_defaults:
+        return Split(classes, samples, setting)
+    # Names decide where a group ends, so that a new or deleted file changes only its own group.
+    groups: list[list[str]] = []
+    for path, _ in samples:
+        if not groups or zlib.crc32(os.fsencode(path.rpartition(os.sep)[2])) % _FILES_A_GROUP == 0:
+            groups.append([])
+        groups[-1].append(path)
+    contents = survey(groups, _read_files)
+    contents["label"] = [label for _, label in samples]
+    return Split(classes, samples, setting, contents)
+
+
+def _read_files(paths: Sequence[str]) -> Iterator[tuple[bytes, int]]:
+    """Without labels, which a new class would shift while the cache kept the old ones."""
+    for path in paths:
+        try:
+            yield Path(path).read_bytes(), 0
+        except OSError as error:
+            raise unreadable(path, error) from None
 
 
 def _split_folders(data: Path, has_val_data: bool) -> tuple[Path, Path | None]:
@@ -122,7 +162,7 @@ def _split_folders(data: Path, has_val_data: bool) -> tuple[Path, Path | None]:
     return folders["train"], next(iter(val_folders), None)
 
 
-def _read_split(folder: Path, setting: str) -> Split:
+def _read_split(folder: Path, setting: str) -> Files:
     entries = _entries(folder, setting)
     loose = [entry.name for entry in entries if not entry.is_dir()]
     if images := list(filter(has_image_ending, loose)):
@@ -133,7 +173,7 @@ def _read_split(folder: Path, setting: str) -> Split:
         )
     if loose:
         logger.warning("Not read, as they are in no class folder of %s: %s.", folder, listing(loose))
-    files: dict[str, list[str]] = {}
+    files: Files = {}
     for entry in filter(os.DirEntry.is_dir, entries):
         files.setdefault(_composed(entry.name), []).extend(_walk(Path(entry), setting, (folder.resolve(),)))
     if notes := {path for paths in files.values() for path in paths if _is_note(path)}:
@@ -143,50 +183,74 @@ def _read_split(folder: Path, setting: str) -> Split:
     if not paths:
         raise InputError(f"{folder} has no images. Give a folder that has a folder of images for each class.", setting)
     doubted = paths if len(paths) <= _MOST_FILES_TO_OPEN else [path for path in paths if not has_image_ending(path)]
-    if strays := [path for path in doubted if not (Path(path).is_file() and is_image(path))]:
+    if strays := [path for path in doubted if not _is_image_file(path)]:
         raise InputError(
             f"These files are no images that can be read: {listing(strays)}.\n"
             "Convert or remove them, or start their names with a dot.",
             setting,
         )
-    return Split(files, setting)
+    return files
 
 
 def _is_note(path: str) -> bool:
-    return bool(_NOTES.fullmatch(path.rpartition(os.sep)[2])) and not (has_image_ending(path) or is_image(path))
+    return bool(_NOTES.fullmatch(path.rpartition(os.sep)[2])) and not (has_image_ending(path) or _is_image_file(path))
 
 
-def _check_classes(train: Split, folder: Path) -> None:
-    if empty := [name for name, files in train.files.items() if not files]:
-        raise InputError(f"{folder} has classes without images: {listing(empty)}. Fill or remove them.", train.setting)
-    names = {name.lower() for name in train.files}
+def _is_image_file(path: str) -> bool:
+    return Path(path).is_file() and is_image(path)
+
+
+def _check_classes(files: Files, folder: Path) -> None:
+    if empty := [name for name, paths in files.items() if not paths]:
+        raise InputError(
+            f"{folder} has classes without images: {listing(empty)}. Fill or remove them.", "task_args.data"
+        )
+    names = {name.lower() for name in files}
     if len(names) < 2 or (names <= _SPLIT_NAMES and "train" in names):
         raise InputError(
-            f"{folder} has only the folder{'s' * (len(names) > 1)} {listing(train.files)}.\n"
+            f"{folder} has only the folder{'s' * (len(names) > 1)} {listing(files)}.\n"
             "Give a folder that has a folder of images for each of two or more classes.",
-            train.setting,
+            "task_args.data",
         )
 
 
-def _hold_out(whole: Split, folder: Path, share: float) -> tuple[Split, Split | None]:
-    """The same share of each class. Names choose, since files in order are often alike, and a seed must not."""
-    if not share:
-        return whole, None
+def _refuse_splits_among_classes(files: Files, folder: Path) -> None:
+    """Folders inside a class are read, so a test set that lay there would be learned.
+
+    A name alone proves nothing: ImageNet has the classes "bullet train" and "test tube".
+    """
+    inside = {}
+    for name, paths in files.items():
+        below = (Path(parent).relative_to(folder).parts for parent in {path.rpartition(os.sep)[0] for path in paths})
+        inside[name] = {_composed(parts[1]) for parts in below if len(parts) > 1}
+    trained = [name for name in files if split_named(name) == "train"]
+    scored = [name for name in files if split_named(name) in ("val", "test")]
+    are_splits = len(trained + scored) == len(files) or any(len(inside[name]) > 1 for name in trained)
+    if (trained and scored and are_splits) or any(inside[name] & files.keys() - {name} for name in scored):
+        raise InputError(
+            f"{folder} has {listing(trained + scored)}, which look like splits and would be learned as classes.\n"
+            "Set data to a folder of the training classes alone, and val_data to one of the validation classes.",
+            "task_args.data",
+        )
+    for name, inner in inside.items():
+        if len(set(map(split_named, inner)) - {None}) > 1:
+            raise InputError(
+                f"The class {folder / name} has the folders {listing(sorted(inner))}, which would all be learned.\n"
+                f"Put the splits above the classes, as in train/{name} and val/{name}.",
+                "task_args.data",
+            )
+
+
+def _held_out_by_name(files: Files, folder: Path, share: float) -> NDArray[np.bool_]:
+    """As v0.1 chose: the same share of each class, by a hash of the path."""
 
     def lot(path: str) -> bytes:
         return hashlib.sha256(os.fsencode(_composed(path.removeprefix(f"{folder}/").removeprefix("./")))).digest()
 
-    train, val = {}, {}
-    for name, files in whole.files.items():
-        count = min(max(1, round(share * len(files))), len(files) - 1)
-        held = set(sorted(files, key=lot)[:count])
-        train[name] = [path for path in files if path not in held]
-        val[name] = [path for path in files if path in held]
-    if not any(val.values()):
-        raise InputError(
-            f"Each class in {folder} has one image, so none can be held out. Set val_share to 0.", "task_args.val_share"
-        )
-    return Split(train, whole.setting), Split(val, whole.setting)
+    held = set()
+    for paths in files.values():
+        held.update(sorted(paths, key=lot)[: min(max(1, round(share * len(paths))), len(paths) - 1)])
+    return np.array([path in held for paths in files.values() for path in paths])
 
 
 def _walk(folder: Path, setting: str, above: tuple[Path, ...]) -> Iterator[str]:

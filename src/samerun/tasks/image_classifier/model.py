@@ -34,7 +34,8 @@ class Blueprint:
                 raise
             raise InputError(
                 f"The pretrained weights of {self.name} cannot be loaded: {error}\n"
-                "Check the connection and model_args, or set pretrained to false and give a file as init.path.",
+                "Check the connection and model_args, or set pretrained to false for random weights or those of "
+                "init.path.",
                 "task_args.pretrained",
             ) from None
 
@@ -60,7 +61,7 @@ class Blueprint:
 
 
 def plan_model(
-    name: str, pretrained: bool, model_args: dict[str, Any], classes: int, image_size: int | None
+    name: str, pretrained: bool | None, model_args: dict[str, Any], classes: int, image_size: int | None
 ) -> tuple[Blueprint, Any]:
     """How to build the model, and its skeleton."""
     for key in sorted(model_args.keys() & _SET_ELSEWHERE):
@@ -70,12 +71,20 @@ def plan_model(
             f"model_args.in_chans is {model_args['in_chans']!r}. Set it to 3 for colour or 1 for grey.",
             "task_args.model_args.in_chans",
         )
-    blueprint = Blueprint(_name_for_timm(name), pretrained, model_args | {"num_classes": classes})
+    overlay = model_args.get("pretrained_cfg_overlay") or {}
+    blueprint = Blueprint(_name_for_timm(name), bool(pretrained), model_args | {"num_classes": classes})
     skeleton = blueprint.skeleton()
+    # An architecture's name has none of these marks. A tag may be one without weights, such as .untrained.
+    if pretrained is None and (set(name) & set("./:") or blueprint.name != name or _has_weights(overlay)):
+        blueprint = replace(blueprint, pretrained=_has_weights(skeleton.pretrained_cfg))
     if image_size and skeleton.pretrained_cfg.get("fixed_input_size"):  # the others take any size, and no img_size
         blueprint = replace(blueprint, arguments=blueprint.arguments | {"img_size": image_size})
         skeleton = blueprint.skeleton()
     return blueprint, skeleton
+
+
+def _has_weights(pretrained_cfg: dict[str, Any]) -> bool:
+    return any(pretrained_cfg.get(source) for source in ("url", "file", "hf_hub_id"))
 
 
 def _name_for_timm(name: str) -> str:

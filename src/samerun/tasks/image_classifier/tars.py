@@ -1,39 +1,113 @@
 """WebDataset's shards: tar files in which the members of one sample follow each other, and differ in their endings."""
 
 import glob
+import io
+import os
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from samerun import InputError, Shards
 from samerun.errors import listing
 from samerun.tasks.image_classifier.batches import Encoded
-from samerun.tasks.image_classifier.images import has_image_ending
+from samerun.tasks.image_classifier.contents import (
+    Contents,
+    content_hash,
+    fingerprint,
+    held_out,
+    repeats_to_drop,
+    survey,
+)
+from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_system_error, unreadable
+from samerun.tasks.image_classifier.splits import DataArguments, split_named
 from samerun.tasks.litter import is_litter
 
 _ENDINGS = ".tar", ".tar.gz", ".tgz"
 _BUFFER = 128
-"""For each lane."""
+"""Samples, for each lane."""
+_READ_BYTES = 1 << 19
 
 
-def find_splits(data: Path, val_data: Path | None, val_share: float | None) -> tuple[list[Path], list[Path]] | None:
-    """None if `data` is no shards."""
-    if not (train := _find(data)):
-        return None
-    if val_share:
-        raise InputError("Nothing can be held out of shards. Give some as val_data.", "task_args.val_share")
-    val = _find(val_data) if val_data else []
-    if val_data and not val:
-        raise InputError(f"data is shards, so val_data must be too, but {val_data} has none.", "task_args.val_data")
-    if val != train and (both := set(train) & set(val)):
+@dataclass(frozen=True)
+class Split:
+    shards: list[Path]
+    classes: int
+    is_training: bool
+    contents: Contents | None = None
+    """Of the images that are kept. None under the defaults of v0.1, which go by names."""
+    listed: frozenset[int] = frozenset()
+    """The hashes of the images to leave out, or of the only ones to keep."""
+    keeps_listed: bool = False
+
+    def selecting(self, hashes: Any, keeps: bool) -> "Split":
+        assert self.contents is not None
+        contents = self.contents[np.isin(self.contents["hash"], hashes) == keeps]
+        return replace(self, contents=contents, listed=frozenset(hashes.tolist()), keeps_listed=keeps)
+
+    def read(self, shard: Path) -> Iterator[Encoded]:
+        for sample in _read(self.classes, self.is_training, shard):
+            if not self.listed or (content_hash(sample.content) in self.listed) == self.keeps_listed:
+                yield sample
+
+
+class ImageShards(Shards):
+    def __init__(self, split: Split, decoder: Decoder) -> None:
+        super().__init__(split.shards, split.read, buffer=_BUFFER if split.is_training else 0)
+        self.classes = list(map(str, range(split.classes)))
+        self._contents, self._white_level = split.contents, decoder.white_level
+
+    @property
+    def samerun_fingerprint(self) -> str:
+        if self._contents is None:
+            return super().samerun_fingerprint
+        return f"{len(self.shards)} shards of {fingerprint(self._contents, self.classes, self._white_level)}"
+
+
+def find_splits(shards: list[Path], given: DataArguments, classes: int) -> tuple[Split, Split | None]:
+    """`shards` are those of `data`."""
+    val_shards = find(given.val_data) if given.val_data else []
+    if given.val_data and not val_shards:
+        raise InputError(
+            f"data is shards, so val_data must be too, but {given.val_data} has none.", "task_args.val_data"
+        )
+    named: dict[str | None, list[Path]] = {}
+    common = os.path.commonpath(shards)
+    for path in shards:
+        named.setdefault(split_named(str(path.relative_to(common))), []).append(path)
+    if len(named) > 1 and named.keys() & {"val", "test"} and not given.has_old_defaults:
+        if None in named or "train" not in named:
+            raise InputError(
+                f"data has shards of different splits, such as {listing(str(paths[0]) for paths in named.values())}, "
+                "so it is unclear which to train on.\nGive those as data and the others as val_data, each by a glob.",
+                "task_args.data",
+            )
+        shards, val_shards = named["train"], val_shards or named.get("val", [])
+    if val_shards != shards and (both := set(shards) & set(val_shards)):
         raise InputError(
             f"Both data and val_data take in {listing(map(str, sorted(both)), 3)}. Narrow data with a glob.",
             "task_args.val_data",
         )
-    return train, val
+    if val_shards and given.val_share:
+        given.refuse_share_beside(val_shards[0].name)
+    train, val = Split(shards, classes, True), Split(val_shards, classes, False)
+    if given.has_old_defaults and not given.val_share:
+        return train, val if val_shards else None
+    train = replace(train, contents=(contents := _survey(shards, classes)))
+    if val_shards:
+        val = replace(val, contents=(val_contents := _survey(val_shards, classes)))
+        dropped = repeats_to_drop(contents, val_contents, given.val_overlap, partial(_place_of, val))
+        return train, val.selecting(dropped, keeps=False)
+    if given.val_share:
+        held = held_out(contents, given.val_share)
+        return train.selecting(held, keeps=False), replace(train, is_training=False).selecting(held, keeps=True)
+    return train, None
 
 
 def checked_class_count(given: object) -> int:
@@ -45,15 +119,9 @@ def checked_class_count(given: object) -> int:
     return given
 
 
-def as_streams(train: list[Path], val: list[Path], classes: int) -> tuple[Shards, Shards | None]:
-    return (
-        Shards(train, partial(_read, classes, True), buffer=_BUFFER),
-        Shards(val, partial(_read, classes, False)) if val else None,
-    )
-
-
-def _find(source: Path) -> list[Path]:
-    source = Path(source).expanduser().absolute()
+def find(source: Path) -> list[Path]:
+    """The shards in a folder, in a glob or in one file. There are none in a folder of images."""
+    source = source.absolute()
     if source.is_dir():
         paths = [path for path in source.iterdir() if not is_litter(path.name)]
         if any(path.is_dir() for path in paths):  # of images, perhaps beside the archive that they came in
@@ -65,6 +133,23 @@ def _find(source: Path) -> list[Path]:
     return sorted(path for path in paths if path.name.lower().endswith(_ENDINGS))
 
 
+def _survey(shards: list[Path], classes: int) -> Contents:
+    def read(paths: Sequence[str]) -> Iterator[tuple[bytes, int]]:
+        return ((sample.content, sample.label) for sample in _read(classes, False, Path(paths[0])))
+
+    contents = survey([[str(shard)] for shard in shards], read)
+    if not len(contents):
+        raise InputError(f"There is no image in {listing(map(str, shards), 3)}.")
+    if contents["label"].max() >= classes:  # the cache is from a start with more classes
+        for shard in shards:
+            list(_read(classes, False, shard))
+    return contents
+
+
+def _place_of(split: Split, row: int) -> str:
+    return next(islice((sample for shard in split.shards for sample in split.read(shard)), row, None)).place
+
+
 def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
     for key, members in groupby(_members(shard), lambda member: member[0]):
         contents, place = {ending: content for _, ending, content in members}, f"{shard}: {key}"
@@ -74,10 +159,10 @@ def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
                 f"{place} has {listing(f'.{ending}' for ending in contents)}, but a sample needs one image and a .cls "
                 "with its class's number, next to each other. Write the shard again, with `tar --sort=name`."
             )
-        label = contents["cls"].strip()
-        if not (label.isdigit() and int(label) < classes):
+        label = contents["cls"].decode("utf-8-sig", "replace").strip()
+        if not (label.isdecimal() and len(label) < 10 and int(label) < classes):
             raise InputError(
-                f"{place}.cls has {label[:40].decode(errors='replace')!r}, which is no class from 0 to {classes - 1}. "
+                f"{place}.cls has {label[:40]!r}, which is no class from 0 to {classes - 1}. "
                 "Check model_args.num_classes."
             )
         yield Encoded(contents[images[0]], int(label), f"{place}.{images[0]}", is_training)
@@ -86,7 +171,9 @@ def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
 def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
     """Each file's sample, ending and content."""
     try:
-        with tarfile.open(shard) as archive:
+        file = io.BufferedReader(_ReopenedFile(shard), _READ_BYTES)
+        file.peek()  # tarfile would take a system error in its first read for a sign of another format
+        with tarfile.open(fileobj=file) as archive:
             for member in archive:
                 folder, slash, name = member.name.rpartition("/")
                 if (content := member.isfile() and archive.extractfile(member)) and not is_litter(name):
@@ -97,4 +184,31 @@ def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError("it is cut short")
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        if is_system_error(error):
+            raise unreadable(shard, error) from None
         raise InputError(f"{shard} is not a whole tar file ({str(error).splitlines()[0]}). Copy it again.") from None
+
+
+class _ReopenedFile(io.RawIOBase):
+    """A file that is open only during a read. Each lane is partway through a shard, and there may be thousands."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        start = {os.SEEK_SET: 0, os.SEEK_CUR: self._position}.get(whence)
+        self._position = offset + (self._path.stat().st_size if start is None else start)
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        with self._path.open("rb", buffering=0) as file:
+            file.seek(self._position)
+            count = file.readinto(buffer)
+        self._position += count
+        return count
