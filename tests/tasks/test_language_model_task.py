@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from samerun import InputError
 from samerun.tasks.language_model import make_task
 from samerun.tasks.language_model.files import standard_library
+from tests.runs import make_trainer
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def targets(rows):
 def test_packed_and_unpacked_give_the_same_loss_and_gradients(data, split):
     results, rows = [], []
     for packing in True, False:
-        task = make_task(data=data, val_share=0.3, context=32, width=16, depth=2, heads=2, packing=packing)
+        task = make_task(data=data, val_share=0.5, context=32, width=16, depth=2, heads=2, packing=packing)
         torch.manual_seed(0)
         model = task.model().double()
         loader = DataLoader(getattr(task, split), batch_size=16, collate_fn=task.collate)
@@ -63,7 +64,22 @@ def test_an_unpacked_micro_batch_is_padded_to_its_longest_row(tmp_path):
         "targets": [[97, 98, 256], [99, 256, -100]],
     }
     assert task.val_data is None
-    assert task.tokens_per_sample == 32
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_duration_in_tokens_counts_no_padding(data, texts, packing):
+    tokens = sum(len(text.encode()) + 1 for text in texts)
+    task = make_task(data=data, val_share=0, context=128, packing=packing, width=8, depth=1, heads=1)
+    settings = {"duration": f"{tokens - 1} tokens", "batch": {"size": 1}}
+    assert sum(1 for _ in make_trainer(task, **settings).steps()) == len(task.train_data)
+    assert len(targets(task.train_data)) == tokens
+
+
+def test_a_mixtures_tokens_count_by_its_shares(tmp_path):
+    (tmp_path / "a.csv").write_text("text\na\nabc\n")
+    (tmp_path / "b.csv").write_text("text\nabcdef\n")
+    data = {tmp_path / "a.csv": 3, tmp_path / "b.csv": 1}
+    assert make_task(data=data, val_share=0, context=32, packing=False).tokens_per_sample == (3 * 3 + 7) / 4
 
 
 @pytest.mark.parametrize("share", [None, 0.25, 0.999])
@@ -72,19 +88,6 @@ def test_each_byte_is_trained_on_or_held_out(data, texts, share):
     train, val = targets(task.train_data), targets(task.val_data)
     assert train and val
     assert Counter(train + val) == Counter([*"".join(texts).encode(), *[256] * len(texts)])
-
-
-def test_a_single_document_gives_the_same_share_from_all_its_parts_every_time(tmp_path, monkeypatch):
-    (tmp_path / "book.txt").write_text("".join(f"{number:03} " for number in range(100))[:-1])
-    held_out = []
-    for seed in 1, 2:
-        monkeypatch.setenv("SAMERUN_CACHE", str(tmp_path / f"cache{seed}"))
-        random.seed(seed)
-        task = make_task(data=tmp_path / "book.txt", val_share=0.1, context=4)
-        held_out.append([int(bytes(row["targets"][:3].tolist())) for row in task.val_data])
-    assert held_out[0] == held_out[1]
-    assert [number // 10 for number in held_out[0]] == list(range(10))
-    assert len(task.train_data) == 90
 
 
 def test_with_val_data_nothing_is_held_out(tmp_path):
@@ -107,7 +110,7 @@ def test_without_data_it_is_the_standard_library():
     assert {Path("argparse.py"), Path("json/decoder.py")} <= set(files)
     assert not {"site-packages", "test", "tests"} & {part for path in files for part in path.parts}
     task = make_task(context=256)
-    assert 50_000 < len(targets(task.val_data)) < 200_000
+    assert 10_000 < len(targets(task.val_data)) < 500_000
     assert bytes(task.train_data[0]["targets"].tolist()) in (root / files[0]).read_bytes()
 
 

@@ -165,12 +165,35 @@ def test_chats_of_each_usual_form_give_the_same_rows(tmp_path, task_args):
         assert learned == ["runs<|end|>\n", "sleeps<|end|>\n"]
 
 
+def test_a_cut_pair_is_kept_only_if_its_answers_still_differ(tmp_path, task_args):
+    long = " the dog" * 9
+    answers = [(" runs" + long, " sleeps"), (long + " runs", long + " sleeps")]
+    records = [{"prompt": "the cat", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    changes = {"data": write_records(tmp_path / "long.jsonl", records), "context": 10, "overlong": "cut"}
+    task = make_task(**task_args | changes)
+    [(chosen, rejected)] = task.train_data
+    assert load(task_args["model"])[1].decode(chosen["tokens"]).startswith("<s>the cat runs the dog")
+    assert len(chosen["tokens"]) == 10
+    assert task.tokens_per_sample == 10 + len(rejected["tokens"])
+
+
+def test_pairs_are_held_out_whole_and_with_their_copies(tmp_path, task_args):
+    task = make_task(**task_args | {"data": write_records(tmp_path / "twice.jsonl", PAIRS * 2), "val_share": 0.3})
+    trained, scored, every = (
+        [rows.samerun_show(index) for index in range(len(rows))]
+        for rows in (task.train_data, task.val_data, make_task(**task_args).train_data)
+    )
+    assert scored and set(scored).isdisjoint(trained)
+    assert sorted(trained + scored) == sorted(every * 2)
+
+
 def test_what_does_not_go_with_it_is_refused(tmp_path, task_args):
     (tmp_path / "text.txt").write_text("the cat")
     for changes, message in [
         ({"dpo": None}, "is a preference pair. Set task_args.dpo"),
         ({"dpo": {"beta": 0}}, "dpo.beta is 0"),
-        ({"context": 1}, "no answer is left"),
+        ({"context": 1}, "16 record.s. with a prompt are longer than context"),
+        ({"context": 1, "overlong": "cut"}, "no answer is left"),
         ({"packing": True}, "packing does not apply"),
         ({"data": tmp_path / "text.txt"}, "is plain text"),
         (

@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import time
 import tracemalloc
@@ -136,6 +137,30 @@ def test_where_the_cache_is(data, tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", xdg)
         text(data)
         assert (tmp_path / folder / "tokens").is_dir()
+
+
+def test_only_its_owner_can_read_it(data, cache):
+    text(data)
+    assert not [path for path in [cache, *cache.rglob("*")] if path.stat().st_mode & 0o077]
+    for path in cache, *cache.rglob("*"):
+        path.chmod(0o755)
+    text(data)
+    assert {path.stat().st_mode & 0o777 for path in cache.iterdir()} == {0o700}
+
+
+@pytest.mark.slow
+def test_a_mixture_of_250_sources_needs_few_open_files(tmp_path):
+    sources = {tmp_path / f"{number}.csv": 1 for number in range(250)}
+    for path in sources:
+        path.write_text(f"text\na{path.stem}\nb{path.stem}\n")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
+    try:
+        task = make_task(data=sources, context=8, packing=False)
+        read = [bytes(row["targets"][:-1].tolist()) for row in [*task.train_data, *task.val_data]]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sorted(read) == sorted(f"{letter}{number}".encode() for letter in "ab" for number in range(250))
 
 
 def test_rows_pickle_without_their_tokens(data):

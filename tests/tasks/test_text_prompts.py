@@ -30,13 +30,23 @@ def test_only_the_completion_and_its_end_are_targets(tmp_path, ending, names):
     assert targets(path, 6, text_field=text_field) == [[-100, -100, 97, 98, 256, -100]]
 
 
-def test_a_long_prompt_is_reported_and_gives_no_row_without_a_target(tmp_path, caplog):
+def test_a_long_prompt_is_refused_dropped_or_cut_as_asked(tmp_path, caplog):
     path = tmp_path / "data.jsonl"
-    path.write_text('{"text": "long"}\n{"prompt": "123456789", "completion": "a"}\n{"text": "z"}')
+    records = [{"prompt": "12", "completion": "abc"}, {"prompt": "123456789", "completion": "a"}, {"text": "long"}]
+    path.write_text("".join(json.dumps(record) + "\n" for record in [*records, {"prompt": "1", "completion": "z"}]))
+    fitting, pieces = [[-100, 122, 256]], [[*b"long"], [256]]
     for _ in "made", "cached":
         caplog.clear()
-        assert targets(path, 4, packing=False) == [[*b"long"], [256], [-100, 97, 256], [122, 256]]
-        assert "1 record(s) with a prompt are longer than context" in caplog.text
+        with pytest.raises(InputError, match=r"2 record\(s\) with a prompt .* longest has 11: .*data\.jsonl:2"):
+            targets(path, 4)
+        assert len(targets(path, 11, packing=False)) == 4
+        assert not caplog.text
+        assert targets(path, 4, packing=False, overlong="drop") == fitting
+        assert targets(path, 4, packing=False, overlong="cut") == [[-100, -100, 97, 98], *pieces, *fitting]
+        assert "1 record(s) are longer than context, 4 tokens, and are cut" in caplog.text
+        assert "1 record(s) are longer than context, 4 tokens, and are dropped, as no answer is left" in caplog.text
+    old = [[-100, -100, 97, 98], [99, 256], [-100, 97, 256], *pieces, *fitting]
+    assert targets(path, 4, packing=False, defaults="v0.1") == old
 
 
 @pytest.mark.parametrize(

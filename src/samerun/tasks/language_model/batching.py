@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samerun.tasks.language_model.documents import Document, Pair
+from samerun.tasks.language_model.corpus import Kind
+from samerun.tasks.language_model.documents import Document, Pair, Text
 from samerun.tasks.language_model.notes import Notes
 from samerun.tasks.language_model.token_files import Tokens
 from samerun.tasks.language_model.tokenizer import Encoded, Passage, Tokenizer
@@ -25,6 +26,20 @@ class Stretch(NamedTuple):
     part: int
     """Which of all documents, or of the answers of pairs, it belongs to."""
     characters: int
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.source, Text):
+            return Kind.TEXT if self.source.is_record else Kind.FILE
+        return Kind.FILE if isinstance(self.source, Tokens) else Kind.PROMPTED
+
+    @property
+    def place(self) -> str:
+        return (self.source.chosen if isinstance(self.source, Pair) else self.source).place
+
+    def cut(self, length: int) -> "Stretch":
+        learned = None if self.learned is None else self.learned[:length]
+        return self._replace(tokens=self.tokens[:length], learned=learned)
 
 
 _Job = tuple[Passage | np.ndarray, Document, int]

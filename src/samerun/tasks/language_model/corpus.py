@@ -1,10 +1,13 @@
 """The tokens of some files, as the cache keeps them."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
-from itertools import groupby, pairwise
+from enum import IntEnum
+from itertools import count, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,16 +17,55 @@ from samerun.tasks.language_model.digests import content_digest
 from samerun.tasks.language_model.mapped import MappedArray
 from samerun.tasks.language_model.tokenizer import Tokenizer
 
+HASHES = 1 << 63
+"""A record's hash is below this."""
+
+
+class Kind(IntEnum):
+    TEXT = 0
+    """A record that is learned whole."""
+    FILE = 1
+    """Plain text or tokens."""
+    PROMPTED = 2
+    """A prompt with its completion, a chat, or an answer of a pair."""
+
+
+class Piece(NamedTuple):
+    """As a `Packer` takes it."""
+
+    document: int
+    start: int
+    length: int
+
+
+class Record(NamedTuple):
+    """One document, or a pair's two."""
+
+    document: int
+    hash: int
+    """Of its tokens."""
+    kind: int
+    length: int
+    """In targets. Of a pair, the longer answer's."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no more to predict than its end."""
+        return self.length <= 1
+
 
 class Corpus:
     """All documents' tokens end to end, and the offsets at which the documents start and the last ends."""
 
-    def __init__(self, folder: Path, dtype: str, tokenizer: Tokenizer) -> None:
-        self.identity, self._folder, self._decode = folder.name, folder, tokenizer.decode
+    def __init__(self, folder: Path, dtype: str, tokenizer: Tokenizer, has_pairs: bool) -> None:
+        self.identity, self.has_pairs, self._folder, self._decode = folder.name, has_pairs, folder, tokenizer.decode
         self._tokens = MappedArray(folder / "tokens", dtype)
         self._offsets = MappedArray(folder / "offsets", "<i8")
+        self._hashes, self._kinds = MappedArray(folder / "hashes", "<i8"), MappedArray(folder / "kinds", "u1")
         # A byte for each token, 1 in prompts. It is empty if there are none.
         self._prompts = MappedArray(folder / "prompts", "u1") if (folder / "prompts").stat().st_size else None
+        self.longest_prompted: tuple[int, str] = tuple(json.loads((folder / "longest.json").read_text()))
+        """Its length and its place."""
 
     @property
     def fingerprint(self) -> str:
@@ -31,27 +73,32 @@ class Corpus:
         digests = [content_digest(self._folder / name) for name in ("tokens", "offsets", "prompts")]
         return f"tokens {hashlib.sha256(''.join(digests).encode()).hexdigest()[:12]}"
 
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
+    def records(self) -> Iterator[Record]:
+        lengths = (end - start - 1 for start, end in pairwise(self._offsets))
+        documents = map(Record, count(), self._hashes, self._kinds, lengths)
+        if not self.has_pairs:
+            return documents
+        return (
+            Record(first.document, (first.hash + second.hash) % HASHES, first.kind, max(first.length, second.length))
+            for first, second in zip(documents, documents, strict=True)
+        )
 
-    def length_of(self, document: int) -> int:
-        """In targets."""
-        start, end = self._offsets.read(document, document + 2).tolist()
-        return end - start - 1
+    def pieces(self, record: Record, start: int, stop: int, context: int) -> Iterator[Piece]:
+        """Those of its targets from `start` to `stop` that have something to learn. A pair gives one an answer."""
+        if self.has_pairs:
+            offsets = self._offsets.read(record.document, record.document + 3).tolist() if start < stop else []
+            for document, (first, end) in enumerate(pairwise(offsets), record.document):
+                yield Piece(document, 0, min(context, end - first - 1))
+            return
+        for first in range(start, stop, context):
+            piece = Piece(record.document, first, min(context, stop - first))
+            if record.kind != Kind.PROMPTED or (self.read(*piece)[1] != Packer.IGNORED).any():
+                yield piece
 
-    def pieces(self, packer: Packer) -> Iterator[tuple[int, int, int]]:
-        """All that have something to learn. One that lies wholly in a prompt has not."""
-        pieces = packer.cut(end - start for start, end in pairwise(self._offsets))
-        if self._prompts is None:
-            return pieces
-        return (piece for piece in pieces if (self.read(*piece)[1] != Packer.IGNORED).any())
-
-    def count_cut_prompts(self, context: int) -> int:
-        """How many documents have a prompt and do not fit in one row."""
-        if self._prompts is None:
-            return 0
-        long = ((start, end) for start, end in pairwise(self._offsets) if end - start - 1 > context)
-        return sum(bool(self._prompts.read(start + 1, end).any()) for start, end in long)
+    def beginning(self, record: Record) -> str:
+        """Enough of its text to search for."""
+        start, end = self._offsets.read(record.document, record.document + 2).tolist()
+        return self._decode(self._tokens.read(start, min(end, start + 80)).tolist())
 
     def read(self, document: int, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """A piece's tokens and their targets."""

@@ -1,58 +1,62 @@
 """A corpus as the rows of a training and a validation set. Which pieces make a row is cached as well."""
 
-import logging
-import random
+import hashlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
-from samerun import InputError, Packer
+from samerun import Packer
 from samerun.tasks.language_model.cache import cached
-from samerun.tasks.language_model.corpus import Corpus
+from samerun.tasks.language_model.corpus import Corpus, Piece
+from samerun.tasks.language_model.holding_out import OldSplit, Split
 from samerun.tasks.language_model.mapped import MappedArray
 
 Batch = dict[str, Tensor]
-Piece = Any
-"""As `Packer.cut` gives it: a document, a start and a length."""
-
-logger = logging.getLogger("samerun")
 
 
-class Rows(Dataset[Batch]):
-    """With packing, a `Packer`'s rows. Without, one piece's `tokens` and `targets`, not padded yet."""
+class Rows(Dataset[Any]):
+    """With packing, a `Packer`'s rows. Without, one piece's `tokens` and `targets`, not padded yet, or a pair's two."""
 
-    def __init__(self, corpus: Corpus, index: Path, context: int, packing: bool) -> None:
+    def __init__(self, corpus: Corpus, index: Path, context: int, packing: bool, fingerprint: str) -> None:
         self._corpus = corpus
         self._pieces = MappedArray(index.with_suffix(".pieces"), "<i8")
         self._offsets = MappedArray(index.with_suffix(".offsets"), "<i8")
         self._context = context
         self._packing = packing
-
-    @property
-    def samerun_fingerprint(self) -> str:
-        return self._corpus.fingerprint
+        self.samerun_fingerprint = fingerprint
+        self.tokens = int(index.with_suffix(".tokens").read_text())
+        """In all rows, without padding."""
 
     def samerun_show(self, index: int) -> str:
-        return self._corpus.show(self[index])
+        return "\n".join(map(self._corpus.show, self[index] if self._corpus.has_pairs else [self[index]]))
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
         first, last = self._offsets.read(index, index + 2).tolist()
         places = self._pieces.read(3 * first, 3 * last).reshape(-1, 3).tolist()
         pieces = [self._corpus.read(*place) for place in places]
         if self._packing:
             return Packer(self._context).row(pieces)
-        row = Packer(len(pieces[0][0])).row(pieces)
-        return {"tokens": row["tokens"], "targets": row["targets"]}
+        rows = [Packer(len(piece[0])).row([piece]) for piece in pieces]
+        return rows if self._corpus.has_pairs else {"tokens": rows[0]["tokens"], "targets": rows[0]["targets"]}
+
+
+class JoinedRows(ConcatDataset[Any]):
+    """The held-out rows of a mixture's sources."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        super().__init__(parts)
+        fingerprints = " ".join(part.samerun_fingerprint for part in parts)
+        self.samerun_fingerprint = f"tokens {hashlib.sha256(fingerprints.encode()).hexdigest()[:12]}"
 
 
 def collate_padded(rows: list[Batch]) -> Batch:
@@ -63,57 +67,33 @@ def collate_padded(rows: list[Batch]) -> Batch:
     }
 
 
-def lay_out(corpus: Corpus, context: int, packing: bool, val_share: float) -> tuple[Rows, Rows | None]:
+def collate_pairs(pairs: list[list[Batch]]) -> Batch:
+    return collate_padded([row for pair in pairs for row in pair])
+
+
+def lay_out(corpus: Corpus, context: int, packing: bool, split: Split | OldSplit) -> tuple[Rows, Rows]:
     """The rows to train on, and those held out. The pieces of each are the same with and without packing."""
-    packer = Packer(context)
 
     def build(folder: Path) -> None:
-        total = sum(1 for _ in corpus.pieces(packer))
-        (folder / "cut-prompts").write_text(str(corpus.count_cut_prompts(context)))
-        held_out = _count_held_out(total, val_share, context)
-        for name, wanted in ("train", False), ("val", True):
-            marked = _mark(corpus.pieces(packer), total, held_out)
-            pieces = (piece for piece, is_held_out in marked if is_held_out == wanted)
-            _write(folder / name, packer.fill(pieces) if packing else ([piece] for piece in pieces))
+        for name, held_out in ("train", False), ("val", True):
+            pieces: Any = split.pieces(corpus, context, held_out)
+            unpacked = zip(pieces, pieces, strict=True) if corpus.has_pairs else zip(pieces)
+            _write(folder / name, Packer(context).fill(pieces) if packing else unpacked)
+        content = hashlib.sha256()
+        for piece in split.pieces(corpus, context, True):
+            content.update(b"".join(part.astype("<i8").tobytes() for part in corpus.read(*piece)))
+        (folder / "val.sha256").write_text(content.hexdigest())
 
-    folder = cached("rows", [corpus.identity, context, packing, val_share], build)
-    if cut := int((folder / "cut-prompts").read_text()):
-        logger.warning(
-            "%d record(s) with a prompt are longer than context, %d tokens. They are cut, so part of their answers "
-            "is learned without the whole prompt. Raise task_args.context, or set task_args.overlong to drop.",
-            cut,
-            context,
-        )
-    train = Rows(corpus, folder / "train", context, packing)
-    return train, Rows(corpus, folder / "val", context, packing) if val_share else None
-
-
-def _count_held_out(total: int, share: float, context: int) -> int:
-    if not share:
-        return 0
-    if total < 2:
-        raise InputError(
-            f"All the text fits in one row of {context} tokens, so none can be held out for validation. "
-            "Give more data or val_data, lower context, or set val_share to 0.",
-            "task_args.data",
-        )
-    return min(max(round(total * share), 1), total - 1)
-
-
-def _mark(pieces: Iterator[Piece], total: int, held_out: int) -> Iterator[tuple[Piece, bool]]:
-    """Marks one piece in each of `held_out` equal stretches, so that every part of the corpus is scored."""
-    # A fixed place in the stretch could fall in step with the documents, and hit only their last pieces.
-    # The seed is not the run's: runs with different seeds are scored on the same text.
-    generator = random.Random(0)
-    for stretch in range(held_out):
-        size = total * (stretch + 1) // held_out - total * stretch // held_out
-        chosen = int(generator.random() * size)
-        yield from ((piece, place == chosen) for place, piece in enumerate(islice(pieces, size)))
-    yield from ((piece, False) for piece in pieces)
+    folder = cached("rows", [corpus.identity, context, packing, astuple(split)], build)
+    val = Rows(corpus, folder / "val", context, packing, f"tokens {(folder / 'val.sha256').read_text()[:12]}")
+    fingerprint = corpus.fingerprint
+    if len(val) and isinstance(split, Split):
+        fingerprint += f" without {val.samerun_fingerprint}"
+    return Rows(corpus, folder / "train", context, packing, fingerprint), val
 
 
 def _write(index: Path, rows: Iterable[Sequence[Piece]]) -> None:
-    end = 0
+    end = tokens = 0
     with (
         index.with_suffix(".pieces").open("wb") as pieces,
         index.with_suffix(".offsets").open("wb") as offsets,
@@ -122,4 +102,6 @@ def _write(index: Path, rows: Iterable[Sequence[Piece]]) -> None:
         for row in rows:
             pieces.writelines(struct.pack("<3q", *piece) for piece in row)
             end += len(row)
+            tokens += sum(piece.length for piece in row)
             offsets.write(struct.pack("<q", end))
+    index.with_suffix(".tokens").write_text(str(tokens))

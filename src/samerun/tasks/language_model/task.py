@@ -2,23 +2,25 @@
 
 import codecs
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, get_args
-
-from torch.utils.data import ConcatDataset
 
 from samerun import InputError, Mixture, Task
 from samerun.config.section import Defaults
 from samerun.errors import listing
 from samerun.releases import naming_missing_names
 from samerun.tasks.language_model.architectures import built_in, from_hugging_face
+from samerun.tasks.language_model.corpus import Corpus
+from samerun.tasks.language_model.data_files import choose_files
 from samerun.tasks.language_model.documents import PAIR, as_fields
-from samerun.tasks.language_model.files import find_files, standard_library
+from samerun.tasks.language_model.files import find_files
 from samerun.tasks.language_model.formats import Format
-from samerun.tasks.language_model.pairs import collate_pairs, lay_out_pairs
+from samerun.tasks.language_model.holding_out import OldSplit, Overlap, Split, hold_out, without_repeats
+from samerun.tasks.language_model.overlong import Fitting, Overlong, refuse_overlong
 from samerun.tasks.language_model.records import Reading
-from samerun.tasks.language_model.rows import collate_padded, lay_out
+from samerun.tasks.language_model.rows import JoinedRows, Rows, collate_padded, collate_pairs, lay_out
 from samerun.tasks.language_model.tokenising import tokenise
 
 _VAL_SHARE = 0.01
@@ -31,11 +33,12 @@ def make_task(
     data: Path | list[Path] | dict[Path, float] | None = None,
     val_data: Path | list[Path] | dict[str, Path | list[Path]] | None = None,
     val_share: float | None = None,
+    val_overlap: Overlap = "refuse",
     text_field: str | list[str] | None = None,
     format: Format | None = None,
     encoding: str | None = None,
     token_dtype: Literal["uint16", "uint32"] | None = None,
-    overlong: Literal["cut", "drop"] = "cut",
+    overlong: Overlong = "refuse",
     context: int,
     packing: bool | None = None,
     width: int | None = None,
@@ -55,15 +58,17 @@ def make_task(
     Args:
         data: Files, folders or globs, or a mixture of them with their shares of the rows. Default: the source of
             Python's standard library.
-        val_data: Files to evaluate on, or named sets of them. Default: a share of `data`, which is not trained on.
+        val_data: Files to evaluate on, or named sets of them. Default: the validation files in `data`, or else a
+            share of it, which is not trained on.
         val_share: That share. Default: 0.01. With 0, there is no evaluation.
+        val_overlap: What becomes of validation records that are also in the training data.
         text_field: The key or column that holds a record's text, or the two that hold a prompt and its completion.
             Default: `text`, `messages`, `prompt` and `completion`, or the keys of ShareGPT or Alpaca.
         format: What the files hold, in place of what their endings say.
         encoding: For text that is not Unicode, such as cp1252.
         token_dtype: The type of the tokens in .bin files.
-        overlong: What becomes of a record that is longer than `context`.
-        context: Tokens in a row. Longer documents are cut into pieces of this length.
+        overlong: What becomes of a prompt with its completion, a chat or a pair that is longer than `context`.
+        context: Tokens in a row. Longer texts are cut into pieces of this length.
         packing: Whether short pieces share a row. Otherwise each has its own, padded. Default: true.
         width: The size of a token's hidden state in the small GPT. Default: 128.
         depth: Its number of blocks. Default: 4.
@@ -90,59 +95,69 @@ def make_task(
     if dpo is not None:
         _refuse(_given(text_field=text_field, packing=packing or None), "does not apply to dpo's pairs. Remove it.")
     fields, packing = (as_fields(text_field), packing is not False) if dpo is None else (PAIR, False)
-    share = _held_out_share(val_share, val_data is not None)
-    _check_reading(format, encoding, token_dtype, overlong)
-    reading = Reading(fields, format, encoding, token_dtype, context if overlong == "drop" else None)
-    val_sets = val_data if isinstance(val_data, Mapping) else {} if val_data is None else {"": val_data}
-    val_files = {name: find_files(paths, "task_args.val_data") for name, paths in val_sets.items()}
-    train_files = {"": standard_library()} if data is None else _sources(data)
-    _check_apart(*([path for paths in found.values() for path in paths] for found in (train_files, val_files)))
+    share, is_old = _held_out_share(val_share, val_data is not None), defaults == "v0.1"
+    _check_reading(format, encoding, token_dtype, overlong, val_overlap)
+    reading = Reading(fields, format, encoding, token_dtype)
+    files = choose_files(data, val_data, find_files, reads_split_names=not is_old, has_val_share=val_share is not None)
 
-    names = [path.name.lower() for found in (*train_files.values(), *val_files.values()) for path in found]
+    names = [path.name.lower() for found in (*files.train.values(), *files.val.values()) for path in found]
     if format != "tokens" and not any(name.endswith(".bin") for name in names):
         _refuse(_given(token_dtype=token_dtype), "applies only to .bin files. Remove it, or set format to tokens.")
 
     tokenizer, model_fields = (
-        built_in(**shape)
-        if model is None
-        else from_hugging_face(model, context, packing, defaults == "v0.1", **options)
+        built_in(**shape) if model is None else from_hugging_face(model, context, packing, is_old, **options)
     )
+    # Under the defaults of v0.1, a record that is not dropped is cut into pieces as plain text is.
+    fitting = Fitting(overlong, context) if overlong == "drop" or (overlong == "cut" and not is_old) else None
 
-    def samples(files: list[Path], setting: str, share: float) -> tuple[Any, Any]:
-        corpus = tokenise(files, tokenizer, reading, setting)
-        return lay_out(corpus, context, bool(packing), share) if dpo is None else lay_out_pairs(corpus, context, share)
+    def read(paths: list[Path], setting: str) -> Corpus:
+        corpus = tokenise(paths, tokenizer, reading, fitting, setting)
+        if not is_old:
+            refuse_overlong(corpus, context, setting)
+        return corpus
 
-    split = {name: samples(files, "task_args.data", share) for name, files in train_files.items()}
+    sources = [read(paths, "task_args.data") for paths in files.train.values()]
+    is_shared = bool(share) and not files.val
+    split = Split() if not is_shared else OldSplit(share) if is_old else hold_out(sources, share, context)
+    trained, held_out = zip(*(lay_out(corpus, context, packing, split) for corpus in sources), strict=True)
+
+    def scored(name: str) -> Rows:
+        corpus = read(files.val[name], "task_args.val_data")
+        if is_old or files.are_the_same or not (rest := without_repeats(corpus, sources, val_overlap, name)):
+            return lay_out(corpus, context, packing, Split())[0]
+        return lay_out(corpus, context, packing, rest)[1]
+
+    train_rows, val_rows, weights = trained[0], held_out[0] if is_shared else None, [1.0]
     if isinstance(data, Mapping):
-        train_rows = Mixture({str(path): (split[str(path)][0], data[path]) for path in data})
-        val_rows: Any = ConcatDataset([held_out for _, held_out in split.values()]) if share else None
-    else:
-        train_rows, val_rows = split[""]
-    if val_data is not None:
-        named = {name: samples(files, "task_args.val_data", 0.0)[0] for name, files in val_files.items()}
-        val_rows = named if isinstance(val_data, Mapping) else named[""]
+        weights = [float(weight) for weight in data.values()]
+        train_rows = Mixture(dict(zip(files.train, zip(trained, weights, strict=True), strict=True)))
+        val_rows = JoinedRows(held_out) if is_shared else None
+    if files.val:
+        val_rows = {name: scored(name) for name in files.val} if isinstance(val_data, Mapping) else scored("")
 
     return Task(
         train_data=train_rows,
         val_data=val_rows,
         collate=None if packing else collate_padded if dpo is None else collate_pairs,
-        tokens_per_sample=context if dpo is None else 2 * context,
+        tokens_per_sample=context * (1 if dpo is None else 2) if is_old else _mean_tokens(trained, weights),
         **model_fields,
     )
 
 
-def _sources(data: Path | list[Path] | Mapping[Path, float]) -> dict[str, list[Path]]:
-    if not isinstance(data, Mapping):
-        return {"": find_files(data, "task_args.data")}
-    Mixture({str(path): ([None], share) for path, share in data.items()})  # for its errors, before the long work
-    return {str(path): find_files(path, "task_args.data") for path in data}
+def _mean_tokens(sources: Sequence[Rows], weights: Sequence[float]) -> float:
+    """In a sample, without padding."""
+    means = (Fraction(rows.tokens, len(rows)) * Fraction(weight) for rows, weight in zip(sources, weights, strict=True))
+    return float(sum(means) / sum(map(Fraction, weights)))
 
 
-def _check_reading(format: str | None, encoding: str | None, token_dtype: str | None, overlong: str) -> None:
+def _check_reading(
+    format: str | None, encoding: str | None, token_dtype: str | None, overlong: str, val_overlap: str
+) -> None:
     for name, value, known in (
         ("format", format, get_args(Format)),
         ("token_dtype", token_dtype, ("uint16", "uint32")),
-        ("overlong", overlong, ("cut", "drop")),
+        ("overlong", overlong, get_args(Overlong)),
+        ("val_overlap", val_overlap, get_args(Overlap)),
     ):
         if value is not None and value not in known:
             raise InputError(f"{name} is {value!r}. Set it to one of {listing(known)}.", f"task_args.{name}")
@@ -177,14 +192,3 @@ def _held_out_share(val_share: float | None, has_val_data: bool) -> float:
             "task_args.val_share",
         )
     return float(val_share)
-
-
-def _check_apart(train_files: list[Path], val_files: list[Path]) -> None:
-    """Refuses a folder or glob that takes in the validation files. The very same files are no accident."""
-    train, val = ({path.resolve() for path in files} for files in (train_files, val_files))
-    if train != val and (both := train & val):
-        raise InputError(
-            f"Both data and val_data take in {listing(map(str, sorted(both)), 3)}, so validation would score "
-            "text that was trained on. Move the validation files away, or narrow data with a glob.",
-            "task_args.val_data",
-        )

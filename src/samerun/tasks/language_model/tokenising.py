@@ -1,5 +1,6 @@
 """Turns files into a corpus in the cache, or finds the one that they have given before."""
 
+import hashlib
 import json
 import logging
 import struct
@@ -15,14 +16,14 @@ from samerun import InputError
 from samerun.errors import listing
 from samerun.tasks.language_model.batching import Stretch, encode
 from samerun.tasks.language_model.cache import cached
-from samerun.tasks.language_model.corpus import Corpus
+from samerun.tasks.language_model.corpus import HASHES, Corpus, Kind
 from samerun.tasks.language_model.digests import content_digest
-from samerun.tasks.language_model.documents import PAIR, Pair, Text
+from samerun.tasks.language_model.documents import PAIR
 from samerun.tasks.language_model.formats import Format, format_of
 from samerun.tasks.language_model.notes import Notes
 from samerun.tasks.language_model.opening import DataFile
+from samerun.tasks.language_model.overlong import Fitting
 from samerun.tasks.language_model.records import Reading, read_documents
-from samerun.tasks.language_model.token_files import Tokens
 from samerun.tasks.language_model.tokenizer import Tokenizer
 
 logger = logging.getLogger("samerun")
@@ -30,17 +31,17 @@ logger = logging.getLogger("samerun")
 _PACKED = ".gz", ".bz2", ".xz", ".zst", ".parquet"
 
 
-def tokenise(paths: list[Path], tokenizer: Tokenizer, reading: Reading, setting: str) -> Corpus:
+def tokenise(
+    paths: list[Path], tokenizer: Tokenizer, reading: Reading, fitting: Fitting | None, setting: str
+) -> Corpus:
     dtype = "<u2" if tokenizer.vocabulary <= 1 << 16 else "<u4"
 
     def build(folder: Path) -> None:
         notes = Notes()
         documents = (document for file in files for document in read_documents(file, files[file], reading, notes))
         stretches = _with_progress(encode(documents, tokenizer, notes), paths)
-        if not _write(
-            folder, _without_long(stretches, reading.longest, notes) if reading.longest else stretches, dtype
-        ):
-            cause = " ".join(notes.lines()) if reading.longest and notes.lines() else "Give files that have some."
+        if not _write(folder, fitting.apply(stretches, notes) if fitting else stretches, dtype):
+            cause = " ".join(notes.lines()) if notes.lines() else "Give files that have some."
             raise InputError(f"There is no text in {listing(map(str, paths), 3)}. {cause}")
         (folder / "notes.json").write_text(json.dumps(notes.lines()))
         for path, digest in zip(paths, digests, strict=True):
@@ -51,16 +52,16 @@ def tokenise(paths: list[Path], tokenizer: Tokenizer, reading: Reading, setting:
     try:
         digests = [content_digest(path) for path in paths]
         files = {file: format_of(file, reading.format) for file in (DataFile(path, reading.encoding) for path in paths)}
-        _check_formats(files, reading)
-        folder = cached("tokens", [tokenizer.identity, astuple(reading), digests, list(files.values())], build)
+        _check_formats(files, reading, fitting)
+        folder = cached("tokens", [tokenizer.identity, astuple(reading), fitting, digests, list(files.values())], build)
     except InputError as error:
         raise InputError(str(error), setting) from None
     for line in json.loads((folder / "notes.json").read_text()):
         logger.warning("%s", line)
-    return Corpus(folder, dtype, tokenizer)
+    return Corpus(folder, dtype, tokenizer, reading.fields == PAIR)
 
 
-def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
+def _check_formats(files: dict[DataFile, Format], reading: Reading, fitting: Fitting | None) -> None:
     others = [str(file) for file, kind in files.items() if kind in ("text", "tokens")]
     if others and reading.fields == PAIR:
         raise InputError(f"{others[0]} is plain text, but task_args.dpo needs records with {listing(PAIR)}.")
@@ -69,13 +70,8 @@ def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
             f"task_args.text_field is set, but there are no records in {listing(others, 3)}. "
             "Remove it, or set task_args.format to what the files hold, such as jsonl."
         )
-    if others and reading.longest:
+    if others and fitting and fitting.choice == "drop":
         logger.warning("task_args.overlong drops only records, so these are still cut: %s.", listing(others, 3))
-    if 0 < len(others) < len(files):
-        logger.warning(
-            "Beside the records, these files are learned whole: %s. A glob in place of the folder leaves them out.",
-            listing(others, 3),
-        )
 
 
 def _with_progress(stretches: Iterable[Stretch], paths: list[Path]) -> Iterator[Stretch]:
@@ -92,38 +88,33 @@ def _with_progress(stretches: Iterable[Stretch], paths: list[Path]) -> Iterator[
             yield stretch
 
 
-def _without_long(stretches: Iterable[Stretch], longest: int, notes: Notes) -> Iterator[Stretch]:
-    """A record's text is one stretch, and a pair's two."""
-    stretches = iter(stretches)
-    for stretch in stretches:
-        source = stretch.source
-        record = [stretch, next(stretches)] if isinstance(source, Pair) else [stretch]
-        is_file = isinstance(source, Tokens) or (isinstance(source, Text) and not source.is_record)
-        if is_file or all(len(part.tokens) - 1 <= longest for part in record):
-            yield from record
-        else:
-            place = source.chosen.place if isinstance(source, Pair) else source.place
-            notes.add(f"record(s) are longer than context, {longest} tokens, and are dropped", place)
-
-
 def _write(folder: Path, stretches: Iterable[Stretch], dtype: str) -> bool:
     """Whether there was any text."""
-    has_text, end = False, 0
+    has_text, end, longest = False, 0, (0, "")
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "offsets").open("wb") as offsets,
         (folder / "prompts").open("wb") as prompts,
+        (folder / "hashes").open("wb") as hashes,
+        (folder / "kinds").open("wb") as kinds,
     ):
         offsets.write(struct.pack("<q", end))
         for _, document in groupby(stretches, lambda stretch: stretch.part):
+            start, content = end, hashlib.sha256()
             for stretch in document:
                 if stretch.learned is not None:
                     prompts.seek(end)  # the gap over plain texts reads as zeros
                     prompts.write((~stretch.learned).tobytes())
-                tokens.write(stretch.tokens.astype(dtype).tobytes())
+                tokens.write(written := stretch.tokens.astype(dtype).tobytes())
+                content.update(written)
                 end += len(stretch.tokens)
                 has_text |= stretch.characters > 0
             offsets.write(struct.pack("<q", end))
+            hashes.write(struct.pack("<q", int.from_bytes(content.digest()[:8]) % HASHES))
+            kinds.write(bytes([kind := stretch.kind]))
+            if kind == Kind.PROMPTED and end - start - 1 > longest[0]:
+                longest = end - start - 1, stretch.place
         if prompts.tell():
             prompts.truncate(end)
+    (folder / "longest.json").write_text(json.dumps(longest))
     return has_text
