@@ -5,11 +5,7 @@ Transformers' own rules convert them, here one group at a time. Nothing in this 
 
 import copy
 import json
-import logging
-import shutil
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun import disk
 from samerun.errors import InputError, listing
 from samerun.stored import Stored, as_dtype, write_shards
 
-logger = logging.getLogger("samerun")
-
-_NOT_OF_THE_FUNCTION = "architectures", "dtype", "transformers_version", "use_cache"
 _SHARD_BYTES = 5 * 10**9
 
 Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -48,16 +40,6 @@ def describe(model: Any) -> dict[str, Any] | None:
     except (TypeError, ValueError):  # a task has put an object in the config, which must not cost a save
         return None
     return {"class": kind.__name__, **texts}
-
-
-def warn_of_other_config(described: Mapping[str, Any] | None, config: str | None) -> None:
-    """A model's config.json is read again at each launch, and its weights fit many another."""
-    if not (described and config):
-        return
-    before, now = (public_settings(json.loads(text)) for text in (described["config"], config))
-    keys = [key for key in before if key not in _NOT_OF_THE_FUNCTION and now.get(key, before[key]) != before[key]]
-    if changes := [f"{key} ({before[key]} -> {now[key]})" for key in keys]:
-        logger.warning("The model's config differs from the one that it was trained with: %s.", listing(changes))
 
 
 def skeleton_of(described: Mapping[str, Any]) -> Any:
@@ -167,24 +149,3 @@ def write_model(model: Any, tensors: Mapping[str, Stored], dtype: torch.dtype, f
 
 def widest(tensors: Mapping[str, Stored]) -> torch.dtype:
     return max((t.dtype for t in tensors.values() if t.dtype.is_floating_point), key=lambda dtype: dtype.itemsize)
-
-
-@contextmanager
-def appearing(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write to, which then becomes `folder` by one rename. That must be new or empty."""
-    with disk.writing(folder):
-        if any(folder.iterdir()) if folder.is_dir() else folder.exists():
-            raise InputError(
-                f"The output is {folder}, which exists and is no empty folder. Remove it, or choose another."
-            )
-        folder = folder.resolve()
-        partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            for path in partial.rglob("*"):
-                disk.flush(path)
-            disk.flush(partial)
-            partial.rename(folder)  # which fails if anything has been put there meanwhile
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)

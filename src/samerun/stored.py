@@ -122,8 +122,8 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     return stored
 
 
-def open_shards(index: Path, locate: Callable[[str], Path] | None = None) -> dict[str, Stored]:
-    """The tensors that an index names. Its files lie beside it, or where `locate` says."""
+def open_shards(index: Path) -> dict[str, Stored]:
+    """The tensors that an index names. Its files lie beside it."""
     try:
         with disk.reading(index):
             files = dict(json.loads(storage_of(index).read(index))["weight_map"])
@@ -133,7 +133,7 @@ def open_shards(index: Path, locate: Callable[[str], Path] | None = None) -> dic
         raise
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{index} is no JSON object with a weight_map.") from None
-    opened = cache(lambda file: open_safetensors(locate(file) if locate else index.parent / file))
+    opened = cache(lambda file: open_safetensors(index.parent / file))
     for name, file in files.items():
         if name not in opened(file):
             raise InputError(f"{index} says that {name} is in {file}, but it is not.")

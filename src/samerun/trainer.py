@@ -185,6 +185,8 @@ class Trainer:
         with run.runtime.in_control():
             run.runtime.generators.seed("restore")
             self._origin = run.restore()
+        if "val_data" in self._origin.other_data:
+            hooks.forget_scores()
 
     def _steps(self) -> Generator[Step]:
         with self._running():
@@ -285,7 +287,7 @@ class Trainer:
                 allocator.tune(run.model_bytes, runtime.dims.shards_weights)
             stack.enter_context(sharing_cores(runtime.world.device))
             with runtime.in_control():
-                self._call("on_start", summary=summarise(run, self._origin))
+                self._call("on_start", summary=summarise(run, self._origin), _last_step=run.cadences.last_step)
                 if self._sizer and self.step < run.cadences.last_step:
                     self._sizer.find()
                     self._sizer.remember()
@@ -294,6 +296,9 @@ class Trainer:
                         run.placed.evaluator.try_out()
                 if follow_up.is_owed:
                     follow_up.carry_out(is_time_to_save=False)
+                if self._origin.is_branch and self.step < run.cadences.last_step:
+                    follow_up.save()  # at once, as the run that it comes from may go on and delete that step
+                    self._session.wait_for_save()
             stack.callback(self._feed.close)
             yield
 

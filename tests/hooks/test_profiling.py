@@ -20,7 +20,7 @@ def test_profiler_writes_each_ranks_trace_of_the_chosen_steps(tmp_path):
 
 def test_profiler_refuses_too_short_a_run_but_records_the_end_of_a_resumed_one(tmp_path, caplog):
     task, hooks = toys.batchnorm_task(), [samerun.Profiler(tmp_path, skip=4, steps=2)]
-    for settings in [{"duration": "4 steps"}]:
+    for settings in {"duration": "4 steps"}, {"stop_after": "4 steps"}:
         with pytest.raises(samerun.InputError, match=r"stops after 4. Lower skip"):
             train(task, hooks=hooks, **settings)
     train(task, duration="6 steps", stop_after="3 steps", run_dir=tmp_path / "run")

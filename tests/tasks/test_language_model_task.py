@@ -98,9 +98,9 @@ def test_with_val_data_nothing_is_held_out(tmp_path):
 
 
 def test_a_folder_that_takes_in_the_validation_file_is_refused(tmp_path, data):
-    (tmp_path / "val.txt").write_text("val")
-    with pytest.raises(InputError, match=r"Both data and val_data take in .*val\.txt"):
-        make_task(data=tmp_path, val_data=tmp_path / "val.txt", context=4)
+    (tmp_path / "val.jsonl").write_text('{"text": "val"}')
+    with pytest.raises(InputError, match=r"Both data and val_data take in .*val\.jsonl"):
+        make_task(data=tmp_path, val_data=tmp_path / "val.jsonl", context=4)
 
 
 def test_without_data_it_is_the_standard_library():

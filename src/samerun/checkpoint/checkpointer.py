@@ -2,32 +2,43 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from samerun import disk
 from samerun.checkpoint import frozen
 from samerun.checkpoint.arithmetic import Arithmetic
-from samerun.checkpoint.changes import BatchChanges, accepted_changes, batch_changes_after
+from samerun.checkpoint.changes import (
+    BatchChanges,
+    accepted_changes,
+    batch_changes_after,
+    checkpoint_at,
+    require_same_meaning,
+)
 from samerun.checkpoint.folder import CONFIG, Claim
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.init import start_weights
 from samerun.checkpoint.log_file import METRICS, LogFile
+from samerun.checkpoint.model_files import ModelFiles
+from samerun.checkpoint.record import Record
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
 from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import Config
+from samerun.config.directions import is_misspelt
 from samerun.config.files import as_data, as_yaml
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.model.filling import Blanks
 from samerun.model.weights import Weights
 from samerun.paths import is_url
-from samerun.pretrained import describe, warn_of_other_config
+from samerun.pretrained import describe
 
 logger = logging.getLogger("samerun")
 
@@ -41,15 +52,15 @@ class Origin:
     """Of the checkpoint that it resumes, without the tensors and the state."""
     has_changes: bool = False
     """Whether a resume has accepted other settings."""
+    other_data: frozenset[str] = frozenset()
+    """Which of train_data and val_data are not the checkpoint's."""
+    is_branch: bool = False
     loaded: frozenset[str] = frozenset()
     """The tensors that `init` has filled."""
 
 
 class Checkpointer:
-    """It has the whole config, as a checkpoint records that.
-
-    `facts` are what settings do not tell but a resume must not change, such as the dataset's length.
-    """
+    """It has the whole config, as a checkpoint records that."""
 
     def __init__(
         self,
@@ -58,12 +69,13 @@ class Checkpointer:
         state: Registry,
         weights: Weights,
         blanks: Blanks,
-        facts: Mapping[str, Any],
         arithmetic: Arithmetic,
         batch_changes: BatchChanges,
+        last_step: int,
     ) -> None:
         self._config, self._world, self._state, self._weights = config, world, state, weights
-        self._facts, self._arithmetic = dict(facts), arithmetic
+        self._record, self._arithmetic = Record(), arithmetic
+        self._model_files: ModelFiles | None = None
         self._store: Store | None = None
         self._claim: Claim | None = None
         self._saver: Saver | None = None
@@ -72,13 +84,12 @@ class Checkpointer:
             self._store, self._claim = Store(run_dir := config.run_dir.absolute()), Claim(run_dir, world)
             self.log_file = LogFile(run_dir, self._claim.require_held)
             self._saver = Saver(self._store, world, self.log_file, self._claim.require_held)
-        self._retention = Retention(config.checkpoint, {})
+        self._retention = Retention(config.checkpoint)
         self._newest_step: int | None = None
         self._first_step = self._saved_step = 0
-        self._has_seen_best = False
         self._before_save: tuple[int | None, int, Retention] = None, 0, self._retention
         self._history: list[dict[str, Any]] = []
-        self._batch_changes, self._blanks = batch_changes, blanks
+        self._batch_changes, self._blanks, self._last_step = batch_changes, blanks, last_step
         self._working_dir = str(Path.cwd()) if is_url(config.run_dir) else None
 
     @property
@@ -95,23 +106,30 @@ class Checkpointer:
             self._newest_step, self._saved_step, self._retention = self._before_save
             raise
 
-    def restore(self) -> Origin:
+    def restore(self, record: Record, model_files: ModelFiles | None) -> Origin:
         """Take the first that exists: the newest sound checkpoint, `resume.path`, `init.path`."""
         config, ranks = self._config, self._world.cpu_group
+        self._record, self._model_files = record, model_files
         with self._claim.held() if self._claim else nullcontext():
             if self._store and self._saver and (checkpoint := self._store.newest_sound(ranks, self._mend)):
                 self._require_no_going_back(checkpoint)
                 origin = self._resume(checkpoint, with_optimizer=True)
                 self._newest_step, self._saver.known = checkpoint.step, frozen.known_from(checkpoint)
-                self._retention = Retention(config.checkpoint, ranks.on_first(self._store.scores))
+                self._record = replace(record, run_id=Record.of(checkpoint.manifest).run_id)
+                self._retention = self._retention_after(checkpoint, origin, ranks.on_first(self._store.scores))
                 return origin
             if config.resume.path:
                 checkpoint = find_checkpoint(config.resume.path, "resume.path", ranks)
                 if self.log_file and checkpoint.run_dir:
                     self.log_file.inherited = checkpoint.run_dir / METRICS
-                return self._resume(checkpoint, config.resume.optimizer)
-            source = f", with weights from {config.init.path}" * bool(config.init.path)
-            return Origin(f"new{source}", loaded=self._load_initial_weights())
+                origin = self._resume(checkpoint, config.resume.optimizer)
+                self.outdate()  # this run has no checkpoint of that step yet
+                return replace(origin, is_branch=True)
+            loaded = self._load_initial_weights()
+            if config.init.path and (source := ranks.on_first(partial(checkpoint_at, config.init.path))):
+                catalog = self._weights.catalog
+                require_same_meaning(source, record, loaded, catalog.final_layer(list(catalog.groups)[-1]))
+            return Origin("new" + f", with weights from {config.init.path}" * bool(config.init.path), loaded=loaded)
 
     @contextmanager
     def training(self, step: int, has_work: bool, owes_evaluation: bool = False) -> Iterator[None]:
@@ -140,19 +158,16 @@ class Checkpointer:
         phase = best.metric.partition("/")[0]
         if phase in self._config.phases and f"{phase}/loss" not in scores:
             return False  # it has not run in this step
-        self._has_seen_best |= best.metric in scores
-        if best.metric not in scores and (is_evaluation or not best.metric.startswith(("val/", "val_ema/"))):
-            text = f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}."
-            text += " An evaluation's names start with val/, as in val/loss." * (not is_evaluation)
-            if not may_come_later(best.metric) or best.metric == "samples" or best.metric.startswith("speed/"):
+        is_due = is_evaluation or not best.metric.startswith(("val/", "val_ema/"))
+        if is_due and not any(best.metric in one for one in (scores, *self._retention.scores.values())):
+            is_loggable = may_come_later(best.metric) and not re.fullmatch("samples|speed/.*", best.metric)
+            if not is_loggable or is_misspelt(best.metric, scores) or step == self._last_step:
+                text = f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}."
+                text += " An evaluation's names start with val/, as in val/loss." * (not is_evaluation)
                 raise InputError(text, "checkpoint.best.metric")
-            if not self._has_seen_best and (is_evaluation or not self._config.eval.every):
-                self._has_seen_best = True
-                if self._world.rank == 0:
-                    logger.warning("%s No checkpoint is the best until a hook logs it.", text)
         return self._retention.enters_best(step, scores)
 
-    def save(self, step: int, scores: Scores, calm_step: int | None, keeps_all: bool = False) -> Path | None:
+    def save(self, step: int, scores: Scores, calm_steps: Collection[int], keeps_all: bool = False) -> Path | None:
         """Start saving the current state, and give its folder. None if there is nothing new to save."""
         if not (self._saver and self._store) or step == self._saved_step or (keeps_all and step == self._newest_step):
             return None
@@ -163,7 +178,8 @@ class Checkpointer:
         header = {
             "step": step,
             "settings": as_data(self._config),
-            "facts": self._facts,
+            "record": self._record.saved(),
+            "retention": self._retention.saved(),
             "machine": self._arithmetic.saved(),
             "scores": dict(scores),
             "history": self._history,
@@ -172,27 +188,27 @@ class Checkpointer:
         header |= {"transformers": described} if (described := describe(self._weights.module)) else {}
         header |= {"working_dir": self._working_dir} if self._working_dir else {}
         header |= {"batch_changes": self._batch_changes} if self._batch_changes else {}
-        self._saver.start(snapshot, header, self._retention.add(step, dict(scores), calm_step, keeps_all))
+        self._saver.start(snapshot, header, self._retention.add(step, dict(scores), calm_steps, keeps_all))
         self._newest_step = self._saved_step = step
         return self._store.path(step)
 
+    def _retention_after(self, checkpoint: Checkpoint, origin: Origin, scores: Mapping[int, Scores]) -> Retention:
+        before = Retention.of(checkpoint.manifest, scores)
+        is_of_training = before.settings.best and not before.settings.best.metric.startswith(("val/", "val_ema/"))
+        has_other_data = "val_data" in origin.other_data or bool(is_of_training and origin.other_data)
+        return before.resumed(self._config.checkpoint, checkpoint.step, has_other_data)
+
     def _require_no_going_back(self, newest: Checkpoint) -> None:
-        """Changes that were meant for a branch must not be made to the run itself."""
         path = self._config.resume.path
-        if (
-            not (path and self._store)
-            or path.resolve().parent != self._store.folder.resolve()
-            or path.name == newest.path.name
-        ):
+        if not (path and self._store and path.resolve().parent == self._store.folder.resolve()):
             return
-        text = (
-            f"resume.path is {path}, but run_dir is the same run, which goes on from its newest checkpoint, at step "
-            f"{newest.step}. To branch off or go back, choose a new run_dir."
-        )
-        if accepted_changes(newest, self._config, self._facts):
-            raise InputError(f"{text}\nTo change this run itself, remove resume.path.", "resume.path")
-        if self._world.rank == 0:
-            logger.warning("%s", text)
+        # A command that has once gone on from there must go on working.
+        if path.name not in (newest.path.name, str(newest.manifest["settings"]["resume"]["path"]).rpartition("/")[2]):
+            raise InputError(
+                f"resume.path is {path}, but run_dir is the same run, which is at step {newest.step}.\n"
+                "To branch off or go back, choose a new run_dir. To go on with this run, remove resume.path.",
+                "resume.path",
+            )
 
     def _load_initial_weights(self) -> frozenset[str]:
         # The background group's timeout allows for slow reads.
@@ -208,7 +224,8 @@ class Checkpointer:
     def _resume(self, checkpoint: Checkpoint, with_optimizer: bool) -> Origin:
         saved = checkpoint.manifest
         require_same_model(self._weights, checkpoint)
-        changes = accepted_changes(checkpoint, self._config, self._facts)
+        differing = accepted_changes(checkpoint, self._config, self._record)
+        changes = [*differing.values()]
         if batch_changes_after(saved, self._config.batch.size) != self._batch_changes:
             raise CheckpointError(
                 f"This launch was timed by a newer checkpoint than {checkpoint.path}, with another batch.size.\n"
@@ -216,15 +233,14 @@ class Checkpointer:
             )
         if changes and self._world.rank == 0:
             logger.warning("Going on from step %d with these changes:\n  %s", checkpoint.step, "\n  ".join(changes))
-        if self._world.rank == 0:
-            warn_of_other_config(saved.get("transformers"), (describe(self._weights.module) or {}).get("config"))
         self._state.load(checkpoint, with_optimizer)
         checkpoint.release()
         self._first_step = self._saved_step = checkpoint.step
         entry = {"step": checkpoint.step, "layout": str(self._arithmetic.dims), "changes": changes}
         self._history = [*saved["history"], entry]
         header = {key: value for key, value in saved.items() if key not in ("tensors", "files", "state")}
-        return Origin(f"resumed from {checkpoint.path}", header, bool(changes))
+        other_data = frozenset(differing.keys() & {"train_data", "val_data"})
+        return Origin(f"resumed from {checkpoint.path}", header, bool(changes), other_data)
 
     def _prepare_folder(self, step: int, owes_evaluation: bool) -> None:
         if not (self._store and self.log_file):
@@ -236,7 +252,9 @@ class Checkpointer:
             )
         self._store.sweep()
         notes = [f"# Changed after step {e['step']}: {change}\n" for e in self._history for change in e["changes"]]
-        text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._facts.get("Task.optimizer")))
+        text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._record.task.get("Task.optimizer")))
         with disk.writing(path := self._store.run_dir / CONFIG):
             self._store.storage.replace(path, text.encode())
+        if self._model_files and self._record.model_files:
+            self._model_files.keep(self._store.run_dir, self._record.model_files)
         self.log_file.rewind(step, owes_evaluation)

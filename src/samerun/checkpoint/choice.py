@@ -1,6 +1,6 @@
 """Which checkpoints of a run a command means, and their weights or the average of those."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,14 +8,13 @@ from pathlib import Path
 import torch
 
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.retention import ranked
+from samerun.checkpoint.retention import Retention
 from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import Store, beside_training, find_checkpoint, verified
-from samerun.config.schema import Best
+from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.model.weights import Weights
-from samerun.pretrained import describe, warn_of_other_config
 from samerun.shards import Shard
 from samerun.stored import Stored
 from samerun.update.ema import Ema
@@ -48,15 +47,21 @@ class Choice:
                 has = listing(map(str, steps), 20)
                 raise InputError(f"{run_dir} has no checkpoint of step {self.step}. It has {has}.")
             return [store.path(self.step)]
-        scores = store.scores()
-        settings = Checkpoint.open(store.path(max(scores or steps))).manifest["settings"]["checkpoint"]["best"]
-        if self.best and not settings:
+        retention = retention_in(store)
+        if not (best := retention.settings.best) and self.best:
             raise InputError(f"--best needs checkpoint.best, which the run in {run_dir} did not set. Use --step.")
-        order = ranked(scores, Best(**settings)) if settings else sorted(scores, reverse=True)
+        order = retention.ranked() if best else sorted(retention.scores, reverse=True)
         if len(order) < count:
-            which = f" with a value of {settings['metric']}" if settings else ""
+            which = f" with a value of {best.metric}" if best else ""
+            which += f" from after its data changed at step {retention.scored_after}" * (retention.scored_after >= 0)
             raise InputError(f"{run_dir} has {len(order)} checkpoints{which}, but {count} are needed.")
         return [store.path(step) for step in order[:count]]
+
+
+def retention_in(store: Store) -> Retention:
+    """As the run's newest checkpoint has it."""
+    manifest = store.newest_manifest()
+    return Retention.of(manifest, store.scores()) if manifest else Retention(schema.Checkpoint())
 
 
 def names_of_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
@@ -89,16 +94,22 @@ def average_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Stored
     }
 
 
-def load_average(choice: Choice, state: Registry, weights: Weights, ema: Ema | None, ranks: CpuGroup) -> list[int]:
-    """Give a model the weights and EMA that `export` would write. Returns the checkpoints' steps."""
+def load_average(
+    choice: Choice,
+    state: Registry,
+    weights: Weights,
+    ema: Ema | None,
+    ranks: CpuGroup,
+    compare: Callable[[Checkpoint], None],
+) -> list[int]:
+    """Give a model the weights and EMA that `export` would write, unless `compare` refuses. Returns their steps."""
 
     @torch.no_grad()
     def load() -> list[int]:
         checkpoints = choice.checkpoints(ranks)
         for checkpoint in checkpoints:
             require_same_model(weights, checkpoint)
-        described, config = checkpoints[0].manifest.get("transformers"), (describe(weights.module) or {}).get("config")
-        ranks.on_first(lambda: warn_of_other_config(described, config))
+            compare(checkpoint)
         ranks.on_each(lambda: fill(checkpoints))  # so that all start again if one must
         return [checkpoint.step for checkpoint in checkpoints]
 

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from samerun import disk, pretrained
+from samerun import pretrained
 from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.model_files import ModelFiles
+from samerun.checkpoint.outputs import RUN_KEY, Output
 from samerun.stored import Stored, as_dtype, write_safetensors
 
 logger = logging.getLogger("samerun")
@@ -27,22 +28,27 @@ def tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Stored
 
 
 def export_file(
-    tensors: Mapping[str, Stored], steps: Sequence[int], out: Path, ema: bool, dtype: torch.dtype | None
+    tensors: Mapping[str, Stored], steps: Sequence[int], out: Output, ema: bool, dtype: torch.dtype | None
 ) -> None:
     metadata = {"format": "pt", "samerun_steps": ",".join(map(str, steps)), "samerun_ema": str(ema).lower()}
-    with disk.writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with disk.replacing(out) as partial:
-            write_safetensors(partial, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
+    metadata |= {RUN_KEY: out.run_id} if out.run_id else {}
+    with out.file() as partial:
+        write_safetensors(partial, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
 
 
 def export_described(
-    described: Mapping[str, Any], tensors: Mapping[str, Stored], out: Path, dtype: torch.dtype | None
+    described: Mapping[str, Any],
+    tensors: Mapping[str, Stored],
+    files: ModelFiles,
+    out: Output,
+    dtype: torch.dtype | None,
 ) -> None:
-    """The folder of a Transformers model that a task of the user's has built."""
+    """The folder of a Transformers model that a task of the user's has built, or one that was made in Python."""
     model = pretrained.skeleton_of(described)
-    with pretrained.appearing(out) as folder:
+    with out.folder() as folder:
+        files.write(folder)
         pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])
         if described["generation"]:
             (folder / "generation_config.json").write_text(described["generation"])
-    logger.warning("The folder has no tokenizer or processor, as only your task knows it. Save yours there too.")
+    if not files.contents:
+        logger.warning("The folder has no tokenizer or processor, as only your task knows it. Save yours there too.")

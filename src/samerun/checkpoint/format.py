@@ -21,7 +21,7 @@ from samerun.storage import storage_of
 from samerun.storage.protocol import File
 from samerun.stored import Stored, overlap, read_header, read_part
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 SHARED = "frozen"
 """The folder, beside the checkpoints, of the files that they share."""
@@ -45,11 +45,9 @@ class Vanished(CheckpointError):
 
 def write_manifest(folder: Path, content: Mapping[str, Any], is_live: bool = False) -> None:
     """In a folder that `is_live`, readers may be looking."""
-    # The lowest version that holds it, so that earlier releases read what they can.
-    version = 2 if any(entry.get("shared") for entry in content["files"].values()) else 1
     # A line for each top-level key keeps the step and settings readable above thousands of tensors.
     lines = [f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items()]
-    body = ("\n" + ",\n".join([f'"format_version": {version}', *lines]) + "\n}\n").encode()
+    body = ("\n" + ",\n".join([f'"format_version": {VERSION}', *lines]) + "\n}\n").encode()
     storage = storage_of(folder)
     (storage.replace if is_live else storage.write)(folder / MANIFEST, b'{"checksum": "%s",%s' % (_digest(body), body))
 

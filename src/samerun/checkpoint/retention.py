@@ -1,42 +1,66 @@
-"""Which checkpoints to keep: the newest, the best by a metric, and the last from before the loss blew up."""
+"""Which checkpoints may be deleted: all but the newest, the best, the pinned, and the last from before a divergence."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from samerun.config import schema
 
 Scores = Mapping[str, float | None]
 
 
+@dataclass
 class Retention:
-    def __init__(self, settings: schema.Checkpoint, saved: Mapping[int, Scores]) -> None:
-        self._settings, self._saved = settings, dict(saved)
+    settings: schema.Checkpoint
+    scores: dict[int, Scores] = field(default_factory=dict)
+    """Of the checkpoints on disk, by step."""
+    pinned: list[int] = field(default_factory=list)
+    """Those that were the best when a resume changed what "best" means. They are never deleted."""
+    scored_after: int = -1
+    """Up to this step, the metric was measured on other data."""
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any], scores: Mapping[int, Scores]) -> "Retention":
+        """As it was when this checkpoint was written."""
+        settings = schema.Checkpoint(**manifest["settings"]["checkpoint"])
+        return cls(settings, dict(scores), **manifest.get("retention", {}))
+
+    def saved(self) -> dict[str, Any]:
+        return {"pinned": self.pinned, "scored_after": self.scored_after}
+
+    def resumed(self, settings: schema.Checkpoint, step: int, has_other_data: bool) -> "Retention":
+        old, new = ((best.metric, best.mode) if best else None for best in (self.settings.best, settings.best))
+        pinned = sorted({*self.pinned, *(self._best(self.scores) if has_other_data or old != new else ())})
+        return Retention(settings, self.scores, pinned, step if has_other_data else self.scored_after)
+
+    def ranked(self, scores: Mapping[int, Scores] | None = None) -> list[int]:
+        """The steps that have the metric, best first. A tie goes to the earlier one."""
+        if not (best := self.settings.best):
+            return []
+        values = {
+            step: one.get(best.metric) for step, one in (scores or self.scores).items() if step > self.scored_after
+        }
+        sign = -1 if best.mode == "max" else 1
+        return [step for _, step in sorted((sign * v, step) for step, v in values.items() if v is not None)]
 
     def enters_best(self, step: int, scores: Scores) -> bool:
-        return step in self._best(self._saved | {step: scores})
+        return step in self._best(self.scores | {step: scores})
 
-    def add(self, step: int, scores: Scores, calm_step: int | None = None, keeps_all: bool = False) -> list[int]:
+    def add(self, step: int, scores: Scores, calm_steps: Collection[int] = (), keeps_all: bool = False) -> list[int]:
         """Note a new checkpoint, and give the steps that may be deleted once it is on disk.
 
-        While the loss is far too high, `calm_step` is the last step at which it was not.
+        While the run has diverged, `calm_steps` are the last steps at which it had not.
         """
-        self._saved[step] = scores
+        self.scores[step] = scores
         if keeps_all:
             return []
-        steps = sorted(self._saved)
-        kept = {*steps[-self._settings.keep :], *self._best(self._saved)}
-        if calm_step is not None:
+        steps = sorted(self.scores)
+        kept = {*steps[-self.settings.keep :], *self._best(self.scores), *self.pinned}
+        for calm_step in calm_steps:
             # A step's loss is that of the weights before it.
             kept.update([saved for saved in steps if saved < calm_step][-1:] or [s for s in steps if s == calm_step])
-        self._saved = {step: self._saved[step] for step in kept}
+        self.scores = {step: self.scores[step] for step in steps if step in kept}
         return [step for step in steps if step not in kept]
 
-    def _best(self, saved: Mapping[int, Scores]) -> list[int]:
-        best = self._settings.best
-        return ranked(saved, best)[: best.keep] if best else []
-
-
-def ranked(saved: Mapping[int, Scores], best: schema.Best) -> list[int]:
-    """The steps that have the metric, best first. A tie goes to the earlier one."""
-    sign = 1 if best.mode == "min" else -1
-    scored = [(sign * value, step) for step, scores in saved.items() if (value := scores.get(best.metric)) is not None]
-    return [step for _, step in sorted(scored)]
+    def _best(self, scores: Mapping[int, Scores]) -> list[int]:
+        return self.ranked(scores)[: self.settings.best.keep] if self.settings.best else []

@@ -18,6 +18,7 @@ from typing_extensions import TypedDict
 from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
 from samerun.config.messages import complaint
+from samerun.config.spelling import respelled
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
 
@@ -70,8 +71,10 @@ def bind_arguments(
         hints = typing.get_type_hints(function)
     except (NameError, TypeError):
         hints = {}
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     recorded = {}
     for name, value in config.task_args.items():
+        value = respelled(value, hints.get(name, type(defaults.get(name))))
         key, is_declared = f"task_args.{name}", _mentions_path(hints.get(name))
         if is_declared and isinstance(value, dict) and config.task in BUILT_IN_TASKS:
             recorded[name] = _resolve_dict(value, key, source, dict[Path, float] in typing.get_args(hints[name]))

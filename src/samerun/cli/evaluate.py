@@ -1,7 +1,6 @@
 """`samerun eval`."""
 
 import json
-import logging
 import math
 import re
 import sys
@@ -16,7 +15,7 @@ import typer
 from samerun.cli import code, options
 from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
-from samerun.config.changes import moved, with_defaults
+from samerun.config.changes import is_accepted, moved, with_defaults
 from samerun.config.files import ConfigSource
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
@@ -25,12 +24,13 @@ from samerun.paths import is_url
 
 if TYPE_CHECKING:
     from samerun.checkpoint.choice import Choice
-
-logger = logging.getLogger("samerun")
+    from samerun.checkpoint.format import Checkpoint
+    from samerun.checkpoint.record import Record
 
 _OVERRIDABLE = (
     *("task", "task_args", "eval.micro", "data.workers", "data.on_error", "seed"),
     *("precision", "compile", "tf32", "deterministic", "parallel.param_dtype", "parallel.timeout"),
+    "resume.accept_changes",
 )
 
 
@@ -48,6 +48,7 @@ def evaluate(
 ) -> None:
     """Evaluate a checkpoint, by default the newest, and print the metrics as JSON. It runs the task's code."""
     from samerun.checkpoint.choice import Choice, names_of_weights
+    from samerun.checkpoint.format import Checkpoint
     from samerun.checkpoint.micro_file import MicroFile
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
@@ -63,26 +64,56 @@ def evaluate(
             raise InputError(f"{key} is no setting that eval can override. {hint}")
     config = _config(checkpoint.manifest, checkpoint.run_dir or run, layout or "auto", source)
     if config.task in code.BUILT_IN_TASKS:
-        _warn_of_mistakes(source)
+        _refuse_mistakes(
+            source, _config(checkpoint.manifest, checkpoint.run_dir or run, "auto", replace(source, overrides=()))
+        )
     if config.task == "language-model" and (files := _in_place_of_training_data(config, source)):
         source = replace(
             source, overrides=[*source.overrides, f"task_args.data={json.dumps(files, ensure_ascii=False)}"]
         )
         config = _config(checkpoint.manifest, checkpoint.run_dir or run, layout or "auto", source)
     code.check_references(config, source)
-    changes, found = checkpoint.manifest.get("batch_changes", ()), MicroFile(checkpoint.run_dir, None)
+    found = MicroFile(checkpoint.run_dir, None)
     micro = (config.batch.is_auto and found.read()) or config.batch.micro_size
-    run_on_ranks(config.layout, partial(_evaluate, config, source, choice, changes, micro, ema))
+    run_on_ranks(
+        config.layout,
+        partial(_evaluate, config, source, choice, Checkpoint(checkpoint.path, checkpoint.manifest), micro, ema),
+    )
 
 
-def _warn_of_mistakes(source: ConfigSource) -> None:
-    if source.is_overridden("task_args.data") and not _gives_val_data(source):
-        logger.warning(
+def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
+    """These overrides only serve to say where something is that has moved."""
+
+    def is_in_place(name: str) -> bool:
+        value = stored.task_args.get(name) or []
+        return all(not path.startswith("/") or _exists(path) for path in ([value] if isinstance(value, str) else value))
+
+    if source.is_overridden("task_args.data") and not _gives_val_data(source) and is_in_place("data"):
+        raise InputError(
             "task_args.data is what trains, and at most a held-out share of it is scored. To score other files, "
             "give task_args.val_data."
         )
-    if source.is_overridden("task_args.model"):
-        logger.warning("task_args.model gives only the architecture here. The weights are the checkpoint's.")
+    if source.is_overridden("task_args.model") and is_in_place("model"):
+        raise InputError(
+            "task_args.model has no effect, as eval scores the checkpoint's weights. To score that model, train it "
+            "for one step with optimizer.lr=0 in another run_dir."
+        )
+
+
+def _require_same(record: "Record", config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> None:
+    from samerun.checkpoint.record import Record
+
+    found = Record.of(checkpoint.manifest).differences(record)
+    if any(re.match(r"task(=|_args\.(?!(val_)?data|model=))", override) for override in source.overrides):
+        found.pop("model", None)  # the overrides ask for another
+    is_asked = source.is_overridden("resume.accept_changes")
+    if refused := {
+        key: line for key, line in found.items() if not (is_asked and is_accepted(key, config.resume.accept_changes))
+    }:
+        raise InputError(
+            "\n  ".join([f"The task is not the one that {checkpoint.path} was trained with:", *refused.values()])
+            + f"\nRestore it, or score the weights all the same with resume.accept_changes=[{','.join(refused)}]."
+        )
 
 
 def _gives_val_data(source: ConfigSource) -> bool:
@@ -137,26 +168,31 @@ def _exists(reference: str) -> bool:
 
 
 def _evaluate(
-    config: FileConfig, source: ConfigSource, choice: "Choice", batch_changes: Any, micro: int, only_ema: bool
+    config: FileConfig, source: ConfigSource, choice: "Choice", first: "Checkpoint", micro: int, only_ema: bool
 ) -> None:
     from samerun import now
     from samerun.checkpoint.choice import load_average
+    from samerun.cli.stored import as_stored
     from samerun.device.threads import sharing_cores
     from samerun.loop.evaluation import required
     from samerun.loop.placing import place_model
+    from samerun.loop.recording import model_record
     from samerun.loop.run import time_run
     from samerun.loop.runtime import Runtime
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         runtime = Runtime.join(config)
-        task, config = code.load_task(config, source)
+        with as_stored(config, source, first) as config:
+            task, config = code.load_task(config, source)
+        batch_changes = first.manifest.get("batch_changes", ())
         with runtime.in_control(), sharing_cores(runtime.world.device):
             runtime.generators.seed("set-up")
             # For samerun.current(), which the language model does not ask. Its training data may be left out.
             total_steps = config.task != "language-model" and time_run(task, config, batch_changes)[1].total_steps
             placed = place_model(task, config, runtime)
             placed.cutting.micro_size = micro
-            steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group)
+            compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
+            steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)
             with now.at(max(steps), total_steps or max(steps)):
                 scores = required(placed.evaluator).evaluate()
     if runtime.world.rank == 0:

@@ -30,19 +30,21 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write only the LoRA adapter, as a folder for peft.")
     ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model at OUT that is no earlier export of this run.")
+    ] = False,
 ) -> None:
     """Write a checkpoint's weights under the model's own names. The task's code is not needed."""
     import torch
 
     from samerun.checkpoint import export as exporting
     from samerun.checkpoint.choice import Choice
-    from samerun.checkpoint.format import MANIFEST
+    from samerun.checkpoint.model_files import ModelFiles
+    from samerun.checkpoint.outputs import Output
+    from samerun.checkpoint.record import Record
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
-    from samerun.pretrained import warn_of_other_config
 
-    if any(folder.name.startswith("step-") and (folder / MANIFEST).exists() for folder in out.resolve().parents):
-        raise InputError(f"The output is {out}, which lies inside a checkpoint. Choose another folder.")
     choice, is_file = Choice(run, best, step, average), out.suffix.lower() == ".safetensors"
 
     kind = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, None: None}[dtype]
@@ -50,23 +52,25 @@ def export(
     def write() -> str:
         checkpoints = choice.checkpoints(CpuGroup())
         manifest, tensors = checkpoints[0].manifest, exporting.tensors_of(checkpoints, ema)
+        record = Record.of(manifest)
+        output = Output(out, record.run_id, overwrite)
         task_args = manifest["settings"]["task_args"] if manifest["settings"].get("task") == "language-model" else {}
         if adapter and is_file:
             raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its ending.")
         if adapter and not task_args.get("lora"):
             raise InputError("--adapter writes a folder, from a run of the language-model task with task_args.lora.")
         if is_file:
-            exporting.export_file(tensors, [checkpoint.step for checkpoint in checkpoints], out, ema, kind)
+            exporting.export_file(tensors, [checkpoint.step for checkpoint in checkpoints], output, ema, kind)
             if task_args.get("lora"):
                 logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
         elif task_args.get("model"):
-            from samerun.tasks.language_model import export_folder
+            from samerun.tasks.language_model.hugging_face.export import write_folder
 
-            export_folder(task_args, tensors, out, dtype=kind, adapter=adapter)
-            if not adapter:
-                warn_of_other_config(manifest.get("transformers"), (out / "config.json").read_text(encoding="utf-8"))
+            with ModelFiles.kept(record, checkpoints[0].run_dir).in_use():
+                write_folder(task_args, tensors, output, kind, adapter, record)
         elif "transformers" in manifest:
-            exporting.export_described(manifest["transformers"], tensors, out, kind)
+            files = ModelFiles.kept(record, checkpoints[0].run_dir)
+            exporting.export_described(manifest["transformers"], tensors, files, output, kind)
         else:
             raise InputError(
                 f"The output is {out}, but must be a file that ends in .safetensors. "

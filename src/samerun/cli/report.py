@@ -32,6 +32,10 @@ def report(
         [Run.read(run, name if names.count(name) == 1 else str(run)) for run, name in zip(runs, names, strict=True)]
     )
     with disk.writing(out):
+        if out.is_file() and b"<title>samerun report</title>" not in out.read_bytes():
+            raise InputError(
+                f"The output is {out}, which exists and is no earlier report. Remove it, or choose another."
+            )
         out.parent.mkdir(parents=True, exist_ok=True)
         with disk.replacing(out) as partial:
             partial.write_text(page, encoding="utf-8", errors="replace")

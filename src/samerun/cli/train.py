@@ -26,12 +26,15 @@ def train_from(source: ConfigSource, then: Callable[["Trainer"], None] | None = 
 
 
 def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"], None] | None) -> None:
+    from samerun.checkpoint.changes import coming_checkpoint
+    from samerun.cli.stored import as_stored
     from samerun.loop.runtime import Runtime
     from samerun.trainer import Trainer
 
     with source.locating_errors():
         config.check_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
-        task, config = code.load_task(config, source)
+        with as_stored(config, source, *coming_checkpoint(config)) as config:
+            task, config = code.load_task(config, source)
         trainer = Trainer(task, config, code.load_hooks(config, source))
         trainer.fit()
         if then:

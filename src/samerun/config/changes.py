@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from samerun.config.duration import Duration
 from samerun.config.schema import Config
+from samerun.config.secrets import public
 from samerun.config.section import Section
 from samerun.paths import is_url
 
@@ -37,7 +38,7 @@ def differences(
     moves = [(saved["run_dir"], run_dir), (working_dir, Path.cwd() if working_dir else None)]
     if working_dir and all(".py:" in settings.get("task", "") for settings in (saved, current)):
         moves.append((str(Path(saved["task"]).parent), Path(current["task"]).parent))
-    before, after = dict(flatten(with_defaults(saved))), dict(flatten(current))
+    before, after = dict(flatten(public(with_defaults(saved)))), dict(flatten(current))
 
     def is_same(old: Any, new: Any) -> bool:
         if isinstance(old, list) and isinstance(new, list):
@@ -59,6 +60,8 @@ def differences(
         old, new = before.get(key, absent), after.get(key, absent)
         if key == "ema.warmup" and not (old or new):
             continue  # off, or the whole section is
+        if key.endswith("plateau.mode") and (old, new) == (None, "min"):
+            continue  # release 0.1 did not write out the default of a phase's plateau
         if not (Duration.parse(old) == Duration.parse(new) if key in _DURATIONS else is_same(old, new)):
             lines[key] = f"{key}: {_show(old)} -> {_show(new)}"
     return lines

@@ -9,8 +9,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from samerun.config.parsing import line_of, parse_value, read_settings
+from samerun.config.parsing import check_key, line_of, parse_value, read_settings
 from samerun.config.schema import Config, FileConfig
+from samerun.config.secrets import public
 from samerun.errors import InputError
 from samerun.paths import as_path, is_url
 
@@ -33,6 +34,7 @@ class ConfigSource:
             key, equals, text = override.partition("=")
             if not (equals and all(key.split("."))):
                 raise InputError(f"{override} is no override. Write key=value, as in optimizer.lr=1e-4.")
+            check_key(key)
             _assign(settings, key, text if key in PATH_KEYS and text != "null" else parse_value(text))
         if settings.get("run_dir") is None:
             settings["run_dir"] = self.file.absolute().parent / "runs" / self.file.stem
@@ -72,12 +74,12 @@ class ConfigSource:
 
 
 def as_data(config: Config) -> dict[str, Any]:
-    """All settings as JSON values, with the defaults filled in and the code to run first."""
+    """All settings as JSON values, with the defaults filled in, the code to run first, and no secrets."""
     data = config.model_dump(mode="json", fallback=lambda value: getattr(value, "__name__", str(value)))
     data["batch"]["micro"] = config.batch.micro or config.batch.size
     for section, name in ((data, "run_dir"), (data["resume"], "path"), (data["init"], "path")):
         section[name] = section[name] and str(as_path(section[name]).resolve())
-    return {key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data
+    return dict(public({key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data))
 
 
 def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:

@@ -5,16 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from samerun.config.directions import Mode
 from samerun.config.duration import Duration
 from samerun.config.section import (
     Amount,
-    Arguments,
     Conflict,
     Count,
     Decay,
     Flag,
     Name,
     Names,
+    Options,
     Positive,
     Section,
     Warmup,
@@ -44,7 +45,7 @@ class Group(Section):
     """Multiplies the weight decay."""
     start: Warmup = "0 steps"
     """They are frozen up to and including this step."""
-    args: Arguments = Field(default_factory=dict)
+    args: Options = Field(default_factory=dict)
     """The optimizer's options for them, such as betas."""
 
     @model_validator(mode="after")
@@ -70,7 +71,7 @@ class Optimizer(Section):
     """Passed to the optimizer only when set."""
     momentum: Amount | None = None
     """Passed to the optimizer only when set. timm's default is 0.9."""
-    args: Arguments = Field(default_factory=dict)
+    args: Options = Field(default_factory=dict)
     """More keyword arguments of the optimizer."""
     lr_batch: Count | None = None
     """The batch size that `lr` is meant for. The lr is then scaled to `batch.size`."""
@@ -99,8 +100,8 @@ class Optimizer(Section):
 class Plateau(Section):
     metric: Name = "val/loss"
     """Any value that is logged at a step with an evaluation."""
-    mode: Literal["min", "max"] = "min"
-    """Which way is better."""
+    mode: Mode | None = None
+    """Which way is better. Default: as for `checkpoint.best.mode`."""
     factor: Annotated[Decay, Field(gt=0)] = 0.1
     """Multiplies the lr each time that the metric has stalled."""
     patience: Whole = 10
@@ -118,7 +119,7 @@ class Schedule(Section):
     """The lr of the last step as a share of the peak."""
     hold: Decay = 0.0
     """The share of the time after the warm-up that is spent at the peak."""
-    args: Arguments = Field(default_factory=dict)
+    args: Options = Field(default_factory=dict)
     """For timm/<name>: more arguments of `create_scheduler_v2`, whose epochs are intervals."""
     weight_decay_end: Amount | None = None
     """Move the weight decay to this along half a cosine, over the whole run."""
@@ -136,7 +137,7 @@ class Schedule(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        known = ["constant", *_SHAPES, *VAR_SCHEDULES]
+        name, known = name.lower(), ["constant", *_SHAPES, *VAR_SCHEDULES]
         if name not in known and not re.fullmatch(r"lin0?\.0*[1-9]\d*|timm/\w+", name):
             hint = translate("schedule.name", name) or suggest(name, known)
             hint = hint or f" Use {', '.join(known)}, lin<T> with 0 < T < 1, or timm/<name>."
@@ -179,8 +180,8 @@ class Ema(Section):
     """The share of the average that each update keeps."""
     device: Name | None = None
     """Where to keep the average, such as cpu. null is beside the weights."""
-    warmup: Flag = False
-    """Let the decay rise from 0 to `decay`, as timm's ModelEmaV3 does with its defaults."""
+    warmup: Flag | None = None
+    """Let the decay rise from 0 to `decay`, as timm's ModelEmaV3 does. Default: true, unless `decay` is given."""
 
 
 class Teacher(Section):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from samerun.config.batch import Batch
+from samerun.config.directions import Mode
 from samerun.config.layout import ParallelDims
 from samerun.config.messages import explain, settings
 from samerun.config.parallel import Parallel, require_micro_batches
@@ -76,8 +77,8 @@ class Log(Section):
 class Best(Section):
     metric: Name = "val/loss"
     """A value of metrics.jsonl, such as val/top1 or one that a hook logs, but no count of samples and no speed/*."""
-    mode: Literal["min", "max"] = "min"
-    """Which way is better."""
+    mode: Mode | None = None
+    """Which way is better. Default: min for a loss, and max for top1, top5 and accuracy. Other metrics need it."""
     keep: Count = 1
     """How many of the best checkpoints to keep."""
 
@@ -86,9 +87,9 @@ class Checkpoint(Section):
     every: CadenceOrTime | None = "10 minutes"
     """How often to save, besides at the end, at `stop_after` and on a signal."""
     keep: Count = 3
-    """How many of the newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep. A resume that leaves it out keeps the run's."""
     best: Best | None = None
-    """Also save and keep the steps with the best value of a metric."""
+    """Also save and keep the steps with the best value of a metric. A resume that leaves it out keeps the run's."""
 
 
 class Resume(Section):
@@ -106,7 +107,7 @@ class Resume(Section):
         if isinstance(value, bool):
             return value
         keys = list(value) if isinstance(value, list | tuple) else [value]
-        known = [key for key, _ in settings(FileConfig)] + ["train_data", "Task"]
+        known = [key for key, _ in settings(FileConfig)] + ["train_data", "classes", "model", "Task"]
         for key in keys:
             if not isinstance(key, str):
                 raise ValueError(f"is {value!r}, but must be true, false or a list of keys, such as [duration].")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun.data.mixture import Start
 from samerun.device.memory import pinned
 
 IGNORED_LABEL = -100
@@ -25,9 +26,12 @@ class Position:
     stream_state: Any = None
     checksum: int | None = None
     """Of the first samples that were read in this epoch, for ranks and a resume to compare."""
+    start: Start | None = None
+    """Only for a map-style dataset that a resume has changed."""
 
     def saved(self) -> dict[str, Any]:
         saved = {"samples": self.samples, "epoch": self.epoch, "place": self.place, "stream_state": self.stream_state}
+        saved |= {"start": self.start} if self.start else {}
         return saved if self.checksum is None or self.stream_state else saved | {"checksum": self.checksum}
 
 

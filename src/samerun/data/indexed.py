@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from samerun.data.batches import LoadFailure, Position, StepBatch
 from samerun.data.cutting import Cutting
-from samerun.data.mixture import Draw
+from samerun.data.mixture import Draw, Mixture
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
 from samerun.errors import InputError
@@ -44,15 +44,21 @@ def training_plans(
 ) -> Iterator[Plan]:
     """Plans for the steps after `step`, without end."""
     length, size = source.length or 0, batch.micro_size
-    order = functools.lru_cache(maxsize=2)(source.order)
+    order = functools.lru_cache(maxsize=2)(functools.partial(source.order, start=position.start))
+    # A mixture counts its turns from the last change of the data, and plain data the samples that it has given.
+    shift = 0
+    if position.start:
+        given = 0 if isinstance(source.dataset, Mixture) else position.start["sources"][0][1]
+        shift = given - position.start["samples"]
 
     def samples(start: int) -> list[tuple[int, int, Any]]:
         places = (divmod(at, length) for at in range(start, start + size))
         return [(epoch, place, order(epoch)[place]) for epoch, place in places]
 
     share = data_rank.share(batch.micro_batches)
-    for number, start in enumerate(itertools.count(position.samples, batch.size), step + 1):
-        after, spares = Position(start + batch.size), _spares(source, order(start // length), start)
+    for number, start in enumerate(itertools.count(position.samples + shift, batch.size), step + 1):
+        after = Position(start - shift + batch.size, start=position.start)
+        spares = _spares(source, order(start // length), start)
         for index, is_padding in share:
             yield Plan(number, index, is_padding, samples(start + index * size), after, spares)
 

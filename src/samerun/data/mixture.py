@@ -2,11 +2,12 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -16,6 +17,15 @@ from samerun.randomness import digest
 
 _MOST_PARTS = 100_000
 """The sources take turns in a pattern that repeats. It is held in memory, so finer shares are rounded."""
+
+
+class Start(TypedDict):
+    """The point at which a resume last changed the training data."""
+
+    samples: int
+    """Consumed before it."""
+    sources: list[list[Any]]
+    """For each source, the key of its order and the samples that it had given."""
 
 
 class Draw(NamedTuple):
@@ -48,9 +58,14 @@ class Mixture(Dataset[Any]):
 
     @property
     def samerun_fingerprint(self) -> str:
+        return "mixture of " + ", ".join(f"{share} x {content}" for _, share, _, content in self.described)
+
+    @property
+    def described(self) -> list[list[Any]]:
+        """Each source's name, share, length and fingerprint."""
         contents = [getattr(dataset, "samerun_fingerprint", None) for dataset in self.datasets.values()]
-        parts = zip(self._shares, self._lengths, contents, strict=True)
-        return "mixture of " + ", ".join(f"{share} x {content or f'{size} samples'}" for share, size, content in parts)
+        parts = zip(self._names, self._shares, self._lengths, contents, strict=True)
+        return [[name, share, length, content or f"{length} samples"] for name, share, length, content in parts]
 
     def __len__(self) -> int:
         return sum(self._lengths)
@@ -60,33 +75,40 @@ class Mixture(Dataset[Any]):
         source, _, sample = self._draw(range(len(self))[position], None)
         return self.datasets[source][sample]
 
-    def _draw(self, position: int, seed: int | None) -> Draw:
+    def _draw(self, position: int, seed: int | None, start: Start | None = None) -> Draw:
         repeats, turn = divmod(position, len(self._pattern))
         source, before = self._pattern[turn]
-        length = self._lengths[source]
-        epoch, place = divmod(repeats * self._shares[source] + before, length)
-        sample = place if seed is None else _shuffle(length, seed, source, epoch)[place]
+        length, (key, given) = self._lengths[source], start["sources"][source] if start else (source, 0)
+        epoch, place = divmod(given + repeats * self._shares[source] + before, length)
+        sample = place if seed is None else shuffled(length, seed, key, epoch)[place]
         return Draw(self._names[source], epoch, sample)
 
 
 class MixedEpoch:
     """The draws of one of a mixture's epochs, in which each source goes on from where the last left it."""
 
-    def __init__(self, mixture: Mixture, seed: int | None, epoch: int) -> None:
-        self._mixture, self._seed = mixture, seed
+    def __init__(self, mixture: Mixture, seed: int | None, epoch: int, start: Start | None) -> None:
+        self._mixture, self._seed, self._start = mixture, seed, start
         self._positions = range(epoch * len(mixture), (epoch + 1) * len(mixture))
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __getitem__(self, place: int) -> Draw:
-        return self._mixture._draw(self._positions[place], self._seed)
+        return self._mixture._draw(self._positions[place], self._seed, self._start)
 
 
 @lru_cache(maxsize=256)
-def _shuffle(length: int, seed: int, source: int, epoch: int) -> Permutation:
-    # By the source's number, as its name may be a path that differs between machines.
-    return Permutation(length, digest(seed, "mixture", source), epoch)
+def shuffled(length: int, seed: int, key: int | None, epoch: int) -> Permutation:
+    """`key` is None for plain data. A source goes by its number, as its name may be a path that has moved."""
+    return Permutation(length, seed if key is None else digest(seed, "mixture", key), epoch)
+
+
+def turns_taken(shares: Sequence[int], samples: int) -> list[int]:
+    """How many of a mixture's first samples each source gives."""
+    repeats, turns = divmod(samples, sum(shares))
+    more = Counter(source for source, _ in _pattern(shares)[:turns])
+    return [repeats * share + more[source] for source, share in enumerate(shares)]
 
 
 def _check(name: str, entry: Any) -> None:

@@ -11,8 +11,7 @@ from samerun.config.batch import Batch
 from samerun.config.schema import Data
 from samerun.data.batches import MicroBatch, has_ignored_labels
 from samerun.data.lanes import Shards, cursors_of
-from samerun.data.mixture import MixedEpoch, Mixture
-from samerun.data.order import Permutation
+from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
 from samerun.errors import InputError
 from samerun.randomness import Generators, digest, host_positions
 
@@ -59,13 +58,14 @@ class DataSource:
         told = getattr(self.dataset, "samerun_fingerprint", None)
         return told if isinstance(told, str) else None
 
-    def order(self, epoch: int) -> Sequence[Any]:
+    def order(self, epoch: int, start: Start | None = None) -> Sequence[Any]:
         """The indices of one epoch of a map-style dataset."""
         length = self.length or 0
         if self.sampler is None and isinstance(self.dataset, Mixture):
-            return cast(Sequence[Any], MixedEpoch(self.dataset, self.seed if self.shuffle else None, epoch))
+            return cast(Sequence[Any], MixedEpoch(self.dataset, self.seed if self.shuffle else None, epoch, start))
         if self.sampler is None:
-            return cast(Sequence[int], Permutation(length, self.seed, epoch)) if self.shuffle else range(length)
+            key = start["sources"][0][0] if start else None
+            return cast(Sequence[int], shuffled(length, self.seed, key, epoch)) if self.shuffle else range(length)
         generators = Generators(self.seed)
         with generators.borrowed():
             generators.seed(self.name, "sampler", epoch)

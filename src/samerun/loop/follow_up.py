@@ -91,7 +91,7 @@ class FollowUp:
         run = self._run
         self._flush()
         self._session.wait_for_save()
-        checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.calm_step)
+        checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.calm_steps)
         run.cadences.note_save()
         if checkpoint and self._hooks.listen_to("after_save"):
             self._session.wait_for_save()
@@ -151,7 +151,7 @@ class FollowUp:
             run.log.flush()
         with suppress(CheckpointError):
             self._session.wait_for_save()
-        if checkpoint := run.checkpointer.save(step, run.log.scores, None, keeps_all=True):
+        if checkpoint := run.checkpointer.save(step, run.log.scores, (), keeps_all=True):
             self._session.wait_for_save()
             if run.runtime.world.rank == 0:
                 logger.warning("An error ends the run. Step %d is saved in %s, to go on from.", step, checkpoint)

@@ -1,7 +1,7 @@
 """The one way to build a run. The trainer, `eval`, `verify` and `plan` all come here, and the config ends here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +10,19 @@ import torch
 
 from samerun.caveats import Caveat, CaveatKind
 from samerun.checkpoint.arithmetic import Arithmetic
-from samerun.checkpoint.changes import BatchChanges, coming_batch_changes
+from samerun.checkpoint.changes import BatchChanges, batch_changes_after, coming_header
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
+from samerun.checkpoint.record import Record
 from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
 from samerun.config.changes import is_accepted
+from samerun.config.defaults import settled
 from samerun.config.duration import Clock
+from samerun.data.batches import Position
 from samerun.data.loading import Loader
 from samerun.data.sources import DataSource, describe
+from samerun.data.starts import Source, start_after_change
 from samerun.errors import InputError
 from samerun.layouts.choice import choose_strategy
 from samerun.log.blow_up import BlowUp
@@ -28,6 +32,7 @@ from samerun.loop.cadences import Cadences
 from samerun.loop.evaluation import require_named_metrics
 from samerun.loop.phases import make_phases
 from samerun.loop.placing import Choose, PlacedModel, place_model
+from samerun.loop.recording import files_of, require_same_on_all, run_record
 from samerun.loop.runtime import Runtime
 from samerun.model import batchnorm
 from samerun.model.teachers import Teacher
@@ -53,9 +58,17 @@ class Run:
 
     def restore(self) -> Origin:
         """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""
-        origin, ema = self.checkpointer.restore(), self.placed.ema
+        record, ema = self._record(), self.placed.ema
+        require_same_on_all(record, self.runtime.world.cpu_group)
+        origin = self.checkpointer.restore(record, files_of(self.placed.model))
         if origin.manifest:
             self.counters.step = origin.manifest["step"]
+            if "train_data" in origin.other_data and not self.loader.source.is_stream:
+                old, new = (_sources_of(one) for one in (Record.of(origin.manifest), record))
+                position = self.counters.position
+                self.counters.position = Position(
+                    position.samples, start=start_after_change(position.start, position.samples, old, new)
+                )
         elif self.config.init.path or self.placed.model.blanks.names:
             for teacher in self.teachers:
                 teacher.copy_student(origin.loaded)
@@ -63,7 +76,24 @@ class Run:
                 ema.restart()
         if origin.has_changes:
             self.speed.flops_per_sample.clear()
+        for phase in self.phases if "val_data" in origin.other_data else ():
+            if phase.updater.schedule.plateau:
+                phase.updater.schedule.plateau.forget_scores()
         return origin
+
+    def _record(self) -> Record:
+        task, config, evaluator = self.task, self.config, self.placed.evaluator
+        of_task: dict[str, Any] = {
+            "Task.optimizer": "; ".join(filter(None, (phase.updater.own_optimizer for phase in self.phases))) or None,
+            "Task.phases": task.phases and [[name, *phase.trains] for name, phase in task.phases.items()],
+        }
+        if not isinstance(task.tokens_per_sample, float):  # a mean over the data changes with the data
+            of_task["Task.tokens_per_sample"] = task.tokens_per_sample
+        if config.randomness == "sample" and batchnorm.in_training(self.placed.model.module):
+            of_task["BatchNorm's batch.micro"] = config.batch.micro_size
+        val = {name: loader.source for name, loader in evaluator.loaders.items()} if evaluator else {}
+        is_compared = bool(config.run_dir or config.resume.path or self.runtime.world.size > 1)
+        return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples=is_compared)
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
@@ -94,10 +124,13 @@ def build_run(
 ) -> Run:
     """At step 0. All ranks call it."""
     config.check_layout(runtime.dims)
-    world, batch = runtime.world, config.batch
+    world = runtime.world
     with runtime.in_control():
         runtime.generators.seed("set-up")
-        changes = world.cpu_group.on_first(lambda: coming_batch_changes(config.run_dir, config.resume.path, batch.size))
+        coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config))
+        config = settled(config, coming and coming["settings"], is_branch)
+        batch = config.batch
+        changes = batch_changes_after(coming, batch.size) if coming else ()
         train, clock = time_run(task, config, changes)
         cadences = Cadences(config, clock, task.val_data is not None, list(task.phases or [None]))
         require_named_metrics(config, task.val_data, hooks_may_log)
@@ -117,7 +150,6 @@ def build_run(
 
     counters, speed = Counters(), Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample)
     log, state = Log(speed, BlowUp(speaks=world.rank == 0)), placed.state
-    facts: dict[str, Any] = {"length of train_data": train.length, "Task.tokens_per_sample": task.tokens_per_sample}
     for phase in phases:
         _register(phase, state, world.rank)
     state.add("position", Small(counters))
@@ -125,16 +157,12 @@ def build_run(
     state.add("blow_up", Small(log.blow_up))
     if placed.skips:
         state.add("skipped_samples", Small(placed.skips))
-    if coupling and config.randomness == "sample":
-        facts["BatchNorm's batch.micro"] = batch.micro_size
-    if train.fingerprint:
-        facts["content of train_data"] = train.fingerprint
-    facts["Task.optimizer"] = "; ".join(filter(None, (phase.updater.own_optimizer for phase in phases))) or None
-    facts["Task.phases"] = task.phases and [[name, *phase.trains] for name, phase in task.phases.items()]
 
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
     arithmetic = Arithmetic(runtime.dims, config.parallel, device, placed.model.has_onednn_linear)
-    checkpointer = Checkpointer(config, world, state, placed.weights, placed.model.blanks, facts, arithmetic, changes)
+    checkpointer = Checkpointer(
+        config, world, state, placed.weights, placed.model.blanks, arithmetic, changes, cadences.total_steps
+    )
     loader = placed.load(train)
     return Run(
         task,
@@ -159,6 +187,12 @@ def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[Da
     return train, Clock(
         config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample, changes
     )
+
+
+def _sources_of(record: Record) -> Sequence[Source]:
+    data = record.train_data
+    assert data is not None
+    return data.sources or [["", 1, data.length, data.fingerprint or f"{data.length} samples"]]
 
 
 def _register(phase: StepPhase, state: Registry, rank: int) -> None:

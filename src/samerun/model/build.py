@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import nn
@@ -25,6 +25,7 @@ from samerun.model.filling import Blanks
 from samerun.model.forwards import Forwards
 from samerun.model.inputs import part_inputs
 from samerun.model.keys import BlockKeys
+from samerun.model.structure import structure_of
 from samerun.model.writes import Writes
 from samerun.randomness import Generators
 from samerun.task import Task
@@ -64,6 +65,7 @@ class Model:
     forwards: Forwards = field(default_factory=Forwards)
     writes: Writes = field(default_factory=Writes)
     has_onednn_linear: bool = False
+    structure: dict[str, Any] = field(default_factory=dict)
 
 
 class Placement(Protocol):
@@ -109,6 +111,7 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
         # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
         compiler = Compiler(settings.compile, cache_tag="-by-sample" if draws else "")
         model = Model(*parts, BlockKeys(Generators(settings.seed, world.device), draws), compiler)
+        model.structure = structure_of(model.module)
         _transform(model, settings, placement, world)
         attachments = Attachments(model.module)
         called = placement.cut(model)

@@ -48,7 +48,7 @@ def construct(
     firsts = [*model.named_parameters(), *model.named_buffers()]
     names = frozenset(name for name, tensor in firsts if tensor in built.blanks and tensor not in taught)
     catalog = Catalog.of(model, make_groups(model, blocks, groupings))
-    return model, blocks, catalog, Blanks(names, built.stored, built.copies)
+    return model, blocks, catalog, Blanks(names, built.stored, built.copies, built.passed_over)
 
 
 def _build(source: nn.Module | Callable[[], nn.Module], initialize: Initialize | None, seed: int) -> Unloaded:

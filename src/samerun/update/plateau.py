@@ -15,7 +15,8 @@ class Plateau:
     """PyTorch's own scheduler, on an optimizer whose lr of 1 stands for the factor."""
 
     def __init__(self, settings: recipe.Plateau) -> None:
-        self._watched = [settings.metric, settings.mode]
+        assert settings.mode is not None
+        self._watched: list[str] = [settings.metric, settings.mode]
         self._holder = torch.optim.SGD([torch.zeros(())], lr=1.0)
         self._rule = ReduceLROnPlateau(self._holder, settings.mode, settings.factor, settings.patience)
 

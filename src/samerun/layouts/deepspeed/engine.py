@@ -164,6 +164,7 @@ class Engine:
     def step(self) -> None:
         """Drop the gradients, and bring the working weights up to date with the partitions."""
         self.used.clear()
+        self._engine.set_gradient_accumulation_boundary(True)  # a forward may have followed the last backward pass
         self._engine.step()
         if self._zero.overflow:  # its own check, which not all stages can turn off, has cut its step short
             self.spread_weights()

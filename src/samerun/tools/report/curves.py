@@ -12,9 +12,11 @@ from typing import Any
 from samerun import disk
 from samerun.checkpoint.folder import CONFIG
 from samerun.checkpoint.log_file import METRICS
+from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
 from samerun.config.changes import flatten, with_defaults
 from samerun.config.parsing import read_settings
+from samerun.config.secrets import public
 from samerun.errors import InputError, listing
 from samerun.storage import storage_of
 
@@ -37,6 +39,8 @@ class Run:
     """The steps after which it was taken up again."""
     settings: dict[str, Any]
     """By their dotted keys. There are none without a config.yaml."""
+    record: Record | None
+    """That of its newest checkpoint."""
 
     @property
     def last_step(self) -> int:
@@ -68,8 +72,9 @@ class Run:
             raise InputError(fault if garbled else f"{path} is empty: the run has logged nothing yet.")
         if garbled:
             logger.warning("%s It is left out.", fault)
-        history = (Store(folder).newest_manifest() or {}).get("history", ())
-        return cls(name, dict(curves), skipped, [entry["step"] for entry in history], _settings(folder))
+        manifest = Store(folder).newest_manifest()
+        resumes = [entry["step"] for entry in manifest["history"]] if manifest else []
+        return cls(name, dict(curves), skipped, resumes, _settings(folder), Record.of(manifest) if manifest else None)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -79,7 +84,7 @@ def _settings(folder: Path) -> dict[str, Any]:
             return {}
         try:
             with storage.local_copy(path) as copy:
-                return dict(flatten(with_defaults(read_settings(copy))))
+                return dict(flatten(public(with_defaults(read_settings(copy)))))
         except InputError as error:
             logger.warning("%s The run's settings are left out.", error)
             return {}

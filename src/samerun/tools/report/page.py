@@ -70,7 +70,9 @@ def render(runs: Sequence[Run]) -> str:
     header = ["Run", "Steps", *(f"Last {name}" for name in losses), "Skipped", "Resumes"]
     rows = [[_label(run, number), *map(html.escape, _summary(run, losses))] for number, run in enumerate(runs)]
     summary = _table("runs", [*map(html.escape, header)], rows)
-    return _PAGE.format(tables=summary + _differing_settings(runs), figures="\n".join(figures))
+    return _PAGE.format(
+        tables=summary + _differing_settings(runs) + _differing_records(runs), figures="\n".join(figures)
+    )
 
 
 def _is_evaluated(name: str) -> bool:
@@ -99,6 +101,26 @@ def _differing_settings(runs: Sequence[Run]) -> str:
     if not rows:
         return "<p>The runs have the same settings.</p>"
     return _table("settings", ["Settings that differ", *(_label(run, number) for number, run in known.items())], rows)
+
+
+def _differing_records(runs: Sequence[Run]) -> str:
+    """Settings name the data and the code, and do not show what those hold."""
+    known = [(number, run, run.record) for number, run in enumerate(runs) if run.record]
+    rows = []
+    for number, run, record in known[1:]:
+        first = known[0][2]
+        lines = [*first.differences(record).values()]
+        for name, old, new in (
+            ("commit", first.commit, record.commit),
+            *((n, v, record.versions.get(n)) for n, v in first.versions.items()),
+        ):
+            lines += [f"{name}: {old} -> {new}"] if old and new and old != new else []
+        rows += [[_label(run, number), html.escape(line)] for line in lines]
+    table = (
+        _table("records", ["Made from something else", f"than {html.escape(known[0][1].name)}"], rows) if rows else ""
+    )
+    unknown = [html.escape(run.name) for run in runs if not run.record and len(runs) > 1]
+    return table + f"<p>Without a checkpoint, so their data is not compared: {', '.join(unknown)}.</p>" * bool(unknown)
 
 
 def _shown(value: object) -> str:

@@ -2,9 +2,7 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,8 @@ import torch
 from torch import Tensor
 
 from samerun import InputError, pretrained
+from samerun.checkpoint.outputs import Output
+from samerun.checkpoint.record import Record
 from samerun.releases import naming_missing_names
 from samerun.stored import Stored
 from samerun.tasks.language_model.hugging_face.chats import NO_STOP, Template
@@ -24,7 +24,6 @@ logger = logging.getLogger("samerun")
 _GENERATION = "generation_config.json"
 
 
-@naming_missing_names()
 def export_folder(
     task_args: Mapping[str, Any],
     tensors: Mapping[str, Tensor | Stored],
@@ -38,9 +37,21 @@ def export_folder(
     `task_args` are the run's saved ones, and `tensors` its whole weights by name, tied names included.
     The config and the tokenizer are read again from `task_args["model"]`; its weights are not.
     """
+    write_folder(task_args, tensors, Output(Path(folder)), dtype, adapter, Record())
+
+
+@naming_missing_names()
+def write_folder(
+    task_args: Mapping[str, Any],
+    tensors: Mapping[str, Tensor | Stored],
+    output: Output,
+    dtype: torch.dtype | None,
+    adapter: bool,
+    record: Record,
+) -> None:
     if task_args.get("model") is None:
         raise InputError(
-            f"The output is the folder {folder}, but only a run with task_args.model can be exported as one. "
+            f"The output is the folder {output.path}, but only a run with task_args.model can be exported as one. "
             "Give a file that ends in .safetensors."
         )
     lora = None if task_args.get("lora") is None else Lora.parse(task_args["lora"])
@@ -51,11 +62,12 @@ def export_folder(
             "The run's base is not pretrained, so nothing could take its adapter. Export without --adapter."
         )
     stored = {name: Stored.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
-    with pretrained.appearing(folder) as partial:
+    with output.folder() as partial:
         source = ModelSource(task_args["model"], task_args.get("model_config") or {})
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):
             model = source.fresh()
+        _require_unchanged(record, source, model)
         if lora and adapter:
             lora.write_adapter(model, stored, dtype, partial, source.name)
             if changes := task_args.get("model_config"):
@@ -66,8 +78,8 @@ def export_folder(
         # Merged into a 16-bit base, much of a small update would be rounded away.
         dtype = dtype or pretrained.widest(stored)
         pretrained.write_model(model, lora.merged(model, stored) if lora else stored, dtype, partial, source.name)
-        if generation := _generation_settings(source):
-            shutil.copyfile(generation, partial / _GENERATION)
+        if generation := source.files.contents.get(_GENERATION):  # a chat model's has the tokens that end a turn
+            (partial / _GENERATION).write_bytes(generation)
         else:
             model.generation_config.save_pretrained(partial)
         _stop_at_end_of_turn(partial / _GENERATION, tokenizer)
@@ -88,10 +100,13 @@ def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:
         file.write_text(json.dumps(settings | {"eos_token_id": stops + more}, indent=2) + "\n")
 
 
-def _generation_settings(source: ModelSource) -> str | None:
-    """The original's file, if it has one. A chat model's holds the tokens that end a turn."""
-    from transformers.utils import cached_file
-
-    with suppress(OSError):
-        return cached_file(source.name, _GENERATION)
-    return None
+def _require_unchanged(record: Record, source: ModelSource, model: Any) -> None:
+    """For a checkpoint that has no copy of the model's files beside it."""
+    change = record.differences(Record(transformers=pretrained.describe(model))).get("model")
+    if record.model_files and record.model_files != source.files.checksums():
+        change = change or "its config or its tokenizer"
+    if change:
+        raise InputError(
+            f"{source.name} has changed since the run read it: {change.removeprefix('model: ')}.\n"
+            "Restore it, or export to a .safetensors file."
+        )

@@ -65,8 +65,9 @@ def tensor_plan(model: Any) -> dict[str, "ParallelStyle"]:
         if style == "colwise" and "Attention" in type(parent).__name__:
             # `tp` looks here for the heads that it must not cut through; Transformers has them only in the config.
             parent.num_key_value_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        adapter = "lora_B.default" if style.startswith("colwise") else "lora_A.default"
-        parts = [f"{name}.base_layer", f"{name}.{adapter}"] if hasattr(module, "base_layer") else [name]
+        factor = "lora_B" if style.startswith("colwise") else "lora_A"
+        adapters = [f"{name}.{factor}.{adapter}" for adapter in getattr(module, factor, ())]
+        parts = [f"{name}.base_layer", *adapters] if hasattr(module, "base_layer") else [name]
         plan |= {part: styles[style]() for part in parts}  # type: ignore[operator]
     return plan
 

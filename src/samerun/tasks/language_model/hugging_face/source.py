@@ -1,10 +1,11 @@
 """A model on the hub or in a folder: its config, tokenizer and weights. None of its own code is ever run."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from samerun import InputError, compat
 from samerun.blanks import is_planning, parameters_on_meta
+from samerun.checkpoint import model_files
+from samerun.checkpoint.model_files import ModelFiles
 from samerun.errors import listing, missing_extra, suggest
 from samerun.pretrained import as_the_model_has_them, public_settings
 from samerun.releases import ReleaseError, naming_missing_names
@@ -31,9 +34,12 @@ class ModelSource:
         except ImportError:
             raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
 
-        self.name = _locate(model)
+        kept = model_files.of_the_run.get()
+        self.name = str(model) if kept and kept.contents else _locate(model)
         with self._loading("config"):
-            stored = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            self.files = kept if kept and kept.contents else _read_files(self.name, kept.commit if kept else None)
+            with self.files.as_folder() as folder:
+                stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         settings = public_settings(stored.to_dict())
         changes = dict(changes)
         asked = _check_attention(changes.pop("attn_implementation", None))
@@ -73,8 +79,9 @@ class ModelSource:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        with self._loading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        with self._loading("tokenizer"), self.files.as_folder() as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.name_or_path = self.name
         # Without its files, transformers makes up a tokenizer that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(
@@ -89,6 +96,7 @@ class ModelSource:
         with self._loading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
+                revision=self.files.commit or "main",
                 config=copy.deepcopy(self.config),
                 dtype=self._dtype or "auto",
                 attn_implementation=self._attention,
@@ -99,6 +107,7 @@ class ModelSource:
             )
         model, report = loaded
         self._require_all({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        model.samerun_files = self.files
         return model
 
     def unloaded(self) -> Any:
@@ -115,8 +124,9 @@ class ModelSource:
             for name, tensor in model.state_dict(keep_vars=True).items():
                 if re.search(pattern.replace("*", ".*"), name):
                     tensor.data = tensor.data.to(kept)
-        with suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(self.name)
+        if generation := self.files.contents.get("generation_config.json"):
+            with self._loading("generation settings"):
+                model.generation_config = GenerationConfig.from_dict(json.loads(generation))
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
@@ -140,20 +150,18 @@ class ModelSource:
         return {name: by_tensor[tensor] for name, tensor in state.items()}
 
     def _stored(self) -> dict[str, Stored]:
-        from transformers.utils import cached_file
-
-        def locate(file: str) -> Path:
-            return Path(self.name, file) if Path(self.name).is_dir() else Path(cached_file(self.name, file) or file)
-
-        def find(file: str) -> str | None:
-            return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+        from huggingface_hub import snapshot_download
 
         with self._loading("weights"):
             if not getattr(self.config, "transformers_weights", None):
-                if single := find(WEIGHTS):
-                    return open_safetensors(Path(single))
-                if index := find(INDEX):
-                    return open_shards(Path(index), locate)
+                folder = Path(self.name)
+                if commit := self.files.commit:
+                    patterns = [WEIGHTS, INDEX, "model*-of-*.safetensors"]
+                    folder = Path(snapshot_download(self.name, revision=commit, allow_patterns=patterns))
+                if (folder / WEIGHTS).exists():
+                    return open_safetensors(folder / WEIGHTS)
+                if (folder / INDEX).exists():
+                    return open_shards(folder / INDEX)
         return {name: Stored.of(tensor) for name, tensor in self.pretrained().state_dict().items()}  # such as a .bin
 
     def _require_all(self, lacking: Iterable[str]) -> None:
@@ -168,12 +176,14 @@ class ModelSource:
         from transformers import AutoModelForCausalLM
 
         with self._loading("architecture"):
-            return AutoModelForCausalLM.from_config(
+            model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(self.config),
                 dtype=dtype or getattr(torch, self._dtype or "float32"),
                 attn_implementation=self._attention,
                 trust_remote_code=False,
             )
+        model.samerun_files = self.files  # for the run folder to keep
+        return model
 
     def _check_trainable(self) -> None:
         from transformers.models.auto import modeling_auto
@@ -227,6 +237,18 @@ def without_progress_bars() -> Iterator[None]:
         yield
     finally:
         set_tqdm_hook(previous)
+
+
+def _read_files(name: str, commit: str | None) -> ModelFiles:
+    """Of a hub model, the commit that it has now unless one is given. Its weights are then taken from the same."""
+    if Path(name).is_dir():
+        return ModelFiles.read(Path(name), None)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=[*model_files.PATTERNS]))
+    return ModelFiles.read(folder, folder.name)
 
 
 def _locate(model: str | os.PathLike[str]) -> str:
