@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-from samerun.tasks.language_model.documents import as_document
+from samerun.tasks.language_model.conversion import as_document
 from samerun.tasks.language_model.hugging_face.tokenizer import ModelTokenizer
 from samerun.tasks.language_model.notes import Notes
 
@@ -66,7 +66,7 @@ def tokenizer_for(template):
 def encode(tokenizer, record):
     """The tokens, and for each whether it is learned."""
     ours, notes = ModelTokenizer(tokenizer, 10_000), Notes()
-    [(tokens, learned)] = ours.encode(list(ours.passages(as_document(record, ("messages",), "here", notes), notes)))
+    [(tokens, learned)] = ours.encode(list(ours.passages(as_document(record, ("messages",), "here"), notes)))
     return tokens.tolist(), learned.tolist()
 
 

@@ -218,24 +218,19 @@ def test_an_export_stops_after_a_call_too(tmp_path):
     assert tokenizer.convert_ids_to_tokens(stops[1:]) == ["<|return|>", "<|call|>"]
 
 
-def test_what_is_likely_a_mistake_gets_a_warning(tmp_path, caplog):
-    template = (
-        (FOLDER / "qwen2_5.jinja").read_text().replace('(message.role == "user")', '(message.role != "assistant")')
-    )
+def test_a_template_that_ends_no_answer_with_a_special_token_gets_a_warning(tmp_path, caplog):
+    template = (FOLDER / "qwen2_5.jinja").read_text()
     save_tokenizer(folder := save_model(tmp_path / "model", max_position_embeddings=2048), template)
-    call = CALLS[0] | {"function": {"name": "tide", "arguments": {"port": None}}}
-    chat = [FIRST[0], turn("assistant", "", tool_calls=[call]), SECOND[0], turn("Assistant", "A-two.")]
-    records = [{"messages": chat}, {"instruction": "a", "output": "b", "text": "a b"}]
-    learned(folder, write_records(tmp_path / "a.jsonl", records), 2048)
+    learned(folder, write_records(tmp_path / "a.jsonl", [CHATS["single"]]), 2048)
     export_folder({"model": str(folder)}, load(folder)[0].state_dict(), tmp_path / "out")
-    for warning in (
-        "role 'Assistant'",
-        "null for an argument",
-        "prompt and all",
-        "end their answer with no",
-        "ends an answer",
-    ):
-        assert warning in caplog.text
+    assert "end their answer with no" in caplog.text and "ends an answer" in caplog.text
+
+
+def test_an_unknown_role_is_refused_unless_the_template_names_it():
+    template, chat = (SAMPLES / "last_turn.jinja").read_text(), {"messages": [*FIRST, turn("asistant", "x"), *SECOND]}
+    with pytest.raises(InputError, match=r"the role 'asistant'.*Did you mean assistant"):
+        answers(template, chat)
+    assert answers(template + "{% set known = ['asistant'] %}", chat) == ["A-one.<done>", "A-two.<eos>"]
 
 
 def test_openais_older_calls_are_calls():

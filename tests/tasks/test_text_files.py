@@ -112,8 +112,14 @@ SPELLINGS = {
     "a.jsonl.txt": jsonl(),
     "a.jsonl-00000-of-00002": jsonl(),
     "array.json": array(),
+    "wrapped.json": f'{{"version": 1, "data": {array()}, "columns": ["id", "text"]}}',
+    "wrapped-and-indented.json": f'{{\n"Data": {array(2)}}}',
+    "missing-values.json": array().replace("true", "NaN"),
+    "indented-objects.json": "\n".join(json.dumps({"text": text}, indent=1) for text in TEXTS),
+    "capitals.jsonl": jsonl().replace('"text"', '"Text"'),
+    "capitals.parquet": parquet(TEXT=TEXTS),
     "indented.json": f"\n{array(2)}\n",
-    "title.csv": "Texts, as of May\n\n" + table(),
+    "title.csv": "Texts of May\n\n" + table(),
     "title.tsv": "Texts\t\n" + table(delimiter="\t"),
     "comma-in-a-name.csv": table(delimiter=";").replace("id;text", "price, net;text"),
     "blank-lines.CSV": table("\n,\n  \n"),
@@ -156,12 +162,12 @@ def test_texts_longer_than_any_buffer(tmp_path):
 
 def test_folders_and_globs_are_sorted_and_read_once_without_hidden_files(tmp_path):
     root = tmp_path / "books [en]"
-    for name in "b.txt", "a/z.py", "a.txt", "a/y.txt", ".DS_Store", ".git/x.txt", "a/__pycache__/z.pyc":
+    for name in "b.txt", "a/z.md", "a.txt", "a/y.txt", ".DS_Store", ".git/x.txt", "a/__pycache__/z.pyc":
         write(root / name, name)
     for name in "desktop.ini", "Thumbs.db", "a.jsonl~", "b.txt.bak", "a.txt:Zone.Identifier":
         write(root / name, name)
     (root / "a/up").symlink_to(root)
-    assert documents(root) == ["a/y.txt", "a/z.py", "a.txt", "b.txt"]
+    assert documents(root) == ["a/y.txt", "a/z.md", "a.txt", "b.txt"]
     assert documents(root / "**/*.txt") == ["a/y.txt", "a.txt", "b.txt"]
     assert documents([root / "b.txt", root / "?.txt"]) == ["b.txt", "a.txt"]
 
@@ -179,8 +185,9 @@ def test_quotes_in_a_tsv_file_are_text_unless_a_spreadsheet_wrote_them(tmp_path,
     assert documents(write(tmp_path / "b.tsv", 'id\ttext\n1\t"a, b"\n2\t"say ""no"""')) == ["a, b", 'say "no"']
     assert documents(write(tmp_path / "c.tsv", "text\na, b")) == ["a, b"]
     assert not caplog.text
-    assert documents(write(tmp_path / "d.tsv", 'id\ttext\n1\t"if a:\n\tb"')) == ["if a:\n\tb"]
-    assert "could be records of their own" in caplog.text and "d.tsv:2" in caplog.text
+    with pytest.raises(InputError, match=r"d\.tsv:2: .*could be records of their own.*format to csv"):
+        documents(doubtful := write(tmp_path / "d.tsv", 'id\ttext\n1\t"if a:\n\tb"'))
+    assert documents(doubtful, format="csv") == documents(doubtful, defaults="v0.1") == ["if a:\n\tb"]
 
 
 def test_format_and_encoding_say_what_a_name_cannot(tmp_path):
@@ -194,13 +201,86 @@ def test_format_and_encoding_say_what_a_name_cannot(tmp_path):
         assert caught.value.setting == f"task_args.{name}"
 
 
-def test_plain_files_among_records_are_named_and_text_field_is_not_ignored(tmp_path, caplog):
+def test_text_field_is_not_ignored(tmp_path):
     readme = write(tmp_path / "data/README.md", "About")
     with pytest.raises(InputError, match="text_field is set, but there are no records"):
         documents(readme, text_field="body")
-    write(tmp_path / "data/a.jsonl", '{"body": "a"}')
-    assert documents(tmp_path / "data", text_field="body") == ["About", "a"]
-    assert f"learned whole: {readme}" in caplog.text
+
+
+SIDE_FILES = "README.md", "LICENSE", "get.py", "logs/run.log", "requirements.txt"
+PAGE = "A page of the corpus, which is longer than any script."
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.md", "a", "a.jsonl", "a.csv.gz"])
+def test_a_readme_a_script_and_a_log_are_left_out(tmp_path, caplog, name):
+    content = {"a.jsonl": json.dumps({"text": PAGE}), "a.csv.gz": gzip.compress(f'text\n"{PAGE}"'.encode())}
+    data = write(tmp_path / "data" / name, content.get(name, PAGE))
+    for side in SIDE_FILES:
+        write(data.parent / side, "TOKEN=secret")
+    assert documents(data.parent) == documents(data.parent / "*") == [PAGE]
+    assert documents([data, data.parent / "get.py"]) == [PAGE, "TOKEN=secret"]
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    assert documents(data.parent, defaults="v0.1").count("TOKEN=secret") == len(SIDE_FILES)
+
+
+@pytest.mark.parametrize(
+    ("names", "left_out"),
+    [
+        (["a.py", "b.sh", "docs/c.md", "docs/README.md"], ["README.md", "build.log"]),
+        (["a.md", "b/README.md"], ["README.md", "c.py"]),
+        (["a.log", "b.log"], []),
+        (["a/README.md", "b/README.md"], []),
+    ],
+)
+def test_a_corpus_may_be_code_markdown_or_logs(tmp_path, names, left_out):
+    for name in names + left_out:
+        write(tmp_path / "data" / name, "x" * (9 if name.endswith(".sh") else 1) + name)
+    assert {text.lstrip("x") for text in documents(tmp_path / "data")} == set(names)
+
+
+@pytest.mark.parametrize(
+    ("data", "others"), [("a.jsonl", ["notes.txt"]), ("a.txt", ["b.py", "c.py"]), ("a.jsonl", ["b.py", "c.py"])]
+)
+def test_files_that_may_or_may_not_be_data_are_refused_until_named(tmp_path, data, others):
+    write(tmp_path / "data" / data, json.dumps({"text": PAGE}) if data == "a.jsonl" else PAGE)
+    for name in others:
+        write(tmp_path / "data" / name, "other")
+    with pytest.raises(InputError, match=f"unclear whether to learn it: .*{others[0]}") as caught:
+        documents(tmp_path / "data")
+    globs = str(caught.value).rpartition("[")[2].removesuffix("].").split(", ")
+    assert documents(globs[0]) == [PAGE]
+    assert documents(globs) == [PAGE, *["other"] * len(others)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,text\n1,a\nid,text\n2,text",
+        "id,text\n1,a\n\ufeffID,Text\n2,text",
+        "id,text,\n1,a\n2,text",
+        "id,text\n1,a,\n2,text,",
+        "id,text,\n1,a,\n2,text,",
+        "Title,,\n,text,\n1,a,x\n2,text,y",
+    ],
+)
+def test_repeated_headers_and_trailing_delimiters_are_layout(tmp_path, caplog, content):
+    assert documents(write(tmp_path / "a.csv", content)) == ["a", "text"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", ["body,kind\na,text\nb,code", "kind,body\n\ntext,a\n\ncode,b", ",body,kind\n0,a,text\n1,b,x"]
+)
+def test_a_cell_that_says_text_is_not_the_header(tmp_path, content):
+    with pytest.raises(InputError, match=r"a\.csv:1: the header has no column 'text'"):
+        documents(path := write(tmp_path / "a.csv", content))
+    assert documents(path, text_field="body") == ["a", "b"]
+
+
+def test_a_title_of_several_cells_is_passed_over_only_for_a_stored_run(tmp_path):
+    with pytest.raises(InputError, match="delete what lies above the header"):
+        documents(path := write(tmp_path / "a.csv", "Texts, as of May\n\n" + table()))
+    assert documents(path, defaults="v0.1") == TEXTS
 
 
 def test_files_of_tokens_are_taken_as_they_are(tmp_path):
@@ -257,16 +337,19 @@ BROKEN = {
     ),
     "two.jsonl": (GOOD + '{"text": "b"}{"text": "c"}', ":3: the line is not JSON (Extra data"),
     "twice.jsonl": (GOOD + '{"text": "b", "text": "c"}', ":3: the key 'text' appears more than once"),
-    "missing.jsonl": (GOOD + '{"Text": "b"}', ":3: the record has no key 'text', only 'Text'. Did you mean"),
+    "missing.jsonl": (GOOD + '{"txt": "b"}', ":3: the record has no key 'text', only 'txt'. Did you mean"),
+    "cases.jsonl": (GOOD + '{"Text": "b", "TEXT": "c"}', ":3: the record has 2 keys named 'text'"),
     "null.jsonl": (GOOD + '{"text": null}', ":3: 'text' is null, not text"),
     "surrogate.jsonl": (GOOD + r'{"text": "\ud83d"}', r":3: 'text' has '\ud83d', which is half"),
     "deep.jsonl": (GOOD + "[" * 100_000, ":3: "),
     "array.jsonl": ('[{"text": "a"}]', ":1: the record is a list"),
-    "no-comma.json": ('[{"text": "a"}\n{"text": "b"}]', ":2: the file is not one JSON array (Expecting ','"),
-    "cut.json": ('[{"text": "a"},\n\n{"text":\n"b', ":4: the file is not one JSON array (Unterminated string)"),
-    "open.json": ('[{"text": "a"}', ":1: the file is not one JSON array"),
-    "two.json": ('[{"text": "a"}]\n[]', ":2: the file is not one JSON array (More follows"),
-    "missing.json": ('[{"text": "a"},\n {"body": "b"}]', ":2: the record has no key 'text'"),
+    "cut.json": ('[{"text": "a"},\n\n{"text":\n"b', ", record 2: the file is not JSON (Unterminated string"),
+    "open.json": ('[{"text": "a"}', ", record 2: the file is not JSON"),
+    "twice.json": ('[{"text": "a", "text": "b"}]', ", record 1: the file is not JSON (the key 'text' appears"),
+    "surrogate.json": (r'[{"text": "\ud83d x"}]', ", record 1: the file is not JSON (Unpaired"),
+    "latin.json": (b"[" + b'{"text": "a"},\n' * 9 + b" " * 2**20 + b'"\xe9"]', ":10: the line has bytes that"),
+    "missing.json": ('[{"text": "a"},\n {"body": "b"}]', ", record 2: the record has no key 'text'"),
+    "beside.json": ('{"data": [{"text": "a"}], "test": [{"text": "b"}]}', ": 'test' lies beside the records"),
     "records.dat": ('{"body": "a"}\n{"body": "b"}', ":1: the file holds JSON Lines, but its name does not say so"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:0", " is a Git LFS pointer"),
     "a.bin": (bytes(8), " does not say how wide its tokens are"),
@@ -288,12 +371,15 @@ BROKEN = {
         ":1: the header has 2 columns named 'text'",
     ),
     "long.csv": ('\ntext\n"a\nb"\nc, d', ":5: the record has 2 field(s), but the header has 1"),
+    "uneven.csv": ("text,id\na, b,\nc,1", ":3: the record has 2 field(s), but the first one has 3"),
+    "reordered.csv": ("id,text\n1,a\ntext,id\nb,2", ":3: a second header has the columns in another order"),
+    "one-column.csv": ("text\na\ntext\nb", ":3: the line may be a second header or a text"),
     "short.csv": ("text,id\na", ":2: the record has 1 field(s)"),
     "open-quote.csv": ('text\na\n"b\nc\nd', ":3: the record is not CSV"),
     "null.parquet": (parquet(text=["a", "b", None]), ", row 3: 'text' is null"),
     "number.parquet": (parquet(text=[1]), ", row 1: 'text' is of type int"),
     "missing.parquet": (parquet(body=["a"]), ": the table has no column 'text', only 'body'"),
-    "cut.parquet": (parquet(text=["a"])[:-9], " is not a sound Parquet file"),
+    "cut.parquet": (parquet(text=["a"])[:-9], " is not an intact Parquet file"),
     "empty.txt": ("", ". Give files that have some"),
     "header.csv": ("text\n", ". Give files that have some"),
 }

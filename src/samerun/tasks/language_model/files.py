@@ -7,14 +7,17 @@ from pathlib import Path
 
 from samerun import InputError
 from samerun.errors import suggest
+from samerun.tasks.language_model.records import Reading
+from samerun.tasks.language_model.side_files import without_side_files
 from samerun.tasks.litter import is_litter
 
 # Test suites, installed packages, and generated tables that differ between builds or are hardly code.
 _NOT_LIBRARY_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _GENERATED = ("encodings", "pydoc_data", "config-", "_sysconfig")
+_USUAL_READING = Reading()
 
 
-def find_files(sources: Path | list[Path], setting: str) -> list[Path]:
+def find_files(sources: Path | list[Path], setting: str, reading: Reading = _USUAL_READING) -> list[Path]:
     """The files that these files, folders and globs name: in the order given, each once."""
     named = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not named:
@@ -22,7 +25,8 @@ def find_files(sources: Path | list[Path], setting: str) -> list[Path]:
     found: dict[Path, Path] = {}
     for source in named:
         try:
-            for path in _expand(Path(source).expanduser(), setting):
+            paths = _expand(Path(source).expanduser(), setting)
+            for path in paths if reading.has_old_defaults else without_side_files(paths, reading.format, setting):
                 found.setdefault(path.resolve(), path)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.", setting) from None

@@ -17,15 +17,20 @@ _ENDING = re.compile(
 _POINTER = b"version https://git-lfs.github.com/spec/"
 
 
+def format_by_name(name: str) -> Format | None:
+    """None for plain text."""
+    if not (ending := _ENDING.search(name.lower())):
+        return None
+    return cast(Format, "tokens" if ending["tokens"] else ending["records"].replace("ndjson", "jsonl"))
+
+
 def format_of(file: DataFile, given: Format | None) -> Format:
     with file.open() as content:
         head = content.read(len(_POINTER))
     if head == _POINTER:
         raise InputError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
-    if given:
-        return given
-    if ending := _ENDING.search(file.path.name.lower()):
-        return cast(Format, "tokens" if ending["tokens"] else ending["records"].replace("ndjson", "jsonl"))
+    if kind := given or format_by_name(file.path.name):
+        return kind
     if b"{" in head and _starts_with_records(file):
         if ".jl" in map(str.lower, file.path.suffixes):  # which is also Julia's ending
             return "jsonl"

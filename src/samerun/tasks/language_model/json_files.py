@@ -1,18 +1,17 @@
-"""The values in a file of JSON Lines, or in one JSON array, each with its line."""
+"""The records in a file of JSON Lines or of JSON, each with its place."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
 
 from samerun import InputError
+from samerun.tasks.language_model.messages import folded
 from samerun.tasks.language_model.opening import DataFile
 
-_SPACE = re.compile(r"[\s\ufeff]*")
-_LONGEST_TOKEN = 16
-"""An error this near to the end of what has been read may only mean that there is more to read."""
+_WRAPPERS = "data", "records", "examples", "rows", "items", "instances", "samples"
+"""The keys under which an object may hold the array of records."""
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,82 +25,76 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 
-def read_json(file: DataFile) -> Iterator[tuple[int, Any]]:
-    """Many a .json file holds lines."""
-    with closing(file.parts()) as parts:
-        is_array = next(parts, "").lstrip().startswith("[")
-    return _Array(file).values() if is_array else read_json_lines(file)
-
-
-def read_json_lines(file: DataFile) -> Iterator[tuple[int, Any]]:
+def read_json_lines(file: DataFile) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(file.lines(), 1):
         # Files that were joined with `cat` keep their byte order marks.
         if not (line := line.lstrip("\ufeff").rstrip()):
             continue
         try:
-            yield number, _DECODER.decode(line)
+            yield f"{file}:{number}", _DECODER.decode(line)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{file}:{number}: the line is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
                 "Each line must be one whole JSON object, or a .json file one array of them."
             ) from None
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{file}:{number}: {error}. Mend or remove the line.") from None
+            raise InputError(f"{file}:{number}: {error}. Fix or remove the line.") from None
 
 
-class _Array:
-    """Read a part at a time, as the file may be larger than memory."""
+def read_json(file: DataFile, field_names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """`field_names` are the folded keys that a record may have. Many a .json file holds lines."""
+    with closing(file.parts()) as parts, suppress(json.JSONDecodeError, RecursionError):
+        start = next(parts, "").lstrip()
+        if start.startswith("{") and any(folded(key) in field_names for key in json.loads(start.partition("\n")[0])):
+            return read_json_lines(file)
+    return _streamed(file, field_names)
 
-    def __init__(self, file: DataFile) -> None:
-        self._file, self._parts = file, file.parts()
-        self._text, self._at, self._line = "", 0, 1
 
-    def values(self) -> Iterator[tuple[int, Any]]:
-        self._take("[")
-        has_ended = self._take("]")
-        while not has_ended:
-            self._skip_space()
-            yield self._line, self._value()
-            if not (has_ended := self._take("]")) and not self._take(","):
-                self._fail("Expecting ',' or ']'")
-        if self._skip_space():
-            self._fail("More follows the array")
+def _streamed(file: DataFile, field_names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The file may be larger than memory."""
+    import json_stream
 
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_TOKEN
-                if not (may_go_on and self._read_on()):
-                    self._move_to(error.pos)
-                    self._fail(error.msg.removesuffix(" at").removesuffix(" starting"))
-            except (ValueError, RecursionError) as error:
-                self._fail(str(error))
-            else:
-                self._move_to(end)
-                return value
+    count = 0
+    try:
+        for value in json_stream.load_many(file.parts(), buffering=1 << 16):
+            for record in _records(value, file, field_names):
+                count += 1
+                yield f"{file}, record {count}", record
+    except InputError:
+        raise
+    except (ValueError, OSError, RecursionError) as error:
+        for _ in file.parts():  # the parser hides an error in reading, which this raises again
+            pass
+        raise InputError(f"{file}, record {count + 1}: the file is not JSON ({error}). Fix it.") from None
 
-    def _take(self, character: str) -> bool:
-        is_next = self._skip_space() and self._text[self._at] == character
-        self._at += is_next
-        return is_next
 
-    def _skip_space(self) -> bool:
-        """Whether anything follows it."""
-        while True:
-            self._move_to(space.end() if (space := _SPACE.match(self._text, self._at)) else self._at)
-            if self._at < len(self._text) or not self._read_on():
-                return self._at < len(self._text)
+def _records(value: Any, file: DataFile, field_names: Collection[str]) -> Iterator[Any]:
+    """The items of an array, or of the one that an object wraps. Any other value is a record itself."""
+    if not isinstance(value, Mapping):
+        yield from map(_loaded, value if _is_array(value) else [value])
+        return
+    wrapper, others = None, []
+    for key, item in value.items():
+        if wrapper is None and folded(key) in _WRAPPERS and folded(key) not in field_names and _is_array(item):
+            wrapper = key
+            yield from map(_loaded, item)
+        else:
+            others.append((key, _loaded(item)))
+    if wrapper is None:
+        yield _without_duplicates(others)
+    for key, item in others if wrapper else ():
+        if folded(key) in field_names or (isinstance(item, list) and any(isinstance(one, dict) for one in item)):
+            raise InputError(
+                f"{file}: {key!r} lies beside the records in {wrapper!r}, and would not be read. Move it into them, "
+                "or remove it."
+            )
 
-    def _read_on(self) -> bool:
-        part = next(self._parts, "")
-        if part:
-            self._text, self._at = self._text[self._at :] + part, 0
-        return bool(part)
 
-    def _move_to(self, place: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, place), place
+def _loaded(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _without_duplicates([(key, _loaded(item)) for key, item in value.items()])
+    return [_loaded(item) for item in value] if _is_array(value) else value
 
-    def _fail(self, cause: str) -> NoReturn:
-        raise InputError(f"{self._file}:{self._line}: the file is not one JSON array ({cause}). Mend it.") from None
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)

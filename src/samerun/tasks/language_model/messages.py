@@ -1,8 +1,10 @@
 """A record's values, checked: text, and a chat's messages in the form that chat templates take."""
 
+import ast
 import json
-from collections.abc import Iterator, Mapping
+import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from samerun import InputError
@@ -10,52 +12,88 @@ from samerun import InputError
 Message = dict[str, Any]
 
 THOUGHTS = "reasoning_content", "reasoning", "thinking"
-"""The keys under which templates look for an answer's thoughts."""
+"""The keys under which templates look for an answer's reasoning."""
+ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "environment", "observation"
+_OTHER_ROLES = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai"], "assistant")
+
+_WEIGHTS = "weight", "loss", "loss_weight", "loss_scale"
+"""Say whether an answer is learned. The trainers that they come from read them on answers only."""
+_SWITCHES = "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked"
+"""Say so of any turn. `masked` says the opposite."""
+_UNSUPPORTED = "mask", "train_detail"
+_KEYS = {"role", "content", "from", "value", "name", "tool_calls", "tool_call_id", "function_call"}
+_KEYS |= {*THOUGHTS, *_WEIGHTS, *_SWITCHES, *_UNSUPPORTED}
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
 _JSON_NAMES = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython", "environment"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_TURN = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["']""", re.IGNORECASE)
+
+
+@lru_cache(1024)
+def folded(name: str) -> str:
+    """What `System Prompt` and `system_prompt` have in common."""
+    return re.sub(r"[\s-]+", "_", name.removeprefix("\ufeff").strip().casefold())
+
+
+def as_flag(value: object) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def describe(value: object) -> str:
     return _JSON_NAMES.get(type(value), f"of type {type(value).__name__}")
 
 
+def parsed(value: object) -> Any:
+    """Tables hold nested values as text: JSON, or from pandas Python's own notation."""
+    if isinstance(value, str):
+        for parse in json.loads, ast.literal_eval:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(value.strip())
+    return value
+
+
+def chat_or_same(value: object, field: str, place: str) -> Any:
+    """The list that a text spells, if that is one of messages."""
+    if not (isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and _TURN.search(value)):
+        return value
+    if isinstance(messages := parsed(value), list):
+        return messages
+    with suppress(ValueError, RecursionError):
+        json.JSONDecoder().raw_decode(value.lstrip())
+        return value  # it quotes a chat, and goes on
+    raise InputError(f"{place}: {field!r} starts as a list of messages, but is not JSON. Fix or remove the record.")
+
+
 def checked_text(value: object, field: str, place: str) -> str:
     if not isinstance(value, str):
-        raise InputError(f"{place}: {field!r} is {describe(value)}, not text. Mend or remove the record.")
+        raise InputError(f"{place}: {field!r} is {describe(value)}, not text. Fix or remove the record.")
     try:
         value.encode()
     except UnicodeEncodeError as error:
         raise InputError(
             f"{place}: {field!r} has {value[error.start]!a}, which is half of a surrogate pair and no "
-            "character. Mend or remove the record."
+            "character. Fix or remove the record."
         ) from None
     return value
 
 
 def checked_messages(value: object, field: str, place: str) -> list[Message]:
-    if not isinstance(value, list):
-        raise InputError(f"{place}: {field!r} is {describe(value)}, not a list of messages. Mend or remove the record.")
-    if any(isinstance(message, dict) and message.get("function_call") for message in value):
-        value = list(map(_from_function_calling, value))
-    return [_message(message, f"{field}[{index}]", place) for index, message in enumerate(value)]
+    if not isinstance(turns := chat_or_same(value, field, place), list):
+        raise InputError(f"{place}: {field!r} is {describe(value)}, not a list of messages. Fix or remove the record.")
+    turns = [_with_standard_keys(parsed(turn)) for turn in turns]
+    if any(turn.get("function_call") for turn in turns):
+        turns = list(map(_from_function_calling, turns))
+    return [_message(turn, f"{field}[{index}]", place) for index, turn in enumerate(turns)]
 
 
-def doubts(messages: list[Message]) -> Iterator[str]:
-    """What a chat is trained with, though it is likely a mistake. Each reads on from a count of chats."""
-    for role in {message["role"] for message in messages} - _ROLES:
-        yield f"chat(s) have turns with the role {role[:40]!r}. Only those of 'assistant' are learned"
-    calls = (function_of(call) for message in messages for call in message.get("tool_calls", ()))
-    if any(isinstance(given := call.get("arguments"), dict) and None in given.values() for call in calls):
-        yield "chat(s) call a tool with null for an argument, which is learned. If a table added it, save as Parquet"
-
-
-def checked_tools(record: Mapping[str, Any], place: str) -> list[dict[str, Any]] | None:
-    if tools := _parsed(record.get("tools")):
-        return _functions(tools, "tools", place)
-    if older := _parsed(record.get("functions")):
-        return [{"type": "function", "function": function} for function in _functions(older, "functions", place)]
-    return None
+def checked_functions(value: object, field: str, place: str) -> list[dict[str, Any]]:
+    items = list(map(parsed, value)) if isinstance(value, list) else [None]
+    functions = (isinstance(item, dict) and function_of(item) for item in items)
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        example = '[{"type": "function", "function": {"name": ...}}]'
+        raise InputError(f"{place}: {field!r} is no list of named functions, such as {example}.")
+    return items
 
 
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
@@ -63,18 +101,26 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool.get("function", tool)
 
 
-def _message(given: object, field: str, place: str) -> Message:
-    if isinstance(given, dict) and "role" not in given and {"from", "value"} <= given.keys():
+def _with_standard_keys(turn: object) -> Message:
+    if not isinstance(turn, dict):
+        return {}
+    names = {key: folded(str(key)) for key in turn}
+    return {names[key] if names[key] in _KEYS and names[key] not in turn else key: turn[key] for key in turn}
+
+
+def _message(given: Message, field: str, place: str) -> Message:
+    if given.get("role") is None and {"from", "value"} <= given.keys():
         given = _from_sharegpt(given, field, place)
-    if not (isinstance(given, dict) and "role" in given and given.keys() & {"content", "tool_calls"}):
+    if not ("role" in given and given.keys() & {"content", "tool_calls"}):
         raise InputError(
             f'{place}: {field} is no message. Make each one an object such as {{"role": "user", "content": "..."}}.'
         )
     # Templates ask whether a key is there, and tables give every message all keys.
     message = {"content": None} | {key: value for key, value in given.items() if value is not None}
-    checked_text(message["role"], f"{field}.role", place)
-    if calls := _parsed(message.pop("tool_calls", None)):
-        message["tool_calls"] = _functions(calls, f"{field}.tool_calls", place)
+    role = folded(checked_text(given["role"], f"{field}.role", place))
+    message["role"] = role if role in ROLES else _OTHER_ROLES.get(role, given["role"])
+    if calls := parsed(message.pop("tool_calls", None)):
+        message["tool_calls"] = checked_functions(calls, f"{field}.tool_calls", place)
     if isinstance(message["content"], list):
         for number, part in enumerate(message["content"]):
             if not (isinstance(part, dict) and part.get("type") == "text"):
@@ -82,40 +128,38 @@ def _message(given: object, field: str, place: str) -> Message:
             checked_text(part.get("text"), f"{field}.content[{number}].text", place)
     elif not (message["content"] is None and calls):
         checked_text(message["content"], f"{field}.content", place)
-    if message.get("weight", 1) not in (0, 1):
-        raise InputError(f"{place}: {field}.weight is {message['weight']!r}. Give 1 to learn the turn, or 0 not to.")
-    return message
+    return _with_weight(message, field, place)
 
 
-def _from_function_calling(given: Any) -> Any:
+def _with_weight(message: Message, field: str, place: str) -> Message:
+    """`weight: 0` stands for every way to say that an answer is not learned."""
+    is_answer, is_learned = message["role"] == "assistant", True
+    for key in filter(message.__contains__, (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)):
+        value = message.pop(key)
+        if key in _UNSUPPORTED or (flag := as_flag(value)) is None:
+            raise InputError(
+                f"{place}: {field}.{key} is {value!r}. In its place give weight: 1 to learn the turn, or 0 not to."
+            )
+        is_on = flag != (key == "masked")
+        if is_on and key in _SWITCHES and not is_answer:
+            raise InputError(f"{place}: {field}.{key} asks to learn a turn that is not the assistant's. Remove it.")
+        is_learned &= is_on
+    return message | {"weight": 0} if is_answer and not is_learned else message
+
+
+def _from_function_calling(given: Message) -> Message:
     """OpenAI's older form."""
-    if not isinstance(given, dict):
-        return given
-    message = given | {"role": "tool"} if given.get("role") == "function" else dict(given)
+    message = given | {"role": "tool"} if folded(str(given.get("role"))) == "function" else dict(given)
     if call := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call}]
     return message
 
 
-def _from_sharegpt(turn: dict[str, Any], field: str, place: str) -> Message:
-    role, rest = checked_text(turn["from"], f"{field}.from", place), turn.keys() - {"from", "value"}
-    if role != "function_call":
-        return {key: turn[key] for key in rest} | {"role": _SHAREGPT_ROLES.get(role, role), "content": turn["value"]}
-    calls = _parsed(turn["value"])
+def _from_sharegpt(turn: Message, field: str, place: str) -> Message:
+    role = checked_text(turn["from"], f"{field}.from", place)
+    rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    if folded(role) != "function_call":
+        return rest | {"role": "tool" if folded(role) == "observation" else role, "content": turn["value"]}
+    calls = parsed(turn["value"])
     wrapped = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
-    return {key: turn[key] for key in rest} | {"role": "assistant", "tool_calls": wrapped}
-
-
-def _functions(value: object, field: str, place: str) -> list[dict[str, Any]]:
-    functions = [isinstance(item, dict) and function_of(item) for item in value] if isinstance(value, list) else [None]
-    if not (isinstance(value, list) and all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions)):
-        example = '[{"type": "function", "function": {"name": ...}}]'
-        raise InputError(f"{place}: {field!r} is no list of named functions, such as {example}.")
-    return value
-
-
-def _parsed(value: object) -> object:
-    """Tables often hold nested values as JSON text."""
-    with suppress(ValueError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
+    return rest | {"role": "assistant", "tool_calls": wrapped}

@@ -1,24 +1,26 @@
 """The documents in a file: one for plain text, and one a record for JSON, CSV and Parquet."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 from samerun import InputError
-from samerun.errors import missing_extra
-from samerun.tasks.language_model.documents import EXTRAS, Document, Fields, Text, as_document, candidates, choose
+from samerun.tasks.language_model.conversion import as_document, has_empty_answer
+from samerun.tasks.language_model.documents import Document, Fields, Text
+from samerun.tasks.language_model.fields import KNOWN, candidates, check_unique, choose, standard_names
 from samerun.tasks.language_model.formats import Format
 from samerun.tasks.language_model.json_files import read_json, read_json_lines
-from samerun.tasks.language_model.messages import describe
+from samerun.tasks.language_model.messages import chat_or_same, describe, folded
 from samerun.tasks.language_model.notes import Notes
 from samerun.tasks.language_model.opening import DataFile
+from samerun.tasks.language_model.parquet_files import read_parquet
 from samerun.tasks.language_model.tables import read_table
 from samerun.tasks.language_model.token_files import read_tokens
 
-Record = tuple[dict[str, Any], Fields, str]
-"""With the fields to read of it, and its place."""
+EmptyAnswers = Literal["refuse", "drop", "keep"]
+_Placed = tuple[str, dict[str, Any]]
+"""A record's place, and its values under their standard names."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class Reading:
     token_dtype: str | None = None
     longest: int | None = None
     """Records with more targets are dropped."""
+    ignored: Fields = ()
+    empty_answers: EmptyAnswers = "refuse"
+    has_old_defaults: bool = False
+    """Then all files in a folder are read, any lines may lie above a header, and what is doubtful is not refused."""
+
+    def with_checks(
+        self, ignore_fields: str | list[str] | None, empty_answers: EmptyAnswers, *, has_old_defaults: bool
+    ) -> "Reading":
+        if empty_answers not in get_args(EmptyAnswers):
+            raise InputError(
+                f"empty_answers is {empty_answers!r}. Set it to refuse, drop or keep.", "task_args.empty_answers"
+            )
+        ignored = (ignore_fields,) if isinstance(ignore_fields, str) else tuple(ignore_fields or ())
+        return replace(self, ignored=ignored, empty_answers=empty_answers, has_old_defaults=has_old_defaults)
 
 
 def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes) -> Iterator[Document]:
@@ -39,75 +55,65 @@ def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes)
             return iter([Text(file.parts(), str(file), is_record=False)])
         case "tokens":
             return read_tokens(file.path, reading.token_dtype)
-        case "json" | "jsonl":
-            records = _of_json(file, kind == "json", reading.fields)
+        case "json":
+            records = _of_json(read_json(file, KNOWN.union(map(folded, reading.fields))), reading)
+        case "jsonl":
+            records = _of_json(read_json_lines(file), reading)
         case "csv" | "tsv":
-            records = _of_table(file, kind == "tsv", reading.fields, notes)
+            records = _of_table(file, kind == "tsv", reading)
         case "parquet":
-            records = _of_parquet(file, reading.fields)
-    return (as_document(*record, notes) for record in records)
+            records = read_parquet(file, lambda columns: _columns(columns, reading, f"{file}: the table"))
+    return _documents(records, reading, notes)
 
 
-def _of_json(file: DataFile, may_be_array: bool, fields: Fields) -> Iterator[Record]:
-    for number, record in read_json(file) if may_be_array else read_json_lines(file):
-        place = f"{file}:{number}"
-        if not isinstance(record, dict):
-            example = json.dumps(dict.fromkeys(fields or ["text"], "..."), ensure_ascii=False)
-            hint = " For one array of records, set task_args.format to json." * (number == 1 and not may_be_array)
-            raise InputError(f"{place}: the record is {describe(record)}. Make each an object: {example}.{hint}")
-        yield record, choose(fields, record, f"{place}: the record", "key"), place
-
-
-def _of_table(file: DataFile, is_tsv: bool, fields: Fields, notes: Notes) -> Iterator[Record]:
-    rows = read_table(file, is_tsv, candidates(fields), notes)
-    number, header = next(rows, (0, []))
-    if not header:
-        return
-    names = [name.strip() for name in header]
-    for field in [*candidates(fields), *EXTRAS]:
-        if field not in names:
-            names = [field if name.casefold() == field.casefold() else name for name in names]
-    columns = _columns(names, fields, f"{file}:{number}: the header")
-    for number, row in rows:
-        if len(row) != len(header):
+def _documents(records: Iterable[_Placed], reading: Reading, notes: Notes) -> Iterator[Document]:
+    is_strict = not reading.has_old_defaults
+    for place, record in records:
+        fields = choose(reading.fields, record, f"{place}: the record", "key")
+        document = as_document(record, fields, place, is_named=bool(reading.fields), checks_unread=is_strict)
+        if reading.empty_answers == "drop" and has_empty_answer(document):
+            notes.add("record(s) have an empty answer, and are dropped as task_args.empty_answers asks", place)
+        elif reading.empty_answers == "refuse" and is_strict and has_empty_answer(document):
             raise InputError(
-                f"{file}:{number}: the record has {len(row)} field(s), but the header has {len(header)}. "
-                "Put double quotes around text that has a delimiter or a line break in it."
+                f"{place}: the record has an empty answer, which would teach the model to say nothing.\n"
+                "Set task_args.empty_answers to drop to leave such records out, or to keep to learn them."
             )
-        yield dict(zip(names, row, strict=True)), columns, f"{file}:{number}"
+        else:
+            yield document
 
 
-def _of_parquet(file: DataFile, fields: Fields) -> Iterator[Record]:
+def _of_json(values: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[_Placed]:
+    for place, record in values:
+        if not isinstance(record, dict):
+            example = json.dumps(dict.fromkeys(reading.fields or ["text"], "..."), ensure_ascii=False)
+            hint = " For one array of records, set task_args.format to json." * place.endswith(":1")
+            raise InputError(f"{place}: the record is {describe(record)}. Make each an object: {example}.{hint}")
+        names = standard_names(tuple(record), reading.fields, reading.ignored)
+        check_unique(names, reading.fields, f"{place}: the record", "key")
+        yield place, {name: value for name, value in zip(names, record.values(), strict=True) if name is not None}
+
+
+def _of_table(file: DataFile, is_tsv: bool, reading: Reading) -> Iterator[_Placed]:
+    rows = read_table(file, is_tsv, candidates(reading.fields), reading.has_old_defaults)
+    number, header = next(rows, (0, []))
     try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise missing_extra("parquet", f"Reading {file}") from None
-
-    with file.open() as content:
-        try:
-            table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-            columns = _columns(names := table.schema_arrow.names, fields, f"{file}: the table")
-            read = [name for name in dict.fromkeys([*columns, *EXTRAS]) if name in names]
-            batches = table.iter_batches(batch_size=256, columns=read, use_threads=False)
-            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield {key: _without_nulls(value) for key, value in record.items()}, columns, f"{file}, row {number}"
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise InputError(
-                f"{file} is not a sound Parquet file ({str(error).strip().rstrip('.')}). Copy it again."
-            ) from None
+        names = _columns(header, reading, f"{file}:{number}: the header") if header else {}
+    except InputError as error:
+        raise InputError(f"{error} If that line is not the header, delete what lies above the header.") from None
+    for number, row in rows:
+        place, cells = f"{file}:{number}", zip(header, row, strict=True)
+        yield place, {names[key]: chat_or_same(cell, names[key], place) for key, cell in cells if key in names}
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all others in its column."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _columns(names: Sequence[str], fields: Fields, subject: str) -> Fields:
-    columns = choose(fields, names, subject, "column")
-    for column in columns:
-        if names.count(column) > 1:
-            raise InputError(f"{subject} has {names.count(column)} columns named {column!r}. Rename all but one.")
-    return columns
+def _columns(columns: Sequence[str], reading: Reading, subject: str) -> dict[str, str]:
+    """Those that are no metadata, each with its standard name."""
+    names = standard_names(tuple(columns), reading.fields, reading.ignored)
+    check_unique(names, reading.fields, subject, "column")
+    present = dict.fromkeys(filter(None, names), "")
+    if reading.fields or not (present.keys() & {"text", "messages"}):
+        choose(reading.fields, present, subject, "column")
+    return {
+        column: name
+        for column, name in zip(columns, names, strict=True)
+        if name is not None and (folded(name) in KNOWN or name in reading.fields)
+    }

@@ -9,10 +9,11 @@ from itertools import takewhile
 from typing import Any
 
 from samerun import InputError
+from samerun.errors import suggest
 from samerun.tasks.language_model.documents import Chat
 from samerun.tasks.language_model.hugging_face import spellings
 from samerun.tasks.language_model.hugging_face.marks import Part, Rendering, with_marks
-from samerun.tasks.language_model.messages import doubts, function_of
+from samerun.tasks.language_model.messages import ROLES, function_of
 from samerun.tasks.language_model.notes import Notes
 
 Span = tuple[int, int]
@@ -69,8 +70,7 @@ class Template:
                 "template. Choose a model that has one, put a chat_template.jinja in its folder, or give prompts and "
                 "completions."
             )
-        for doubt in doubts(chat.messages):
-            notes.add(doubt, chat.place)
+        self._check_roles(chat)
         marked = self._best_spelling(chat, notes)
         spans = [self._span(marked, index) for index in chat.answers]
         stop = self._missing_stop(marked, spans[-1]) if chat.answers[-1] + 1 == len(chat.messages) else ""
@@ -89,6 +89,16 @@ class Template:
             text, [span] = self.render(_CALL, Notes())
             stops += self._special.findall(text, *span)[-1:]
         return stops
+
+    def _check_roles(self, chat: Chat) -> None:
+        """Many templates print any role, so a misspelt 'assistant' would pass for a turn that is not learned."""
+        for role in (message["role"] for message in chat.messages if message["role"] not in ROLES):
+            source = self._tokenizer.get_chat_template(None, chat.tools)
+            if f"'{role}'" not in source and f'"{role}"' not in source:
+                raise InputError(
+                    f"{chat.place}: the chat has a turn with the role {role[:40]!r}, which the model's chat template "
+                    f"does not name.{suggest(role, ROLES)} Change it to system, user, assistant or tool."
+                )
 
     def _apply(self, chat: Chat, count: int | None = None, then_prompt: bool = False) -> str:
         options: dict[str, Any] = {"tools": chat.tools, "tokenize": False, "add_generation_prompt": then_prompt}
