@@ -18,7 +18,7 @@ from samerun import InputError
 from samerun.tasks.language_model import make_task, opening
 from tests.commands import output_of
 
-TEXTS = ["plain", 'a "quote", a comma; a\ttab', "two\n\nparagraphs\n", "", " naïve 日本語 🙂\u2028 ", "NaN"]
+TEXTS = ["plain", 'a "quote", a comma; a\ttab', "two\n\nparagraphs\n", " naïve 日本語 🙂\u2028 ", "NaN"]
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +136,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_other_spellings_of_the_same_records(tmp_path, name):
     assert documents(write(tmp_path / name, SPELLINGS[name])) == TEXTS
+
+
+def test_an_empty_text_is_a_document_but_a_row_of_totals_is_none(tmp_path):
+    assert documents(write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": ""}')) == ["a", ""]
+    assert documents(write(tmp_path / "a.csv", 'text\na\n""')) == ["a", ""]
+    assert documents(path := write(tmp_path / "b.csv", "id,text,size\n,,kB\n1,a,2\nTotal,,2")) == ["a"]
+    assert documents(path, defaults="v0.1") == ["", "a", ""]
 
 
 def test_text_field_chooses_the_key_or_column(tmp_path):

@@ -102,7 +102,10 @@ def _of_table(file: DataFile, is_tsv: bool, reading: Reading) -> Iterator[_Place
         raise InputError(f"{error} If that line is not the header, delete what lies above the header.") from None
     for number, row in rows:
         place, cells = f"{file}:{number}", zip(header, row, strict=True)
-        yield place, {names[key]: chat_or_same(cell, names[key], place) for key, cell in cells if key in names}
+        record = {names[key]: chat_or_same(cell, names[key], place) for key, cell in cells if key in names}
+        # A row with nothing but metadata, such as one of totals or units, is no record.
+        if any(record.values()) or len(header) == 1 or reading.has_old_defaults:
+            yield place, record
 
 
 def _columns(columns: Sequence[str], reading: Reading, subject: str) -> dict[str, str]:
