@@ -149,7 +149,8 @@ def test_only_its_owner_can_read_it(data, cache):
 
 
 @pytest.mark.slow
-def test_a_mixture_of_250_sources_needs_few_open_files(tmp_path):
+def test_a_mixture_of_250_sources_needs_few_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # 3,500 of them would take most of the time
     sources = {tmp_path / f"{number}.csv": 1 for number in range(250)}
     for path in sources:
         path.write_text(f"text\na{path.stem}\nb{path.stem}\n")
