@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from samerun import InputError
 from samerun.tasks.language_model.conversion import as_document, has_empty_answer
@@ -31,22 +31,10 @@ class Reading:
     format: Format | None = None
     encoding: str | None = None
     token_dtype: str | None = None
-    longest: int | None = None
-    """Records with more targets are dropped."""
     ignored: Fields = ()
     empty_answers: EmptyAnswers = "refuse"
     has_old_defaults: bool = False
     """Then all files in a folder are read, any lines may lie above a header, and what is doubtful is not refused."""
-
-    def with_checks(
-        self, ignore_fields: str | list[str] | None, empty_answers: EmptyAnswers, *, has_old_defaults: bool
-    ) -> "Reading":
-        if empty_answers not in get_args(EmptyAnswers):
-            raise InputError(
-                f"empty_answers is {empty_answers!r}. Set it to refuse, drop or keep.", "task_args.empty_answers"
-            )
-        ignored = (ignore_fields,) if isinstance(ignore_fields, str) else tuple(ignore_fields or ())
-        return replace(self, ignored=ignored, empty_answers=empty_answers, has_old_defaults=has_old_defaults)
 
 
 def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes) -> Iterator[Document]:

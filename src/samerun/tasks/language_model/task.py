@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -19,7 +20,7 @@ from samerun.tasks.language_model.files import find_files
 from samerun.tasks.language_model.formats import Format
 from samerun.tasks.language_model.holding_out import OldSplit, Overlap, Split, hold_out, without_repeats
 from samerun.tasks.language_model.overlong import Fitting, Overlong, refuse_overlong
-from samerun.tasks.language_model.records import Reading
+from samerun.tasks.language_model.records import EmptyAnswers, Reading
 from samerun.tasks.language_model.rows import JoinedRows, Rows, collate_padded, collate_pairs, lay_out
 from samerun.tasks.language_model.tokenising import tokenise
 
@@ -35,6 +36,8 @@ def make_task(
     val_share: float | None = None,
     val_overlap: Overlap = "refuse",
     text_field: str | list[str] | None = None,
+    ignore_fields: str | list[str] | None = None,
+    empty_answers: EmptyAnswers = "refuse",
     format: Format | None = None,
     encoding: str | None = None,
     token_dtype: Literal["uint16", "uint32"] | None = None,
@@ -62,8 +65,10 @@ def make_task(
             share of it, which is not trained on.
         val_share: That share. Default: 0.01. With 0, there is no evaluation.
         val_overlap: What becomes of validation records that are also in the training data.
-        text_field: The key or column that holds a record's text, or the two that hold a prompt and its completion.
+        text_field: The key or column that holds a record's text, or those of a prompt and then its completion's.
             Default: `text`, `messages`, `prompt` and `completion`, or the keys of ShareGPT or Alpaca.
+        ignore_fields: Keys or columns that do not matter, though their names suggest it, such as `context`.
+        empty_answers: What becomes of a record whose answer is empty.
         format: What the files hold, in place of what their endings say.
         encoding: For text that is not Unicode, such as cp1252.
         token_dtype: The type of the tokens in .bin files.
@@ -96,9 +101,11 @@ def make_task(
         _refuse(_given(text_field=text_field, packing=packing or None), "does not apply to dpo's pairs. Remove it.")
     fields, packing = (as_fields(text_field), packing is not False) if dpo is None else (PAIR, False)
     share, is_old = _held_out_share(val_share, val_data is not None), defaults == "v0.1"
-    _check_reading(format, encoding, token_dtype, overlong, val_overlap)
-    reading = Reading(fields, format, encoding, token_dtype)
-    files = choose_files(data, val_data, find_files, reads_split_names=not is_old, has_val_share=val_share is not None)
+    _check_reading(format, encoding, token_dtype, overlong, val_overlap, empty_answers)
+    ignored = (ignore_fields,) if isinstance(ignore_fields, str) else tuple(ignore_fields or ())
+    reading = Reading(fields, format, encoding, token_dtype, ignored, empty_answers, is_old)
+    find = partial(find_files, reading=reading)
+    files = choose_files(data, val_data, find, reads_split_names=not is_old, has_val_share=val_share is not None)
 
     names = [path.name.lower() for found in (*files.train.values(), *files.val.values()) for path in found]
     if format != "tokens" and not any(name.endswith(".bin") for name in names):
@@ -151,13 +158,19 @@ def _mean_tokens(sources: Sequence[Rows], weights: Sequence[float]) -> float:
 
 
 def _check_reading(
-    format: str | None, encoding: str | None, token_dtype: str | None, overlong: str, val_overlap: str
+    format: str | None,
+    encoding: str | None,
+    token_dtype: str | None,
+    overlong: str,
+    val_overlap: str,
+    empty_answers: str,
 ) -> None:
     for name, value, known in (
         ("format", format, get_args(Format)),
         ("token_dtype", token_dtype, ("uint16", "uint32")),
         ("overlong", overlong, get_args(Overlong)),
         ("val_overlap", val_overlap, get_args(Overlap)),
+        ("empty_answers", empty_answers, get_args(EmptyAnswers)),
     ):
         if value is not None and value not in known:
             raise InputError(f"{name} is {value!r}. Set it to one of {listing(known)}.", f"task_args.{name}")
