@@ -1,9 +1,13 @@
 """`log.mlflow` on a local store and `log.wandb` offline, read back as each tracker stores them."""
 
 import json
+import logging
+import shutil
 import signal
 import socket
 import struct
+import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -11,7 +15,8 @@ import samerun
 from samerun.cli.train import train_from
 from samerun.config.files import ConfigSource
 from tests.commands import Command, wait_until
-from tests.runs import logged
+from tests.runs import logged, make_trainer
+from tests.update.probes import tiny_task
 
 TASK = """
 import os, signal, time
@@ -34,6 +39,9 @@ class Hook(samerun.Hook):
 
     def after_save(self, event):
         pass
+
+def stopper():
+    return samerun.EarlyStopping(patience=1, min_delta=100)
 """
 SETTINGS = {
     "task": "task.py:task",
@@ -180,3 +188,107 @@ def test_a_server_that_never_answers_stops_no_step_and_a_later_launch_sends_all(
 def test_an_id_of_the_users_own_is_refused():
     with pytest.raises(samerun.InputError, match=r"log\.wandb\.id is set by samerun"):
         samerun.Config(duration="1 step", batch={"size": 1}, log={"wandb": {"id": "mine"}})
+
+
+def test_an_argument_that_wandb_lacks_is_refused_without_its_value():
+    with pytest.raises(samerun.InputError, match=r"log\.wandb\.projct is no argument.*Did you mean project"):
+        make_trainer(tiny_task(), log={"wandb": {"projct": "mine"}})
+    with pytest.raises(samerun.InputError, match=r"log\.wandb\.settings\.api_key") as error:
+        make_trainer(tiny_task(), log={"wandb": {"api_key": KEY}})
+    assert KEY not in str(error.value)
+    make_trainer(tiny_task(), log={"wandb": {"save_code": False}})
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_run_is_another_run_and_a_moved_one_is_the_same(tmp_path):
+    def go_on(name, step):
+        log = {"wandb": {"mode": "offline"}}
+        make_trainer(
+            tiny_task(), run_dir=tmp_path / name, log=log, duration="3 steps", stop_after=f"{step} steps"
+        ).fit()
+        return (tmp_path / name / "wandb-id.txt").read_text().split()[0]
+
+    make_trainer(tiny_task(), run_dir=tmp_path / "first", duration="3 steps", stop_after="2 steps").fit()
+    (tmp_path / "first" / "wandb-id.txt").write_text(f"{(first := 'a' * 32)}\n")  # as earlier releases wrote it
+    assert go_on("first", 3) == first
+    shutil.copytree(tmp_path / "first", tmp_path / "copy", symlinks=True)
+    assert go_on("copy", 3) != first
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert go_on("moved", 3) == first
+
+
+KEY = "0123456789abcdef" * 2 + "01234567"
+
+
+@contextmanager
+def mlflow_server(folder):
+    """MLflow's own server on loopback. Yields its port, the passwords that it takes, and the paths asked of it."""
+    from mlflow.server import app, handlers
+    from werkzeug import Request, Response, serving
+
+    passwords, paths = set(), []
+
+    def guarded(environ, start_response):
+        request = Request(environ)
+        paths.append(request.path)
+        is_known = request.authorization and request.authorization.password in passwords
+        return (app if is_known else Response("Wrong password", 401))(environ, start_response)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(handlers, "_tracking_store", None)
+        handlers._get_tracking_store(f"sqlite:///{folder}/mlflow.db", str(folder / "artifacts"))
+        server = serving.make_server("127.0.0.1", 0, guarded)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server.port, passwords, paths
+        finally:
+            server.shutdown()
+
+
+def files_with(folder, *secrets):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
+
+
+@pytest.mark.slow
+def test_one_run_on_a_server_across_a_new_password_until_it_stops_early(tmp_path):
+    from mlflow import MlflowClient
+
+    with mlflow_server(tmp_path) as (port, passwords, paths):
+        config, store = write(tmp_path), f"sqlite:///{tmp_path}/mlflow.db"
+        environ = {"MLFLOW_EXPERIMENT_ID": MlflowClient(store).create_experiment("mine"), "no_proxy": "127.0.0.1"}
+
+        def launch_with(password, *overrides):
+            uri = f"log.mlflow.uri=http://me:{password}@127.0.0.1:{port}"
+            return launch(config, uri, f"hooks=[{tmp_path}/task.py:stopper]", *overrides, **environ)
+
+        passwords.add("hunter2")
+        output = launch_with("hunter2", "stop_after=4 steps")
+        assert in_mlflow(store)[0].info.status == "KILLED"
+        passwords ^= {"hunter2", "swordfish"}
+        output += launch_with("swordfish")
+
+    run, found = in_mlflow(store)
+    assert run.info.status == "FINISHED" and [step for step, _ in found["loss"]] == [1, 2, 3, 4, 5, 6]
+    assert not [path for path in paths if "history" in path]
+    assert "hunter2" not in output and "swordfish" not in output
+    assert not files_with(tmp_path, "hunter2", "swordfish")
+
+
+@pytest.mark.slow
+def test_no_secret_is_in_an_error_or_in_the_trackers_files(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://me:hunter2%21@127.0.0.1:{closed.getsockname()[1]}"
+        wandb = {
+            "mode": "offline",
+            "settings": {"api_key": KEY, "base_url": uri},
+            "config": {"hf_token": "hf_mine", "fold": 3},
+        }
+        config = write(tmp_path, mlflow={"uri": uri}, wandb=wandb)
+        output = launch(config, no_proxy="127.0.0.1", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+    assert "log.mlflow cannot send for now" in output and "me:***@127.0.0.1" in output and "hunter2" not in output
+    assert files_with(tmp_path, "hunter2", KEY, "hf_mine") == [config]
+    runs = [record.run for record in in_wandb(tmp_path / "run") if record.HasField("run")]
+    assert values_of(runs[0].config.update)["fold"] == 3

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from samerun.trackers.job import Client, Job, Line
+from samerun.trackers.masking import Mask
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_WITHOUT_PROGRESS = 30.0
@@ -27,8 +28,11 @@ class Sender:
         head = os.pread(descriptor, 2**24, 0).partition(b"\n")[0]
         self._job, self._place = Job(**json.loads(head)), len(head) + 1
         self._progressed_at, self._complaint = time.monotonic(), ""
+        environ = {key: value for key, value in os.environ.items() if key.startswith(self._job.kind.upper())}
+        self._mask = Mask([self._job.options, environ])
 
     def run(self) -> None:
+        self._mask.cover_output()
         threading.Thread(target=self._exit_when_stuck, daemon=True).start()
         # The sender of a killed launch may still be at work.
         with FileLock(Path(tempfile.gettempdir(), f"samerun-{self._job.id}.lock")):
@@ -87,8 +91,8 @@ class Sender:
         self._say("has not sent the whole log. Once the cause is gone, the same command sends the rest from run_dir.")
 
     def _say(self, text: str) -> None:
-        with suppress(OSError):
-            print(f"log.{self._job.kind} {text}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # masked here too, as Weights & Biases stores what is printed
+            print(self._mask(f"log.{self._job.kind} {text}"), file=sys.stderr, flush=True)
 
 
 def _parse(text: bytes) -> dict[str, Any]:
