@@ -226,6 +226,32 @@ def test_early_stopping_of_a_stored_run_goes_on_with_min(metric, tmp_path):
         assert scripted_run(RISING, hook, defaults="v0.1", run_dir=tmp_path, stop_after=stop_after) == last_step
 
 
+@pytest.mark.parametrize(
+    ("plateau", "defaults", "mode"),
+    [
+        ({"metric": "val/top1"}, "v0.2", "max"),
+        ({"metric": "val/aux_loss"}, "v0.2", "min"),
+        ({"metric": "val/score", "mode": "max"}, "v0.2", "max"),
+        ({"metric": "val/score", "mode": "min"}, "v0.2", "min"),
+        ({"metric": "val/top1"}, "v0.1", "min"),
+    ],
+)
+def test_plateau_takes_its_mode_from_the_name(plateau, defaults, mode, tmp_path):
+    schedule = {"plateau": plateau | {"patience": 0, "factor": 0.99}}
+    scripted_run(RISING, samerun.Progress(quiet=True), schedule=schedule, defaults=defaults, run_dir=tmp_path)
+    optimizer, rates = torch.optim.SGD([torch.zeros(())], lr=1.0), []
+    rule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, factor=0.99, patience=0)
+    for score in RISING:
+        rates.append(optimizer.param_groups[0]["lr"])
+        rule.step(score)
+    assert [line["lr"] for line in logged(tmp_path) if "lr" in line] == rates
+
+
+def test_plateau_asks_for_the_mode_of_another_name():
+    with pytest.raises(samerun.InputError, match=r"Set schedule\.plateau\.mode to max or min"):
+        scripted_run(RISING, samerun.Progress(quiet=True), schedule={"plateau": {"metric": "val/score"}})
+
+
 def test_scores_that_are_forgotten_do_not_decide():
     hooks = Hooks([samerun.EarlyStopping("val/top1", patience=2)], Log(), None)
     hooks.load_state_dict({"EarlyStopping.0": {"watched": ["val/top1", -1], "best": 0.9, "misses": 1}})

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 import samerun
+from samerun.cli.report import report
 from samerun.cli.train import train_from
 from samerun.config.files import ConfigSource
 from tests.commands import Command, wait_until
@@ -249,6 +250,36 @@ def mlflow_server(folder):
 def files_with(folder, *secrets):
     files = [path for path in folder.rglob("*") if path.is_file()]
     return [path for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
+
+
+FAILING_CLIENT = """
+from pathlib import Path
+
+def init(*arguments, **options):
+    Path(__file__).with_suffix(".got").write_text(repr([arguments, options]))
+    raise ConnectionError(f"cannot log in with {arguments or options['settings']}")
+
+MlflowClient = Param = RunTag = init
+"""
+
+
+def test_secrets_reach_the_clients_and_neither_the_run_folder_nor_the_report(tmp_path, monkeypatch, capfd):
+    (clients := tmp_path / "clients" / "mlflow").mkdir(parents=True)
+    for file in clients / "__init__.py", clients / "entities.py", clients.parent / "wandb.py":
+        file.write_text(FAILING_CLIENT)
+    monkeypatch.syspath_prepend(clients.parent)
+    log = {"mlflow": {"uri": "http://me:hunter2@127.0.0.1:1"}, "wandb": {"settings": {"api_key": KEY}}}
+    runs = [tmp_path / "runs" / name for name in ("tracked", "plain")]
+    for run, settings in zip(runs, (log, {}), strict=True):
+        make_trainer(tiny_task(), run_dir=run, log=settings, duration="1 step").fit()
+    report(runs, tmp_path / "runs" / "report.html")
+
+    assert files_with(clients.parent, "me:hunter2@") == [clients / "__init__.got"]
+    assert files_with(clients.parent, KEY) == [clients.parent / "wandb.got"]
+    assert runs[0] / "config.yaml" in files_with(tmp_path / "runs", "http://me@127.0.0.1:1")
+    assert not files_with(tmp_path / "runs", "hunter2", KEY)
+    output = "".join(capfd.readouterr())
+    assert output.count("cannot log in with") == 2 and "hunter2" not in output and KEY not in output
 
 
 @pytest.mark.slow

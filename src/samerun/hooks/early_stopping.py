@@ -34,7 +34,7 @@ class EarlyStopping(Hook):
         self._metric, self._mode, self._patience, self._min_delta = metric, mode, patience, min_delta
         self._scored_metric, self._sign = metric, 1
         """What the best value is of, and 1 if lower is better. A resume may watch another."""
-        self.forget_scores()
+        self._best, self._misses = math.inf, 0
 
     @property
     def has_run_out(self) -> bool:
