@@ -133,10 +133,13 @@ def test_a_value_that_would_be_lost_is_refused():
         on_layout("ddp=2", lambda: make_trainer(toys.tied_task(), [hook], layout="ddp=2", duration="1 step").fit())
 
 
-def test_a_best_metric_that_no_hook_logs_is_named_once(tmp_path, caplog):
-    settings = {"eval": {"every": "2 steps"}, "duration": "6 steps", "checkpoint": {"best": {"metric": "val/blue"}}}
-    train(toys.tied_task(), hooks=[scoring("val/bleu")], run_dir=tmp_path, **settings)
-    assert caplog.text.count("val/blue, but the run logs") == 1
+@pytest.mark.parametrize(("metric", "step"), [("val/blue", 2), ("val/rouge", 6)], ids=["misspelt", "could come late"])
+def test_a_best_metric_that_no_hook_logs_is_an_error(metric, step, tmp_path):
+    settings = {"eval": {"every": "2 steps"}, "checkpoint": {"best": {"metric": metric, "mode": "max"}}}
+    trainer = make_trainer(toys.tied_task(), [scoring("val/bleu")], run_dir=tmp_path, duration="6 steps", **settings)
+    with pytest.raises(samerun.InputError, match=f"{metric}, but the run logs.*val/bleu"):
+        trainer.fit()
+    assert trainer.step == step
 
 
 def test_a_score_of_rank_0_stops_all_ranks_and_picks_the_best_beside_named_sets(tmp_path):
