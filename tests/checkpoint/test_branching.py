@@ -1,14 +1,17 @@
 """`resume.path` that names an earlier checkpoint, as for a cool-down."""
 
+import shutil
+
 import pytest
 
 import samerun
 from samerun.checkpoint.store import Store
 from tests import toys
-from tests.runs import assert_weights, logged, train
+from tests.checkpoint.cases import steps_in
+from tests.runs import assert_weights, logged, make_trainer, train
 
 
-def test_a_cool_down_branches_off_and_never_changes_the_trunk(tmp_path, caplog):
+def test_a_cool_down_branches_off_and_never_changes_the_trunk(tmp_path):
     trunk, task = tmp_path / "trunk", toys.tied_task()
     settings = {"duration": "20 steps", "checkpoint": {"every": "5 steps"}, "schedule": {"warmup": "2 steps"}}
     train(task, run_dir=trunk, stop_after="7 steps", **settings)
@@ -21,5 +24,23 @@ def test_a_cool_down_branches_off_and_never_changes_the_trunk(tmp_path, caplog):
     branch = train(task, run_dir=tmp_path / "branch", resume=resume | {"accept_changes": True}, **cooling)
     assert_weights(branch.weights, train(task, **cooling).weights)
     assert [line["lr"] for line in branch.lines if "lr" in line] == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002, 0])
-    assert train(task, run_dir=trunk, resume=resume, stop_after="8 steps", **settings).lines[0]["step"] == 8
-    assert "goes on from its newest checkpoint, at step 7" in caplog.text
+    with pytest.raises(samerun.InputError, match=r"at step 7.\n.*To go on with this run, remove resume.path"):
+        train(task, run_dir=trunk, resume=resume, **settings)
+    assert steps_in(trunk) == [5, 7]
+    assert train(task, run_dir=trunk, stop_after="8 steps", **settings).lines[0]["step"] == 8
+
+
+@pytest.mark.parametrize("fate", ["goes on", "is deleted"])
+def test_a_branch_that_ends_before_its_first_save_starts_from_the_same_step_again(tmp_path, fate):
+    trunk, task = tmp_path / "trunk", toys.tied_task()
+    train(task, run_dir=trunk, stop_after="3 steps", checkpoint={"keep": 1})
+    settings = {"run_dir": tmp_path / "branch", "resume": {"path": trunk}, "stop_after": "5 steps"}
+    for _ in make_trainer(task, **settings).steps():
+        break  # which saves nothing
+    if fate == "goes on":
+        train(task, run_dir=trunk, stop_after="9 steps")
+    else:
+        shutil.rmtree(trunk)
+    branch = train(task, **settings)
+    assert branch.lines[0]["step"] == 4
+    assert_weights(branch.weights, train(task, stop_after="5 steps").weights)

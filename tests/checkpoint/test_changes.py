@@ -23,7 +23,7 @@ def test_corpus_of_the_same_length_is_a_change_and_the_same_text_saved_anew_is_n
 
     resume("one text ", 1)
     assert resume("one text ", 2, "utf-16") == 1
-    with pytest.raises(samerun.InputError, match=r"content of train_data: tokens \w+ -> tokens"):
+    with pytest.raises(samerun.InputError, match=r"train_data: tokens \w+ .*-> tokens"):
         resume("two text ", 3)
     assert resume("two text ", 3, resume={"accept_changes": ["train_data"]}) == 2
     assert resume("two text ", 4) == 3
@@ -42,7 +42,7 @@ def test_renamed_class_is_a_change_and_a_moved_folder_is_none(tmp_path):
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert resume(moved, 2) == 1
     (moved / "cat").rename(moved / "lion")
-    with pytest.raises(samerun.InputError, match="content of train_data"):
+    with pytest.raises(samerun.InputError, match="classes: number 0 was cat and is dog"):
         resume(moved, 3)
 
 

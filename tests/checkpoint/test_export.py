@@ -227,3 +227,20 @@ def test_the_model_that_is_scored_is_the_one_that_is_saved(tmp_path):
     run = train(toys.batchnorm_task(), "ddp=3", run_dir=tmp_path / "run", duration="3 steps")
     export(tmp_path / "run", tmp_path / "out.safetensors")
     assert run.lines[-1]["val/loss"] == plain_loss(load_file(tmp_path / "out.safetensors"))
+
+
+def test_an_export_replaces_only_its_own_unless_it_is_told_to(trained, tmp_path):
+    run, states, _ = trained
+    export(run, out := tmp_path / "out.safetensors", step=1)
+    export(run, out, step=2)
+    assert_weights(load_file(out), states[2][False])
+
+    fit(tmp_path / "tuned", init={"path": out}, precision="fp64")
+    (notes := tmp_path / "notes.safetensors").write_text("mine")
+    for taken in out, notes:
+        before = taken.read_bytes()
+        with pytest.raises(samerun.InputError, match=r"no earlier export of this run\. .* give --overwrite"):
+            export(tmp_path / "tuned", taken)
+        assert taken.read_bytes() == before
+        export(run, taken, step=3, overwrite=True)
+        assert_weights(load_file(taken), states[3][False])

@@ -71,7 +71,7 @@ def run_scripted(run_dir, scores, best, keep=1, stops=(), **settings):
 
 
 def test_keep_1_with_the_best_at_9_leaves_9_and_11(tmp_path):
-    assert run_scripted(tmp_path, [5] * 8 + [1, 2, 3], {"metric": "val/score"}) == [9, 11]
+    assert run_scripted(tmp_path, [5] * 8 + [1, 2, 3], {"metric": "val/score", "mode": "min"}) == [9, 11]
 
 
 @pytest.mark.parametrize("metric", ["score", "val/score", "val_ema/score"])
@@ -95,5 +95,50 @@ def test_keep_is_the_newest_across_a_resume(tmp_path):
 
 def test_unknown_metric_is_refused_and_costs_no_step(tmp_path):
     with pytest.raises(samerun.InputError, match=r"val/scor, but the run logs .*val/score"):
-        run_scripted(tmp_path, [1, 2], {"metric": "val/scor"})
+        run_scripted(tmp_path, [1, 2], {"metric": "val/scor", "mode": "min"})
     assert steps_in(tmp_path) == [1]
+
+
+def test_a_misspelt_metric_is_refused_beside_a_hook_that_could_log_it(tmp_path):
+    class Logs(samerun.Hook):
+        def after_eval(self, event):
+            event.log("val/bleu", 1.0)
+
+    checkpoint = {"best": {"metric": "val/lose", "mode": "min"}}
+    with pytest.raises(samerun.InputError, match=r"val/lose, but the run logs .*val/bleu"):
+        fit(tmp_path, hooks=[Logs()], eval={"every": "1 step"}, checkpoint=checkpoint)
+    assert steps_in(tmp_path) == [1]
+
+
+@pytest.mark.parametrize(("name", "best_step"), [("top1", 2), ("accuracy", 2), ("aux_loss", 3)])
+def test_the_name_tells_which_way_is_best(tmp_path, name, best_step):
+    hook = Scripted([0.5, 0.9, 0.24, 0.3])
+
+    def loss(model, batch):
+        terms = hook.loss(model, batch)
+        return {"loss": terms["loss"], name: terms["score"]}
+
+    checkpoint = {"every": None, "keep": 1, "best": {"metric": f"val/{name}"}}
+    fit(tmp_path, toys.batchnorm_task(loss=loss), [hook], eval={"every": "1 step"}, checkpoint=checkpoint)
+    assert steps_in(tmp_path) == [best_step, 4]
+
+
+def test_any_other_name_needs_a_mode(tmp_path):
+    with pytest.raises(samerun.InputError, match=r"does not tell which way .* Set checkpoint.best.mode to max or min"):
+        run_scripted(tmp_path, [1, 3, 2], {"metric": "val/score"})
+    assert run_scripted(tmp_path, [1, 3, 2], {"metric": "val/score", "mode": "max"}) == [2, 3]
+
+
+def test_a_resume_that_omits_keep_or_best_deletes_nothing_that_they_kept(tmp_path):
+    scores, every = [5, 1, 5, 5, 5, 5, 5], {"every": "1 step"}
+    best = {"metric": "val/score", "mode": "min"}
+    assert run_scripted(tmp_path / "a", scores[:5], None, keep=100, duration="7 steps") == [1, 2, 3, 4, 5]
+    assert run_scripted(tmp_path / "a", scores, None, checkpoint=every) == [1, 2, 3, 4, 5, 6, 7]
+    assert run_scripted(tmp_path / "b", scores[:5], best, duration="7 steps") == [2, 5]
+    assert run_scripted(tmp_path / "b", scores, None, checkpoint=every) == [2, 7]
+
+
+def test_the_best_stays_when_a_resume_changes_what_best_means(tmp_path):
+    scores, best = [5, 1, 5, 5, 9, 5], {"metric": "val/score", "mode": "min"}
+    assert run_scripted(tmp_path, scores[:4], best, duration="6 steps") == [2, 4]
+    assert run_scripted(tmp_path, scores, best | {"mode": "max"}) == [2, 5, 6]

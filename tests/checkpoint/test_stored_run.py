@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
 from samerun.cli.train import train
-from tests.checkpoint.cases import checkpoint, contents, manifest, state_of
+from tests.checkpoint.cases import checkpoint, contents, entries, manifest, state_of
 from tests.runs import assert_lines, logged, on_layout
 
 STORED = Path(__file__).parents[1] / "fixtures/run-v1"
@@ -89,3 +89,19 @@ def test_version_2_exports_does_what_it_owes_and_resumes(layout, tmp_path, monke
         assert {name: line[name] for name in wanted} == pytest.approx(wanted, abs=1e-12, rel=0)
     losses = sum(line.get("loss", 0) for line in expected["lines"])
     assert state_of(run)["hooks/LossSum.0/total"].item() == pytest.approx(losses, abs=1e-11, rel=0)
+
+
+@pytest.mark.parametrize("name", ["text", "prompts", "images", "own"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_keeps_the_split_and_the_defaults_of_its_release(version, name, tmp_path):
+    project = shutil.copytree(STORED.with_name("defaults-v0.1"), tmp_path / "project")
+    expected = json.loads((project / f"expected-v{version}.json").read_text())[name]
+    run = (project / f"runs-v{version}/{name}").resolve()
+    for stop in "4 steps", "null":  # the second launch starts from today's format
+        train(project / f"{name}.yaml", [f"run_dir={run}", f"stop_after={stop}"])
+
+    # Images are decoded and scaled in float32.
+    tolerance = 1e-6 if name == "images" else 1e-12
+    for line, wanted in zip(logged(run), expected["lines"], strict=True):
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, abs=tolerance, rel=0)
+    assert set(entries(run)) - {"step-00000004"} == set(expected["checkpoints"]) - {"step-00000004"}

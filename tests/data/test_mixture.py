@@ -56,7 +56,7 @@ def test_each_source_has_shuffled_epochs_of_its_own():
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_it_resumes_on_another_layout_but_not_with_other_shares(tmp_path):
     before = on_layout("ddp=2", lambda: seen_here(mixture(), run_dir=tmp_path, stop_after="2 steps"))
-    with pytest.raises(samerun.InputError, match="content of train_data: mixture of 3 x 5 samples"):
+    with pytest.raises(samerun.InputError, match="train_data: mixture of 3 x 5 samples"):
         seen_here(mixture(web=2), run_dir=tmp_path)
     assert rows(*before, seen_here(mixture(), run_dir=tmp_path, data={"workers": 2})) == rows(seen_here(mixture()))
 

@@ -12,10 +12,6 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from samerun import InputError
-from samerun.cli.evaluate import evaluate
-from samerun.cli.export import export
-from samerun.cli.train import train_from
-from samerun.config.files import ConfigSource
 from samerun.tasks.language_model import export_folder, make_task, opening
 from samerun.tasks.language_model.hugging_face.families import PACKABLE
 from tests.commands import Command
@@ -348,27 +344,6 @@ def test_the_exported_folder_gives_the_runs_validation_loss(tmp_path, data, kind
     assert not any("lora" in name for name in load_file(out / "model.safetensors"))
     assert_weights(weights, trainer.weights())
     assert list(out.parent.iterdir()) == [out]
-
-
-def test_a_base_that_was_edited_after_training_is_named(tmp_path, data, caplog):
-    folder, run = save_model(tmp_path / "model"), tmp_path / "run"
-    task_args = {"model": str(folder), "data": str(data), "val_data": str(data), "context": 48, "lora": {"rank": 2}}
-    settings = {"task": "language-model", "task_args": task_args, "duration": "1 step", "batch": {"size": 2}}
-    (config := tmp_path / "run.json").write_text(json.dumps(settings | {"run_dir": "run"}))
-
-    def use(out):
-        caplog.clear()
-        train_from(ConfigSource(config))
-        evaluate(run)
-        export(run, tmp_path / out)
-        return [message for message in caplog.messages if "config differs" in message]
-
-    assert use("before") == []
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"silu"', '"relu"'))
-    assert ["with: hidden_act (silu -> relu)." in message for message in use("after")] == [True] * 3
-    export(run, tmp_path / "adapter", adapter=True)
-    with pytest.raises(InputError, match="which is an adapter for peft"):
-        train_from(ConfigSource(config, [f"init.path={tmp_path}/adapter", f"run_dir={tmp_path}/next"]))
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gemma2", "mixtral"])

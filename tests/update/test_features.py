@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 import pytest
 import torch
@@ -250,6 +251,20 @@ def test_fp16_overflows_where_gradscaler_does_and_that_is_no_divergence(tmp_path
     assert [line["loss_scale"] for line in unbroken.lines] == scales
     assert_weights(unbroken.weights, weights)
     assert_same_run(train(task, "ddp=2", run_dir=tmp_path, **settings), unbroken, 1e-12)
+
+
+def test_the_default_ema_of_a_short_run_is_timms_with_its_warm_up():
+    task, model = toys.tied_task(), toys.seeded(toys.TiedModel)
+    average, optimizer, steps = ModelEmaV3(model, use_warmup=True), AdamW(toys.decay_groups(model, 0.1), 0.01), count(1)
+    initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    batches = toys.whole_batches(task.train_data, 12, 20)
+    toys.plain_loop(model, batches, optimizer, None, lambda: average.update(model, next(steps)))
+
+    result = train(task, data={"shuffle": False}, ema={})
+
+    assert_weights(result.ema, average.module.state_dict(), 1e-12)
+    for name, tensor in result.ema.items():
+        assert (tensor - result.weights[name]).norm() < (tensor - initial[name]).norm()
 
 
 def test_ema_covers_buffers_as_timms_does(tmp_path):

@@ -36,7 +36,7 @@ def _show(trainer: "Trainer") -> None:
         f"\nA sample of what it has learnt:\n\n{_PROMPT}{sample}\n\nTo go on:\n"
         f"  {command} eval {run}\n"
         f"  {command} export {run} demo.safetensors\n"
-        f"  {command} train {run}/config.yaml run_dir=runs/two batch.micro=8 --layout ddp=2   # two processes\n"
+        f"  {command} train {run}/config.yaml run_dir=runs/two --layout ddp=2   # two processes\n"
         f"  {command} train {run}/config.yaml run_dir=runs/mine task_args.data=my_text/      # your own text\n"
         "For a model of your own, see docs/tasks.md in samerun's repository."
     )

@@ -189,7 +189,7 @@ def _evaluate(
             runtime.generators.seed("set-up")
             # For samerun.current(), which the language model does not ask. Its training data may be left out.
             total_steps = config.task != "language-model" and time_run(task, config, batch_changes)[1].total_steps
-            placed = place_model(task, config, runtime)
+            placed = place_model(task, config.on_layout(runtime.dims), runtime)
             placed.cutting.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
             steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)

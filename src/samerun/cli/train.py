@@ -32,7 +32,7 @@ def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"],
     from samerun.trainer import Trainer
 
     with source.locating_errors():
-        config.check_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
+        config.on_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
         with as_stored(config, source, *coming_checkpoint(config)) as config:
             task, config = code.load_task(config, source)
         trainer = Trainer(task, config, code.load_hooks(config, source))

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import PrivateAttr, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from samerun.config.section import Conflict, Count, Section, at_most
 from samerun.errors import InputError
@@ -15,7 +15,24 @@ class Batch(Section):
     size: Annotated[Count, at_most(2**24)]
     """Samples a step, over all ranks."""
     micro: Count | Literal["auto"] | None = None
-    """Samples a forward pass. It divides `size`, and defaults to it. auto takes the largest that fits in memory."""
+    """Samples a forward pass. It divides `size`. By default the batch is whole, or split as the layout needs where that
+    cannot change the run. auto takes the largest that fits in memory."""
+    _for_layout: int | None = PrivateAttr(None)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run is defined by one forward pass on the whole batch."""
+        return self.micro in (None, self.size)
+
+    @property
+    def follows_layout(self) -> bool:
+        """Whether a whole batch is split all the same, which must then not change the run."""
+        return self._for_layout is not None
+
+    def split_for_layout(self, micro: int) -> Self:
+        batch = self.model_copy()
+        batch._for_layout = micro
+        return batch
 
     @property
     def is_auto(self) -> bool:
@@ -24,7 +41,7 @@ class Batch(Section):
     @property
     def micro_size(self) -> int:
         """Under auto, the smallest that it may choose."""
-        return self.micro_sizes()[0] if self.micro == "auto" else self.micro or self.size
+        return self.micro_sizes()[0] if self.micro == "auto" else self._for_layout or self.micro or self.size
 
     def micro_sizes(self) -> list[int]:
         """All that there could be, from the smallest."""
@@ -49,6 +66,15 @@ class Batch(Section):
             f"batch.micro is {self.micro or 'not set'}, so a batch of {self.size} has {self.micro_batches} "
             f"micro-batch{'es' * (self.micro_batches > 1)}, but {needed_by} needs at least {micro_batches}.\n"
             f"Set {remedy}.",
+            "batch.micro",
+        )
+
+    def refusal_to_split(self, cause: str) -> InputError:
+        """For a batch that follows the layout, where `cause` would make that another run."""
+        return InputError(
+            f"This layout needs the batch of {self.size} split into micro-batches, but {cause}, so that would be "
+            f"another run than on one process.\nSet batch.micro={self.micro_size}, which every layout then keeps to. "
+            "To go on with a run that has begun, add resume.accept_changes=[batch.micro].",
             "batch.micro",
         )
 

@@ -9,7 +9,7 @@ from samerun.config.batch import Batch
 from samerun.config.directions import Mode
 from samerun.config.layout import ParallelDims
 from samerun.config.messages import explain, settings
-from samerun.config.parallel import Parallel, require_micro_batches
+from samerun.config.parallel import Parallel, micro_sizes, require_micro_batches
 from samerun.config.phases import PhaseSettings, Recipe
 from samerun.config.recipe import Clip, Ema, Optimizer, Schedule, Teacher
 from samerun.config.section import (
@@ -199,7 +199,7 @@ class Config(Section):
             super().__init__(**settings)
         except ValidationError as error:
             raise explain(error, type(self)) from None
-        self.check_layout(ParallelDims.parse(self.layout))
+        self.on_layout(ParallelDims.parse(self.layout))
         for name in self.phases:
             self.recipe_of(name)
 
@@ -212,13 +212,19 @@ class Config(Section):
         recipe = Recipe(self.optimizer, self.schedule, self.clip)
         return recipe.overridden(phase, self.phases[phase]) if phase in self.phases else recipe
 
-    def check_layout(self, dims: ParallelDims) -> None:
-        """Refuse factors that these settings cannot run on, whatever the task is."""
-        self.batch.require(dims.data_ranks, str(dims))
+    def on_layout(self, dims: ParallelDims) -> Self:
+        """With a whole batch split as these factors need. Refuses factors that the settings cannot run on."""
+        batch, schedule = self.batch, self.parallel.pipeline_schedule
+        if batch.is_whole and (sizes := micro_sizes(batch, schedule, dims)) and sizes[-1] < batch.size:
+            batch = batch.split_for_layout(sizes[-1])
+        batch.require(dims.data_ranks, str(dims))
         if dims.pp:
-            require_micro_batches(self.batch, self.parallel.pipeline_schedule, dims)
+            require_micro_batches(batch, schedule, dims)
         if self.exact:
             self._check_exact(dims)
+            if batch.follows_layout:
+                raise batch.refusal_to_split("under exact the bits depend on their size")
+        return self.model_copy(update={"batch": batch})
 
     def _check_exact(self, dims: ParallelDims) -> None:
         if dims.tp or dims.deepspeed:

@@ -152,7 +152,8 @@ def _check(source: DataSource) -> None:
 def _from_loader(
     source: DataSource, loader: torch_data.DataLoader[Any], batch: Batch, may_shuffle: bool, eval_micro: int | None
 ) -> DataSource:
-    name, micro, key = source.name, eval_micro or batch.micro_size, "eval.micro" if eval_micro else "batch.micro"
+    name, key = source.name, "eval.micro" if eval_micro else "batch.micro"
+    micro = eval_micro or (batch.size if batch.is_whole else batch.micro_size)
     if loader.batch_size is None:
         raise InputError(
             f"The DataLoader of {name} makes its own batches (batch_sampler, or batch_size=None), but samerun "

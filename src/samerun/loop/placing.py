@@ -58,7 +58,8 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
             for name, data in named_sets(sets).items()
         }
 
-    val, cutting = sources_of(task.val_data), Cutting(batch.size, batch.micro_size, config.eval.micro)
+    eval_micro = config.eval.micro or (batch.size if batch.follows_layout else None)
+    val, cutting = sources_of(task.val_data), Cutting(batch.size, batch.micro_size, eval_micro)
     strategy = choose(
         task,
         Context(

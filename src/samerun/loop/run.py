@@ -90,7 +90,7 @@ class Run:
         if not isinstance(task.tokens_per_sample, float):  # a mean over the data changes with the data
             of_task["Task.tokens_per_sample"] = task.tokens_per_sample
         if config.randomness == "sample" and batchnorm.in_training(self.placed.model.module):
-            of_task["BatchNorm's batch.micro"] = config.batch.micro_size
+            of_task["BatchNorm's batch.micro"] = config.batch.micro or config.batch.size
         val = {name: loader.source for name, loader in evaluator.loaders.items()} if evaluator else {}
         is_compared = bool(config.run_dir or config.resume.path or self.runtime.world.size > 1)
         return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples=is_compared)
@@ -123,8 +123,7 @@ def build_run(
     task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy, hooks_may_log: bool = True
 ) -> Run:
     """At step 0. All ranks call it."""
-    config.check_layout(runtime.dims)
-    world = runtime.world
+    config, world = config.on_layout(runtime.dims), runtime.world
     with runtime.in_control():
         runtime.generators.seed("set-up")
         coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config))
@@ -142,6 +141,9 @@ def build_run(
                 "of a micro-batch.\nGive a number.",
                 "batch.micro",
             )
+        spans_the_batch = config.parallel.sync_batchnorm and batch.micro_batches == runtime.dims.data_ranks
+        if coupling and batch.follows_layout and not spans_the_batch:
+            raise batch.refusal_to_split(f"{coupling[0]} is a BatchNorm, whose statistics are those of a micro-batch")
 
         runtime.generators.seed("optimizer")
         teachers = [Teacher(entry, placed.weights, str(runtime.dims), world.cpu_group) for entry in config.teachers]

@@ -124,6 +124,8 @@ class DryRun:
 def start_dry_run(task: Task, config: Config) -> Iterator[DryRun]:
     dims, fakes, mesh, chosen = ParallelDims.parse(config.layout), FakeTensorMode(allow_non_fake_inputs=True), None, []
 
+    config = config.on_layout(dims)
+
     def choose(task: Task, context: Context) -> DryStrategy:
         chosen.append(DryStrategy(task, context, fakes, mesh))
         return chosen[0]

@@ -20,7 +20,7 @@ _SHOWN_SAMPLES, _SHOWN_LINES, _SHOWN_CHARACTERS = 2, 3, 1200
 def describe_plan(task: Task, config: Config) -> str:
     with start_dry_run(task, config) as dry_run:
         dims, activations = dry_run.run.runtime.dims, trace(dry_run)
-        passes = -(-config.batch.micro_batches // dims.data_ranks)
+        passes = -(-dry_run.run.config.batch.micro_batches // dims.data_ranks)
         rows = describe_run(dry_run.run)
         rows["layout"] = f"{dims}, {config.precision}; processes: {dims.processes}; micro-batches a data rank: {passes}"
         sections = [

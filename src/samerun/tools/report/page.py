@@ -70,9 +70,7 @@ def render(runs: Sequence[Run]) -> str:
     header = ["Run", "Steps", *(f"Last {name}" for name in losses), "Skipped", "Resumes"]
     rows = [[_label(run, number), *map(html.escape, _summary(run, losses))] for number, run in enumerate(runs)]
     summary = _table("runs", [*map(html.escape, header)], rows)
-    return _PAGE.format(
-        tables=summary + _differing_settings(runs) + _differing_records(runs), figures="\n".join(figures)
-    )
+    return _PAGE.format(tables=summary + _differences(runs), figures="\n".join(figures))
 
 
 def _is_evaluated(name: str) -> bool:
@@ -91,15 +89,18 @@ def _summary(run: Run, names: Sequence[str]) -> list[str]:
     return [f"{run.last_step:,}", *last, str(len(run.skipped)), str(len(run.resumes))]
 
 
+def _differences(runs: Sequence[Run]) -> str:
+    tables, are_compared = _differing_settings(runs) + _differing_records(runs), sum(bool(r.settings) for r in runs) > 1
+    return tables or "<p>The runs have the same settings.</p>" * are_compared
+
+
 def _differing_settings(runs: Sequence[Run]) -> str:
     known = {number: run for number, run in enumerate(runs) if run.settings}
-    if len(known) < 2:
-        return ""
     keys = dict.fromkeys(key for run in known.values() for key in run.settings if key != "run_dir")
     cells = {key: [_shown(run.settings.get(key)) for run in known.values()] for key in keys}
     rows = [[*map(html.escape, [key, *shown])] for key, shown in cells.items() if len(set(shown)) > 1]
     if not rows:
-        return "<p>The runs have the same settings.</p>"
+        return ""
     return _table("settings", ["Settings that differ", *(_label(run, number) for number, run in known.items())], rows)
 
 

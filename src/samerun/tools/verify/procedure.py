@@ -58,8 +58,9 @@ class Verification:
         self._given, self._layouts, self._steps = config, [*layouts, *self._micros], steps
         self._run, self._report = runner.run, Report(self._layouts, has_micros=bool(micros))
         self._config = sizes.with_micro(self._for_trials(config), size)
-        if config.batch.is_auto:
-            self._report.note(f"batch.micro is auto, so the runs take {size}, unless their row names another size.")
+        self._has_other_micro = config.batch.is_auto or size != config.batch.micro_size
+        if self._has_other_micro:
+            self._report.note(f"batch.micro is not fixed, so the runs take {size}, unless a row names another size.")
         self._checked: set[tuple[str, _Types]] = set()
         self._faulty: set[str] = set()
 
@@ -133,7 +134,7 @@ class Verification:
         failure = None
         for deterministic in dict.fromkeys([True, config.deterministic]):
             trial = Trial(_with(config, deterministic=deterministic), self._steps)
-            trial = replace(trial, has_other_micro=self._given.batch.is_auto)
+            trial = replace(trial, has_other_micro=self._has_other_micro)
             try:
                 trace = self._run(
                     replace(trial, config=_with(trial.config, compile=False), steps=1, watches_dtypes=True)

@@ -69,7 +69,7 @@ def write_folder(
             model = source.fresh()
         _require_unchanged(record, source, model)
         if lora and adapter:
-            lora.write_adapter(model, stored, dtype, partial, source.name)
+            lora.write_adapter(model, stored, dtype, partial, source)
             if changes := task_args.get("model_config"):
                 logger.warning("The adapter was trained on a base with these changes. Load it with them: %s", changes)
             if lora.quantize:

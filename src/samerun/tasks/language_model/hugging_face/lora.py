@@ -15,6 +15,7 @@ from samerun.errors import listing, missing_extra, suggest
 from samerun.stored import Stored, as_dtype, write_safetensors
 from samerun.tasks.language_model.hugging_face import nf4
 from samerun.tasks.language_model.hugging_face.preference import REFERENCE
+from samerun.tasks.language_model.hugging_face.source import ModelSource
 
 _PEFT_NAMES = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
 
@@ -83,11 +84,11 @@ class Lora(BaseModel):
         return plain
 
     def write_adapter(
-        self, model: Any, tensors: Mapping[str, Stored], dtype: torch.dtype | None, folder: Path, base: str
+        self, model: Any, tensors: Mapping[str, Stored], dtype: torch.dtype | None, folder: Path, base: ModelSource
     ) -> None:
         config, saved = self._config(model), self._find_saved(model)
-        config.task_type, config.base_model_name_or_path, config.inference_mode = "CAUSAL_LM", base, True
-        config.modules_to_save = list(saved) or None
+        config.task_type, config.base_model_name_or_path, config.inference_mode = "CAUSAL_LM", base.name, True
+        config.modules_to_save, config.revision = list(saved) or None, base.files.commit
         config.save_pretrained(folder)
         prefixes = tuple(f"{name}." for name in saved)
         own = {
