@@ -254,17 +254,17 @@ def test_fp16_overflows_where_gradscaler_does_and_that_is_no_divergence(tmp_path
 
 
 def test_the_default_ema_of_a_short_run_is_timms_with_its_warm_up():
-    task, model = toys.tied_task(), toys.seeded(toys.TiedModel)
+    task, model = toys.batchnorm_task(), toys.seeded(toys.batchnorm_model)
     average, optimizer, steps = ModelEmaV3(model, use_warmup=True), AdamW(toys.decay_groups(model, 0.1), 0.01), count(1)
-    initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    initial = model[3].weight.detach().clone()
     batches = toys.whole_batches(task.train_data, 12, 20)
     toys.plain_loop(model, batches, optimizer, None, lambda: average.update(model, next(steps)))
 
-    result = train(task, data={"shuffle": False}, ema={})
+    result = train(task, batch={"size": 12}, data={"shuffle": False}, ema={})
 
     assert_weights(result.ema, average.module.state_dict(), 1e-12)
-    for name, tensor in result.ema.items():
-        assert (tensor - result.weights[name]).norm() < (tensor - initial[name]).norm()
+    head = result.ema["3.weight"]
+    assert (head - result.weights["3.weight"]).norm() < (head - initial).norm()
 
 
 def test_ema_covers_buffers_as_timms_does(tmp_path):

@@ -80,7 +80,7 @@ def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
     if section is Config:
         filled.setdefault("defaults", "v0.1")
     for name, field in section.model_fields.items():
-        if name not in saved and not field.is_required():
+        if name not in filled and not field.is_required():
             filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
         for kind in (field.annotation, *get_args(field.annotation)):
             if name in saved and isinstance(kind, type) and issubclass(kind, Section):
