@@ -8,8 +8,6 @@ from enum import Enum, auto
 class CaveatKind(Enum):
     SYNC_BATCHNORM = auto()
     """Everything depends on the number of data ranks."""
-    SPLIT_DROPOUT = auto()
-    """Everything may depend on tp."""
     ROUNDING = auto()
     """Some kernels or types round otherwise than they do elsewhere."""
     COST = auto()

@@ -115,28 +115,96 @@ def test_resume_fills_nothing_and_a_teacher_starts_as_its_student(tmp_path):
     assert_same_run(resumed, train(task, **settings), 1e-12)
 
 
-def test_settings_that_would_do_nothing_are_named():
-    with pytest.warns(UserWarning, match="initialize is never called"):
+def test_settings_that_would_do_nothing_are_refused():
+    with pytest.raises(samerun.InputError, match="initialize would never be called"):
         make_trainer(toys.batchnorm_task(initialize=initialize))
+    make_trainer(toys.batchnorm_task(initialize=initialize), defaults="v0.1")
     model = toys.batchnorm_model()
     model[0].requires_grad_(False)
-    with pytest.warns(UserWarning, match=r"train_only has '0\.\*', which names only what the task has frozen"):
+    with pytest.raises(samerun.InputError, match=r"train_only has '0\.\*', which names only what the task has frozen"):
         make_trainer(toys.batchnorm_task(model=model), optimizer={"train_only": ["0.*", "3.*"]})
+    make_trainer(toys.batchnorm_task(model=model), optimizer={"train_only": ["3.*"]})
 
 
-def test_initialisation_that_the_meta_device_loses_is_named(recwarn):
-    def zeroed():
+def on_meta(build, **fields):
+    def model():
         with torch.device("meta"):
-            model = real_model()
-            nn.init.zeros_(model[1][3].weight)
-            return model
+            return build()
 
-    def attention():
-        return nn.TransformerEncoderLayer(4, 2, 4, device="meta")
+    return meta_task(model=model, **fields)
 
-    make_trainer(meta_task())
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"own initialisation is lost: 1\.3 and"):
-        make_trainer(meta_task(model=zeroed))
-    with pytest.warns(UserWarning, match=r"written to self_attn\.out_proj\.weight.* from a parent"):
-        make_trainer(meta_task(model=attention, initialize=lambda module: module.apply(initialize)))
+
+class Tied(nn.Module):
+    """As nanoGPT."""
+
+    def __init__(self, scales_by_depth=False):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(90, 90), nn.Linear(90, 90)
+        self.embedding.weight = self.head.weight
+        self.apply(self._init_weights)
+        if scales_by_depth:
+            nn.init.normal_(self.head.weight, std=0.001)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear | nn.Embedding):
+            module.weight.data.normal_(std=0.02)
+
+
+def transformers_model(kind, **sizes):
+    from transformers import AutoConfig, AutoModel
+
+    return AutoModel.from_config(AutoConfig.for_model(kind, vocab_size=64, **sizes))
+
+
+@pytest.mark.filterwarnings("error::UserWarning:samerun")
+@pytest.mark.parametrize(
+    "build",
+    [
+        Tied,
+        lambda: nn.Transformer(64, 2, 1, 1, 64, batch_first=True),
+        lambda: transformers_model("gpt2", n_embd=64, n_layer=2, n_head=2, n_positions=64),
+        lambda: transformers_model("t5", d_model=64, d_ff=32, d_kv=16, num_layers=1, num_heads=8),
+        lambda: transformers_model("llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1),
+    ],
+    ids=["nanoGPT", "nn.Transformer", "GPT-2", "T5", "Llama"],
+)
+def test_weights_have_the_distributions_that_the_constructor_gives_real_ones(build):
+    weights = initial_weights(on_meta(build), precision="fp32")
+    for name, real in toys.seeded(build).state_dict().items():
+        size = real.square().mean().sqrt().item()
+        assert weights[name].square().mean().sqrt().item() == pytest.approx(size, rel=0.2), name
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: nn.init.zeros_(layer.weight),
+        lambda layer: nn.init.trunc_normal_(layer.weight, std=0.02),
+        lambda layer: layer.weight.data[0].mul_(0.1),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(4, 6))),
+    ],
+    ids=["zeroed", "truncated", "through data", "replaced"],
+)
+def test_initialisation_that_the_meta_device_loses_needs_initialize(change):
+    def changed():
+        model = real_model()
+        change(model[2][0])
+        return model
+
+    with pytest.raises(samerun.InputError, match=r"initialises 2\.0\.weight in a way of its own"):
+        make_trainer(on_meta(changed))
+    assert (initial_weights(on_meta(changed, initialize=initialize))["2.0.weight"] - 5).abs().max() < 1
+
+
+def test_init_weights_does_not_stand_for_what_the_constructor_does_after_it():
+    with pytest.raises(samerun.InputError, match=r"initialises embedding\.weight in a way of its own"):
+        make_trainer(on_meta(lambda: Tied(scales_by_depth=True)))
+
+
+def test_initialize_may_fill_a_child_from_its_parent():
+    def from_parent(module):
+        if isinstance(module, nn.MultiheadAttention):
+            module.apply(initialize)
+
+    weights = initial_weights(on_meta(lambda: nn.MultiheadAttention(4, 2), initialize=from_parent))
+    assert all((tensor - 5).abs().max() < 1 for tensor in weights.values())

@@ -43,7 +43,8 @@ def test_instance_is_trained_in_place_and_stays_a_plain_model():
 
 
 def test_only_wholly_frozen_submodules_stay_in_eval_mode():
-    model = toys.batchnorm_model(0.1).eval()
+    model = toys.batchnorm_model(0.1)
+    model[1:].eval()
     make_trainer(toys.batchnorm_task(model=model), optimizer={"freeze": ["1.*", "2.1.bias"]}, **SHORT).fit()
     assert [module.training for module in model[1]] == [False] * 4
     assert [module.training for module in model[2]] == [True] * 4

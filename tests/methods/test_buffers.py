@@ -137,16 +137,32 @@ class Late(nn.Module):
         return nn.functional.linear(shifted, self.quantise(self.linear.weight), self.linear.bias)
 
 
-@pytest.mark.filterwarnings("ignore:The forward changes the buffer")
 @pytest.mark.parametrize("layout", ["single", "ddp=2", "fsdp=2"])
 def test_buffers_that_are_made_or_resized_are_saved_and_resumed(layout, tmp_path):
     task = toys.batchnorm_task(model=lambda: nn.Sequential(Late(), Late()))
-    settings = SGD | {"precision": "fp32", "ema": {"decay": 0.5}}
+    settings = SGD | {"precision": "fp32", "ema": {"decay": 0.5}, "buffers": "first-rank"}
     first = train(task, layout, run_dir=tmp_path, stop_after="1 step", **settings)
     resumed = train(task, layout, run_dir=tmp_path, **settings)
     assert_same_run(resumed, train(task, layout, **settings))
     assert torch.equal(resumed.weights["1.shift"], first.weights["1.shift"])
     assert resumed.ema["0.quantise.scale"].shape == (5,)
+
+
+def test_buffer_that_each_rank_makes_from_its_own_samples_is_refused_and_a_table_that_grows_is_not():
+    class Growing(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 5)
+            self.register_buffer("table", torch.zeros(0))
+
+        def forward(self, x):
+            if (length := 5 + int(9 * x[0, 0].abs())) > len(self.table):
+                self.table = torch.arange(length).to(x).cos()
+            return super().forward(x + self.table[length - 5 : length])
+
+    with pytest.raises(samerun.InputError, match=r"updates shift on each data rank"):
+        train(toys.batchnorm_task(model=Late), "ddp=2", **SGD | {"precision": "fp32"})
+    task = toys.batchnorm_task(model=Growing)
+    assert_weights(train(task, "ddp=2", **SGD).weights, plain(task), 1e-12)
 
 
 def test_pp_names_a_buffer_that_changes_its_shape():
@@ -157,10 +173,10 @@ def test_pp_names_a_buffer_that_changes_its_shape():
 class Drifting(nn.Module):
     """As lightly's DINOLoss, it moves its centre in eval mode too."""
 
-    def __init__(self, persistent=True):
+    def __init__(self):
         super().__init__()
         self.linear = nn.Linear(5, 5)
-        self.register_buffer("centre", torch.zeros(5), persistent=persistent)
+        self.register_buffer("centre", torch.zeros(5))
         self.register_buffer("cache", torch.zeros(0), persistent=False)
 
     def forward(self, points):
@@ -171,9 +187,9 @@ class Drifting(nn.Module):
         return error
 
 
-def drifting_task(persistent=True, loss=lambda model, batch: model(batch)):
+def drifting_task(loss=lambda model, batch: model(batch)):
     points = torch.randn(34, 5, generator=torch.Generator().manual_seed(0)).double() + 3
-    return samerun.Task(model=lambda: Drifting(persistent), train_data=points[:24], val_data=points[24:], loss=loss)
+    return samerun.Task(model=Drifting, train_data=points[:24], val_data=points[24:], loss=loss)
 
 
 @pytest.mark.parametrize("layout", ["single", "ddp=2", "fsdp=2"])
@@ -184,16 +200,11 @@ def test_each_micro_batch_of_an_evaluation_starts_from_the_steps_buffers(layout)
     assert run.lines[-1]["val/loss"] == pytest.approx(expected.item(), abs=1e-12)
 
 
-def test_state_in_a_buffer_that_is_not_persistent_is_named_and_a_cache_is_not():
-    with pytest.warns(UserWarning, match="buffer centre, registered with persistent=False") as caught:
-        train(drifting_task(persistent=False), duration="4 steps")
-    assert len(caught) == 1
-
-
 def test_loss_that_calls_a_collective_is_evaluated_on_an_odd_number_of_micro_batches():
     def loss(model, batch):
-        torch.distributed.all_reduce(torch.ones(1))
+        if not model.training:
+            torch.distributed.all_reduce(torch.ones(1))
         return model(batch)
 
-    run = train(drifting_task(loss=loss), "ddp=2", duration="1 step", parallel={"timeout": "20 seconds"})
-    assert run.lines[-1]["val/loss"] > 0
+    settings = {"duration": "1 step", "buffers": "averaged", "parallel": {"timeout": "20 seconds"}}
+    assert train(drifting_task(loss=loss), "ddp=2", **settings).lines[-1]["val/loss"] > 0

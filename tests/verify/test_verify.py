@@ -213,19 +213,18 @@ def test_dependence_on_string_hashes_is_found(verify):
     assert "hash()" in outcome.text
 
 
-def test_state_outside_state_dict_is_named_and_does_not_widen_the_tolerance(verify):
+def test_count_of_calls_is_named_and_does_not_widen_the_tolerance_but_resumes(verify):
     outcome = verify("counts_calls", "--layout", "ddp=2")
     assert outcome.code == 1
-    assert outcome.verdicts("ddp=2") == ["FAULT"] * 5
+    assert outcome.verdicts("ddp=2") == ["FAULT"] * 4 + ["ok"]
     assert "depends on those before it" in outcome.text
-    assert "at step 4" in outcome.text and "Not restored: model.calls" in outcome.text
 
 
 def test_resume_is_held_to_the_last_bit_in_a_fresh_process(verify):
     outcome = verify("batchnorm", f"hooks={SUBJECTS}:Shrinks", "--layout", "single")
     assert outcome.code == 1
     assert outcome.verdicts("single") == ["ok"] * 4 + ["FAULT"]
-    assert "at step 4, 0.weight differs" in outcome.text and "state outside state_dict" in outcome.text
+    assert "at step 4, 0.weight differs" in outcome.text and "state which no checkpoint holds" in outcome.text
 
 
 def test_gradient_that_doubles_under_adamw_is_found(verify):

@@ -58,7 +58,11 @@ class Snapshot:
     def add_values(self, values: Iterable[tuple[str, Any]]) -> None:
         """Keep pieces of small state by name. Only rank 0 even looks at them."""
         for name, value in values if self._rank == 0 else ():
-            self.index.state[name] = trees.encode(value, name, lambda key, t: self.add_shard(key, Shard.whole(t)))
+            self.add_value(name, value)
+
+    def add_value(self, name: str, value: Any) -> None:
+        """One that no other rank adds."""
+        self.index.state[name] = trees.encode(value, name, lambda key, t: self.add_shard(key, Shard.whole(t)))
 
     def complete(self) -> None:
         """Wait for the last copies from the device. Call it before training goes on."""

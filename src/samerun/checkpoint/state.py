@@ -1,5 +1,6 @@
 """Everything that a run carries from step to step. Each part is registered once, under its name in the checkpoint."""
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -11,7 +12,10 @@ from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.snapshot import Snapshot
 from samerun.data.batches import Position
+from samerun.distributed.world import World
 from samerun.errors import InputError, listing
+from samerun.model import values
+from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
 from samerun.model.weights import Weights
 from samerun.update.ema import Ema
@@ -118,6 +122,37 @@ class ExtraStates:
         for key, module in modules_with_extra_state(self.model):
             if f"{name}/{key}" in checkpoint.manifest["state"]:
                 module.set_extra_state(checkpoint.value(f"{name}/{key}"))
+
+
+@dataclass(frozen=True)
+class AttributesState:
+    """What has changed outside `state_dict`. Ranks may differ in it, and equal values are written once."""
+
+    attributes: Attributes
+    world: World
+    layout: str
+
+    def save(self, name: str, snapshot: Snapshot) -> None:
+        entries = self.attributes.state()
+        if not self.world.votes.cast(bool(entries))[0]:
+            return
+        mine = {key: values.digest(entry) for key, entry in entries.items()}, self.attributes.inherited()
+        digests, inherited = zip(*self.world.cpu_group.gather(mine), strict=True)
+        firsts: dict[tuple[str, str], int] = {}
+        writers = [{key: firsts.setdefault((key, own[key]), rank) for key in own} for rank, own in enumerate(digests)]
+        for key, writer in writers[self.world.rank].items():
+            if writer == self.world.rank:
+                snapshot.add_value(f"{name}/{writer}/{key}", entries[key])
+        # For another layout, each value is that of the first rank that has changed it.
+        changed = [{key: own[key] for key in own.keys() - old} for own, old in zip(writers, inherited, strict=True)]
+        merged = dict(ChainMap(*changed, *writers))
+        snapshot.add_values([(name, {"layout": self.layout, "by_rank": writers, "merged": merged})])
+
+    def load(self, name: str, checkpoint: Checkpoint) -> None:
+        if saved := checkpoint.value(name):
+            writers = saved["by_rank"][self.world.rank] if saved["layout"] == self.layout else saved["merged"]
+            entries = {key: checkpoint.value(f"{name}/{writer}/{key}") for key, writer in writers.items()}
+            self.attributes.load(entries, self.world.device)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,6 +36,8 @@ def encode(value: Any, name: str, keep: Callable[[str, Tensor], None]) -> Any:
         case list() | tuple() | set():
             items = [encode(item, f"{name}/{index}", keep) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"$tuple" if isinstance(value, tuple) else "$set": items}
+        case deque():
+            return {"$deque": encode([list(value), value.maxlen], name, keep)}
         case Mapping() if all(isinstance(key, str) and not {"$", "/"} & set(key) for key in value):
             return {key: encode(item, f"{name}/{key}", keep) for key, item in value.items()}
         case Mapping():
@@ -63,6 +66,8 @@ def decode(data: Any, read: Callable[[str], Tensor]) -> Any:
             return tuple(decode(items, read))
         case {"$set": items}:
             return set(decode(items, read))
+        case {"$deque": arguments}:
+            return deque(*decode(arguments, read))
         case {"$dict": pairs}:
             return dict(decode(pairs, read))
         case dict():

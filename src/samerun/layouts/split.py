@@ -18,7 +18,7 @@ from samerun.data.order import DataRank
 from samerun.device.allocator import release_freed_memory
 from samerun.distributed.buckets import in_buckets
 from samerun.distributed.mesh import DATA_AXES, Mesh
-from samerun.errors import SamerunError, listing
+from samerun.errors import SamerunError
 from samerun.internals import offset_of
 from samerun.layouts import tp
 from samerun.layouts.editing import AssigningInPlace
@@ -97,7 +97,7 @@ class SplitStrategy:
     def split(self, model: Model) -> None:
         self._units = self_contained(self._roots, model.blocks) if self._context.dims.fsdp else []
         if self._context.dims.tp:
-            self._plan = tp.Plan(self._task.tensor_plan, model.module, model.catalog, self._mesh.devices["tp"])
+            self._plan = tp.Plan(self._task.tensor_plan, model, self._mesh.devices["tp"], self._context.compile)
             # Also on the empty stand-ins for other stages' weights, since one module may have both kinds.
             # Splitting moves a weight to the device, so a block is split only when it is about to be sharded.
             self._plan.apply(model.module, leaving=self._units)
@@ -155,7 +155,7 @@ class Split:
         )
         where = placed.sharding, mesh, placed.data_rank, context.micro_batches
         self.exact_sums = SplitSums(parameters, shards, *where) if context.exact else None
-        self.caveats = list(_caveats(model, context, placed.sharding))
+        self.caveats = list(_caveats(placed.sharding))
         self._is_first_step = True
         if self._sharding:
             self._sharding.start(model)
@@ -264,13 +264,10 @@ def _shard_of(parameter: nn.Parameter, copy_among: Callable[[tuple[str, ...]], t
     return Shard(local, tuple(parameter.shape), offset_of(parameter), *copy)
 
 
-def _caveats(model: Model, context: Context, sharding: Sharding | None) -> Iterator[Caveat]:
+def _caveats(sharding: Sharding | None) -> Iterator[Caveat]:
     if sharding and not sharding.units:
         text = "The model has no blocks to shard by, so each forward gathers all of it. Give Task.blocks."
         yield Caveat(CaveatKind.COST, text)
-    if context.dims.tp and (dropouts := tp.split_dropouts(model.module)):
-        text = f"If {listing(dropouts, 2)} acts on activations that tp splits, its masks depend on tp."
-        yield Caveat(CaveatKind.SPLIT_DROPOUT, text)
 
 
 def _raise(error: Exception) -> None:

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from samerun.distributed.mesh import Mesh
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing, suggest
 from samerun.internals import tree_leaves
-from samerun.model.catalog import Catalog, place_of
+from samerun.layouts.split_draws import SplitDraws
+from samerun.model.build import Model
+from samerun.model.catalog import place_of
 from samerun.shards import Shard
 
 PlanOf = Callable[[nn.Module], Mapping[str, Any]]
@@ -28,10 +29,12 @@ _HEAD_COUNTS = "num_heads", "n_heads", "n_head", "num_attention_heads", "num_key
 class Plan:
     """The task's plan, checked against the whole model, to be applied part by part."""
 
-    def __init__(self, plan_of: PlanOf | None, model: nn.Module, catalog: Catalog, mesh: DeviceMesh) -> None:
-        self._model, self._catalog, self._mesh = model, catalog, mesh
-        self._styles = _styles_by_name(plan_of, model)
-        _require_divisible(model, self._styles, mesh.size())
+    def __init__(self, plan_of: PlanOf | None, model: Model, mesh: DeviceMesh, is_compiled: bool) -> None:
+        self._model, self._catalog, self._mesh = model.module, model.catalog, mesh
+        self._styles = _styles_by_name(plan_of, model.module)
+        _require_divisible(model.module, self._styles, mesh.size())
+        self._draws = SplitDraws(model.module, {} if model.has_old_defaults else self._styles, is_compiled)
+        self._draws.wrap(mesh, model.forwards)
 
     def apply(self, part: nn.Module, leaving: Sequence[nn.Module] = ()) -> None:
         """Split the layers in `part`, but for those in `leaving`, which must share no weight with the rest."""
@@ -41,6 +44,7 @@ class Plan:
             # Every rank has built the same weights, so each just keeps its part.
             parallelize_module(model.get_submodule(name), self._mesh, self._styles.pop(name), src_data_rank=None)
             model.get_submodule(name).register_forward_hook(partial(_refuse_second_derivatives, name))
+            self._draws.mark_output(name)
         for alias, name in catalog.aliases.items():
             if catalog.entries[name].is_parameter and place_of(model, name)[0] in modules:
                 _tie_again(model, name, alias)
@@ -64,20 +68,6 @@ def _refuse_second_derivatives(name: str, _module: nn.Module, _inputs: object, o
         for tensor in tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 tensor.register_hook(check)
-
-
-def split_dropouts(model: nn.Module) -> list[str]:
-    """Active dropouts that are registered between a layer that splits its output and one that joins it."""
-    names = []
-    for prefix, parent in model.named_modules():
-        is_split = False
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear) and isinstance(child.weight, DTensor):
-                axes = child.weight.device_mesh.mesh_dim_names or ()
-                is_split = "tp" in axes and child.weight.placements[axes.index("tp")].is_shard(0)
-            elif is_split and isinstance(child, nn.Dropout) and child.p:
-                names.append(f"{prefix}.{name}")
-    return names
 
 
 def require_equal_replicas(

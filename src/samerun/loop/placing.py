@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from samerun.checkpoint.state import Registry, model_state
+from torch import nn
+
+from samerun.checkpoint.state import AttributesState, Registry, model_state
 from samerun.config import Config
 from samerun.data.cutting import Cutting
 from samerun.data.loading import Loader
@@ -83,11 +85,12 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     )
     model = build_model(task, settings, strategy, world)
     layout = strategy.start(model)
-    weights = Weights(model.module, model.catalog, layout.ownership, world)
+    weights = Weights(model.module, model.catalog, model.attributes, layout.ownership, world)
     ema = Ema(config.ema, weights, model.catalog.frozen) if config.ema else None
     data_rank, data_group = strategy.data_rank, strategy.data_group
     rules = BufferRules(
-        is_averaged=config.buffers == "averaged",
+        mode=config.buffers,
+        has_old_defaults=config.has_old_defaults,
         is_exact=config.exact,
         has_sync_batchnorm=parallel.sync_batchnorm,
         is_pipeline=bool(runtime.dims.pp),
@@ -107,6 +110,9 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         ]
     objectives = objectives or [Objective(setting, task.loss, task.criterion)]
 
+    model.attributes.start(_loss_modules(task, objectives[0].criterion))
+    buffers.adopt_unsaved()
+
     def load(source: DataSource, in_lockstep: bool = False) -> Loader:
         rank = replace(data_rank, lockstep=True) if in_lockstep else data_rank
         return Loader(source, cutting, rank, pin_memory=world.device.type == "cuda")
@@ -124,5 +130,15 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
             return evaluator(sources_of(data))
 
     state = model_state(weights, ema, [entry.teacher for entry in config.teachers], world.rank)
+    state.add("attributes", AttributesState(model.attributes, world, str(runtime.dims)))
+    state.views.append(buffers.checked)
     own = evaluator(val) if val else None
     return PlacedModel(model, layout, weights, ema, objectives, runner, state, load, own, evaluator_of, skips, cutting)
+
+
+def _loss_modules(task: Task, criterion: object) -> dict[str, nn.Module]:
+    """The task's losses that are modules, or methods of one, and so may have state of their own."""
+    losses = {"criterion": criterion, "loss": task.loss, "embed": task.embed, "batch_loss": task.batch_loss}
+    losses |= {f"phases.{name}": phase.loss for name, phase in (task.phases or {}).items()}
+    owners = {name: getattr(loss, "__self__", loss) for name, loss in losses.items()}
+    return {name: owner for name, owner in owners.items() if isinstance(owner, nn.Module)}

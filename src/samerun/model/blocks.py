@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from samerun.errors import InputError
+from samerun.model.attributes import Attributes
 from samerun.model.buffers import Buffers, clones
 from samerun.model.casts import without_cached_casts
 from samerun.model.catalog import saved_buffers
@@ -18,7 +18,9 @@ from samerun.model.forwards import Forward, Forwards
 from samerun.model.keys import BlockKeys
 
 
-def wrap_blocks(blocks: Sequence[nn.Module], share: float, keys: BlockKeys, forwards: Forwards) -> None:
+def wrap_blocks(
+    blocks: Sequence[nn.Module], share: float, keys: BlockKeys, attributes: Attributes, forwards: Forwards
+) -> None:
     """From the inside out: keyed, and recomputed for this share of the blocks."""
     if share and not blocks:
         raise InputError(
@@ -29,25 +31,31 @@ def wrap_blocks(blocks: Sequence[nn.Module], share: float, keys: BlockKeys, forw
     for index, block in enumerate(blocks):
         forwards.wrap(block, partial(keys.keyed, index))
         if math.ceil((index + 1) * share) > math.ceil(index * share):
-            forwards.wrap(block, partial(_recomputed, block))
+            forwards.wrap(block, partial(_recomputed, block, attributes))
             forwards.wrap(block, without_cached_casts)
 
 
-def _recomputed(block: nn.Module, forward: Forward) -> Forward:
-    buffers = Buffers(block, saved_buffers(block))
+def _recomputed(block: nn.Module, attributes: Attributes, forward: Forward) -> Forward:
+    buffers = Buffers(block, saved_buffers(block), attributes)
 
     def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        # The second forward sees the buffers that the first one saw, and its changes are thrown away.
-        before, is_repeat = buffers.copies(), False
+        # The second forward sees the state that the first one saw, and its changes are thrown away.
+        before, rewind, is_repeat = buffers.copies(), attributes.mark(block.modules()), False
 
         def run(*args: Any) -> Any:
             nonlocal is_repeat
-            stand_ins = clones(before) if is_repeat else None
-            is_repeat = True
-            with buffers.replaced(stand_ins) if stand_ins else nullcontext():
+            if not is_repeat:
+                is_repeat = True
                 return forward(*args, **kwargs)
+            undo = attributes.mark(block.modules())
+            rewind()
+            try:
+                with buffers.replaced(clones(before)):
+                    return forward(*args, **kwargs)
+            finally:
+                undo()
 
         return checkpoint(run, *args, use_reentrant=False)
 

@@ -1,21 +1,27 @@
 """A model's saved buffers by name, and stand-ins for forwards that must not change them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from samerun.internals import buffer_slots
+from samerun.model.attributes import Attributes, Slot
 from samerun.model.catalog import place_of
 
 
 class Buffers:
     """They are looked up anew each time, since a forward may assign to one. One may be None."""
 
-    def __init__(self, model: nn.Module, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> None:
-        self._model = model
+    def __init__(
+        self, model: nn.Module, names: Iterable[str], attributes: Attributes, aliases: Mapping[str, str] | None = None
+    ) -> None:
+        """Forwards that spare the buffers spare `attributes` too."""
+        self._model, self.attributes = model, attributes
+        self.unsaved: set[str] = set()
+        """Those outside the model's `state_dict`. Sparing them is left to `attributes`."""
         self._places: dict[str, list[tuple[dict[str, Tensor | None], str]]] = {}
         for name in names:
             self.add(name)
@@ -28,6 +34,13 @@ class Buffers:
         module, attribute = place_of(self._model, alias or name)
         self._places.setdefault(name, []).append((buffer_slots(module), attribute))
 
+    def include(self, name: str, slot: Slot) -> None:
+        self._places[name] = [(slot.holder, slot.key)]
+        self.unsaved.add(name)
+
+    def exclude(self, name: str) -> None:
+        del self._places[name]
+
     def values(self) -> dict[str, Tensor | None]:
         return {name: slots.get(key) for name, ((slots, key), *_) in self._places.items()}
 
@@ -35,7 +48,7 @@ class Buffers:
         return {name: tensor for name, tensor in self.values().items() if tensor is not None}
 
     def copies(self) -> dict[str, Tensor | None]:
-        return clones(self.values())
+        return clones({name: value for name, value in self.values().items() if name not in self.unsaved})
 
     def assign(self, values: Mapping[str, Tensor | None]) -> None:
         for name, value in values.items():
@@ -50,15 +63,22 @@ class Buffers:
         try:
             yield
         finally:
-            self.assign(originals)
+            self.assign({name: value for name, value in originals.items() if name in self._places})
 
-    def spared(self) -> AbstractContextManager[None]:
-        return self.replaced(self.copies())
+    @contextmanager
+    def spared(self) -> Iterator[None]:
+        undo = self.attributes.mark()
+        try:
+            with self.replaced(self.copies()):
+                yield
+        finally:
+            undo()
 
     @contextmanager
     def spared_each_time(self) -> Iterator[Callable[[], None]]:
         """As `spared`. Gives a way to undo what a forward has done to the stand-ins, in few kernels."""
-        originals, stand_ins = self.tensors(), self.copies()
+        stand_ins, undo_attributes = self.copies(), self.attributes.mark()
+        originals = {name: tensor for name, tensor in self.tensors().items() if name in stand_ins}
 
         def undo() -> None:
             for name, original in originals.items():
@@ -69,9 +89,13 @@ class Buffers:
                 names = [name for name, original in originals.items() if original.dtype == dtype]
                 torch._foreach_copy_([cast(Tensor, stand_ins[n]) for n in names], [originals[n] for n in names])
             self.assign(stand_ins)
+            undo_attributes()
 
-        with self.replaced(stand_ins):
-            yield undo
+        try:
+            with self.replaced(stand_ins):
+                yield undo
+        finally:
+            undo_attributes()
 
 
 def clones(values: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:

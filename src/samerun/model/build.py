@@ -16,6 +16,7 @@ from samerun.device.toolchain import require_toolchain
 from samerun.distributed.world import World
 from samerun.model import batchnorm, formats, linear
 from samerun.model.attachments import Attachments
+from samerun.model.attributes import Attributes
 from samerun.model.blocks import wrap_blocks
 from samerun.model.catalog import Catalog
 from samerun.model.construct import construct
@@ -62,6 +63,8 @@ class Model:
     blanks: Blanks
     keys: BlockKeys
     compiler: Compiler
+    attributes: Attributes
+    has_old_defaults: bool
     forwards: Forwards = field(default_factory=Forwards)
     writes: Writes = field(default_factory=Writes)
     has_onednn_linear: bool = False
@@ -106,11 +109,14 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
             settings.optimizer,
             settings.groupings,
             settings.teachers,
+            settings.has_old_defaults,
         )
         draws = SampleDraws(parts[0]) if settings.draws_by_sample else None
         # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
         compiler = Compiler(settings.compile, cache_tag="-by-sample" if draws else "")
-        model = Model(*parts, BlockKeys(Generators(settings.seed, world.device), draws), compiler)
+        keys = BlockKeys(Generators(settings.seed, world.device), draws)
+        attributes = Attributes(parts[0], settings.compile, may_undo=not settings.has_old_defaults)
+        model = Model(*parts, keys, compiler, attributes, settings.has_old_defaults)
         model.structure = structure_of(model.module)
         _transform(model, settings, placement, world)
         attachments = Attachments(model.module)
@@ -118,7 +124,7 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
         placement.split(model)
         for module in (model.blocks or called) if settings.compile else ():
             model.forwards.wrap(module, model.compiler.wrapper_for(module))
-        wrap_blocks(model.blocks, settings.recomputed_share, model.keys, model.forwards)
+        wrap_blocks(model.blocks, settings.recomputed_share, model.keys, attributes, model.forwards)
         part_inputs(model.blocks if settings.is_exact else (), model.forwards)
         placement.shard(model)
         attachments.carry_over(model.module)

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samerun.blanks import Deferring, Unloaded, blank, is_planning
-from samerun.caveats import warn
 from samerun.config import recipe
 from samerun.device.precision import Precision
-from samerun.distributed.launch import Launch
 from samerun.errors import InputError
 from samerun.model.catalog import Catalog
 from samerun.model.filling import Blanks
-from samerun.model.meta import Initialize, from_meta
+from samerun.model.initializers import Initialize
+from samerun.model.meta import from_meta
 from samerun.model.modes import set_training_mode
 from samerun.model.teachers import start_teachers
 from samerun.randomness import Generators
@@ -32,17 +31,18 @@ def construct(
     optimizer: recipe.Optimizer,
     groupings: Mapping[str, Grouping],
     teachers: Sequence[recipe.Teacher],
+    has_old_defaults: bool,
 ) -> tuple[nn.Module, list[nn.Module], Catalog, Blanks]:
     """The model, still whole and where it was built, with its blocks, its catalog and what it lacks."""
-    built = _build(source, initialize, seed)
+    built = _build(source, initialize, seed, has_old_defaults)
     model = built.module
-    freeze(model, optimizer)
+    freeze(model, optimizer, has_old_defaults)
     _cast(model, precision, built.blanks)
     tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     for name, original in built.copies.items():  # so that it also rounds as that one does
         _widen(tensors[name], tensors[original].dtype, built.blanks)
     taught = start_teachers(model, teachers, built.blanks)
-    set_training_mode(model)
+    set_training_mode(model, has_old_defaults)
     blocks = _check_blocks(model, list(find_blocks(model))) if find_blocks else _repeated_children(model)
     blocks = list(dict.fromkeys(blocks))
     firsts = [*model.named_parameters(), *model.named_buffers()]
@@ -51,7 +51,9 @@ def construct(
     return model, blocks, catalog, Blanks(names, built.stored, built.copies, built.passed_over)
 
 
-def _build(source: nn.Module | Callable[[], nn.Module], initialize: Initialize | None, seed: int) -> Unloaded:
+def _build(
+    source: nn.Module | Callable[[], nn.Module], initialize: Initialize | None, seed: int, has_old_defaults: bool
+) -> Unloaded:
     build = None if isinstance(source, nn.Module) else source
     if build:
         Generators(seed).seed_plainly()
@@ -61,8 +63,11 @@ def _build(source: nn.Module | Callable[[], nn.Module], initialize: Initialize |
     _check(model := built.module)
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         return from_meta(model, build, initialize, seed)
-    if initialize and not is_planning.get():
-        warn(Launch.find().rank, "Task.initialize is never called, as Task.model builds nothing on the meta device.")
+    if initialize and not (is_planning.get() or has_old_defaults):
+        raise InputError(
+            "Task.initialize would never be called, as Task.model builds nothing on the meta device.\n"
+            "Call it yourself as you build the model, with model.apply, or build under torch.device('meta')."
+        )
     return built
 
 

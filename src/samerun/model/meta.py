@@ -1,7 +1,9 @@
 """A model that is built on the meta device: its parameters become blanks, and its buffers get their true values."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,16 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from samerun.blanks import Unloaded, blank, make_blank, parameters_on_meta
-from samerun.caveats import warn
-from samerun.distributed.launch import Launch
 from samerun.errors import InputError, listing
 from samerun.internals import buffer_slots, child_slots, makes_tensors, parameter_slots, shallow_copy, version_of
 from samerun.model.attachments import Attachments
+from samerun.model.initializers import Initialize, WriteLog, init_weights_calls, initializers
 from samerun.randomness import Generators
 from samerun.shards import Shard
 from samerun.stored import Stored
-
-Initialize = Callable[[nn.Module], object]
 
 
 def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Initialize | None, seed: int) -> Unloaded:
@@ -39,7 +38,7 @@ def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Ini
     writes = {name: version_of(tensor) for name, tensor in model.named_parameters() if tensor.is_meta}
     attachments, blanks = Attachments(model), make_blank(model)
     attachments.carry_over(model)
-    return Unloaded(model, blanks, lambda: _initialized(owners, writes, initialize, seed))
+    return Unloaded(model, blanks, lambda: _initialized(owners, writes, build, initialize, seed))
 
 
 class _OnCpu(TorchFunctionMode):
@@ -67,7 +66,7 @@ def _meta_state(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, An
 
 
 def _skeleton(module: nn.Module, made: dict[nn.Module, nn.Module]) -> nn.Module:
-    """A copy with nothing but meta tensors, so that an `initialize` which reaches into a child changes nothing."""
+    """A copy with nothing but meta tensors, so that each module can be filled on its own."""
     if module not in made:
         clone = made[module] = shallow_copy(module)
         for slots in parameter_slots(clone), buffer_slots(clone):
@@ -86,51 +85,58 @@ def _initialize_buffers(prefix: str, module: nn.Module, initialize: Initialize |
     """Now, since no checkpoint has those that are not persistent."""
     own = {key: tensor for key, tensor in buffer_slots(module).items() if tensor is not None}
     given = {key: tensor.clone() for key, tensor in own.items() if not tensor.is_meta}
-    buffer_slots(module).update(_fill(prefix, _skeleton(module, {}), own.keys() - given, given, initialize, seed))
+    buffer_slots(module).update(_fill(prefix, [_skeleton(module, {})], own.keys() - given, given, initialize, seed))
 
 
 def _initialized(
-    skeletons: Mapping[str, nn.Module], writes: Mapping[str, int], initialize: Initialize | None, seed: int
+    skeletons: Mapping[str, nn.Module],
+    versions: Mapping[str, int],
+    build: Callable[[], Any] | None,
+    initialize: Initialize | None,
+    seed: int,
 ) -> dict[str, Stored]:
-    """`writes` has how often the constructor wrote to each parameter."""
+    """`versions` has how often the constructor wrote to each parameter."""
     keys: dict[str, list[str]] = {}
-    for name in writes:
+    for name in versions:
         prefix, _, key = name.rpartition(".")
         keys.setdefault(prefix, []).append(key)
     latest: dict[str, dict[str, Tensor]] = {}
 
-    said: list[str] = []
+    @cache
+    def constructors_writes() -> dict[str, list[str]]:
+        """Empty where they cannot be seen: for an instance, or a model that was moved to the meta device."""
+        with WriteLog() as log:
+            tensors = dict(build().named_parameters()) if build else {}
+        writes = {name: log.of(tensor) for name, tensor in tensors.items()}
+        return writes if any(writes.values()) else {}
 
-    def what_is_lost(prefix: str) -> str | None:
-        module, whole = skeletons[prefix], skeletons[""]
-        if initialize:
-            reached = [name for name, tensor in module.named_parameters(prefix) if version_of(tensor)]
-            return (
-                f"Task.initialize has written to {listing(reached, 2)} from a parent, which has no effect."
-                if reached
-                else None
+    def require_constructors_way(prefix: str, key: str, lineage: Sequence[nn.Module]) -> None:
+        name, tensor = f"{prefix}.{key}".lstrip("."), _on_meta(getattr(lineage[0], key))
+        with _holding(lineage[0], {key: tensor}), torch.no_grad(), WriteLog() as log:
+            for call in initializers(lineage, None):
+                call()
+        ours, theirs = log.of(tensor), constructors_writes().get(name)
+        if init_weights_calls(lineage):  # which Transformers does not call on the meta device
+            is_same = set(theirs[-1:]) <= set(ours) if theirs else versions[name] <= version_of(tensor)
+        elif any(hasattr(module, "init_weights") for module in lineage):
+            is_same = False
+        else:
+            is_same = versions[name] <= version_of(tensor) if theirs is None else theirs[-1:] == ours[-1:]
+        if not is_same:
+            raise InputError(
+                f"{type(lineage[-1]).__name__} initialises {name} in a way of its own, which is lost on the meta "
+                "device.\nGive a Task.initialize(module) that fills each module's own tensors, or build the model "
+                "with real weights."
             )
-        # One write more than the constructor's is that of the NaN which marks a tensor as unfilled.
-        rewritten = [
-            key for key in keys[prefix] if writes[f"{prefix}.{key}".lstrip(".")] >= version_of(latest[prefix][key])
-        ]
-        if rewritten or hasattr(whole, "init_weights"):
-            return (
-                f"On the meta device, {type(whole).__name__}'s own initialisation is lost: {prefix or 'its root'} and "
-                "the other modules get that of their reset_parameters."
-            )
-        return None
 
     def read_into(prefix: str, key: str, shard: Shard) -> None:
+        parts = prefix.split(".") if prefix else []
+        lineage = [skeletons[".".join(parts[:depth])] for depth in range(len(parts), -1, -1)]
         if key not in latest.get(prefix, ()):
             latest.clear()
-            latest[prefix] = _fill(prefix, skeletons[prefix], keys[prefix], {}, initialize, seed)
-            if not said and (loss := what_is_lost(prefix)):
-                said.append(loss)
-                warn(
-                    Launch.find().rank,
-                    f"{loss} Give a Task.initialize that fills each module's own tensors as it should.",
-                )
+            latest[prefix] = _fill(prefix, lineage, keys[prefix], {}, initialize, seed)
+        if not initialize:
+            require_constructors_way(prefix, key, lineage)
         shard.fill_from(latest[prefix].pop(key))
 
     def stored(prefix: str, key: str) -> Stored:
@@ -140,27 +146,39 @@ def _initialized(
     return {f"{prefix}.{key}".lstrip("."): stored(prefix, key) for prefix in keys for key in keys[prefix]}
 
 
+@contextmanager
+def _holding(skeleton: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    before = [(slots, dict(slots)) for slots in (parameter_slots(skeleton), buffer_slots(skeleton))]
+    for key, tensor in tensors.items():
+        setattr(skeleton, key, tensor)
+    try:
+        yield
+    finally:
+        for slots, held in before:
+            slots.update(held)
+
+
 @torch.no_grad()
 def _fill(
     prefix: str,
-    skeleton: nn.Module,
+    lineage: Sequence[nn.Module],
     keys: Collection[str],
     given: Mapping[str, Tensor],
     initialize: Initialize | None,
     seed: int,
 ) -> dict[str, Tensor]:
-    """The whole tensors of one module, under a key of the seed and its name."""
-    module, empty = shallow_copy(skeleton), {}
-    buffer_slots(module).update(given)
+    """The whole tensors of one module, the first of `lineage`, under a key of the seed and its name."""
+    module, empty = lineage[0], {}
     for key in keys:
         meta = getattr(module, key)
         tensor = blank(meta.shape, meta.dtype)
+        tensor = tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
         empty[key] = nn.Parameter(tensor, meta.requires_grad) if key in parameter_slots(module) else tensor
-        setattr(module, key, empty[key].fill_(math.nan) if tensor.is_floating_point() else empty[key])
-    default = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))
-    Generators(seed).seed("initialize", prefix)
-    (initialize or (lambda _module: default()))(module)
-    filled = {key: getattr(module, key).detach() for key in (*keys, *given)}
+    with _holding(module, {**given, **empty}):
+        Generators(seed).seed("initialize", prefix)
+        for call in initializers(lineage, initialize):
+            call()
+        filled = {key: getattr(module, key) for key in (*keys, *given)}
 
     def is_unfilled(key: str) -> bool:
         tensor, before = filled[key], empty[key]
@@ -168,7 +186,7 @@ def _fill(
             return True
         if tensor.is_floating_point():
             return tensor.numel() > 0 and bool(tensor.max().isnan())
-        return getattr(module, key) is before and not version_of(before)
+        return tensor is before and not version_of(before)
 
     if unfilled := [f"{prefix}.{key}".lstrip(".") for key in keys if is_unfilled(key)]:
         how = "Task.initialize" if initialize else f"a reset_parameters of {type(module).__name__}"
@@ -176,4 +194,4 @@ def _fill(
             f"Nothing fills {listing(unfilled)}, built on the meta device: neither {how} nor init.path.\n"
             "Give a Task.initialize(module) that fills each module's own tensors."
         )
-    return filled
+    return {key: tensor.detach() for key, tensor in filled.items()}

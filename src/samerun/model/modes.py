@@ -7,13 +7,17 @@ import torch
 from torch import nn
 
 
-def set_training_mode(model: nn.Module) -> None:
-    """But for frozen parts that the user has put in eval mode."""
+def set_training_mode(model: nn.Module, has_old_defaults: bool = False) -> None:
+    """But for frozen parts that the user has put in eval mode. A root in eval mode is only how loaders leave it."""
     kept: dict[nn.Module, bool] = {}
-    for module in model.modules():
+    pending, total = [model], len(list(model.parameters()))
+    for module in pending:
         flags = [tensor.requires_grad for tensor in module.parameters()]
         if not module.training and flags and not any(flags):
             kept |= {inner: inner.training for inner in module.modules()}
+        # A loaded model may also be inside a module of the user's, or inside a wrapper such as peft's.
+        elif module.training or has_old_defaults or not (len(flags) == total or hasattr(module, "from_pretrained")):
+            pending += module.children()
     _train_except(model, kept)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from samerun.distributed.world import World
+from samerun.model.attributes import Attributes
 from samerun.model.buffers import Buffers
 from samerun.model.catalog import Catalog, Entry, modules_with_extra_state
 from samerun.shards import Shard, region
@@ -32,9 +33,11 @@ class Ownership:
 
 
 class Weights:
-    def __init__(self, module: nn.Module, catalog: Catalog, ownership: Ownership, world: World) -> None:
+    def __init__(
+        self, module: nn.Module, catalog: Catalog, attributes: Attributes, ownership: Ownership, world: World
+    ) -> None:
         self.module, self.catalog, self._ownership, self._world = module, catalog, ownership, world
-        self.buffers = Buffers(module, [*ownership.buffers, *catalog.empty_buffers], catalog.aliases)
+        self.buffers = Buffers(module, [*ownership.buffers, *catalog.empty_buffers], attributes, catalog.aliases)
         self.spectral_norms = catalog.spectral_norms
         self.reshaped: set[str] = set()
         """The buffers that no longer have the shape or type that the model was built with."""

@@ -1,31 +1,39 @@
-"""What a phase does to the buffers: the same on all data ranks, and nothing if its update is skipped."""
+"""What a phase does to the buffers: the same on all data ranks or refused, and nothing if its update is skipped."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samerun.caveats import warn
+from samerun import now
 from samerun.data.batches import MicroBatch
 from samerun.data.cutting import Cutting
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing
-from samerun.internals import version_of
+from samerun.model import values
 from samerun.model.buffers import clones
 from samerun.model.catalog import saved_buffers
 from samerun.model.weights import Weights
-from samerun.step.merging import Mean, Merge, Rows, RunningStatistics
+from samerun.step.merging import InstanceNormCalls, Mean, Merge, Rows, RunningStatistics
+
+_WATCHED_FORWARDS = 2
+"""Of each of a launch's steps 1, 2, 4, 8 and so on."""
+_WAYS_ON = """Choose one of these, or a layout with one data rank:
+  For a running mean, such as a centre or a codebook's sums, a count or spectral_norm: set buffers: averaged.
+  For a queue, such as MoCo's, which averaging would ruin: update it in Task.batch_loss, which sees the whole batch.
+  To drop the other ranks' updates, as PyTorch's DDP does: set buffers: first-rank."""
 
 
 @dataclass(frozen=True)
 class BufferRules:
-    is_averaged: bool
+    mode: Literal["sequential", "averaged", "first-rank"]
+    has_old_defaults: bool
     is_exact: bool
     has_sync_batchnorm: bool
     is_pipeline: bool
@@ -33,21 +41,41 @@ class BufferRules:
     data_rank: DataRank
     data_group: dist.ProcessGroup | None
 
+    @property
+    def is_averaged(self) -> bool:
+        return self.mode == "averaged"
+
 
 class BufferUpdates:
     def __init__(self, weights: Weights, rules: BufferRules, world: World) -> None:
         self._weights, self._buffers, self._rules, self._world = weights, weights.buffers, rules, world
+        self._attributes = weights.buffers.attributes
         self._group = rules.data_group if rules.data_rank.ranks > 1 else None
         rows = rules.cutting.micro_batches if rules.is_exact else rules.data_rank.ranks
         self._rows = Rows(rows, self._group, rules.is_exact)
         self._is_apart = rules.is_averaged or rules.is_exact
         """Whether each micro-batch works on copies of the buffers that are merged."""
         self._layers = RunningStatistics.layers_of(weights.module, self._buffers.tensors())
+        self._instance_norms = InstanceNormCalls(weights.module, self._buffers.tensors(), rules.has_old_defaults)
         self._known = set(saved_buffers(weights.module))
         self._was_built_with_any = bool(weights.catalog.buffers or weights.catalog.empty_buffers)
-        self._examined: set[str] = set()
-        self._named: set[str] = set()
-        self.begin()
+        self._resized: set[str] = set()
+        """Unsaved buffers that have turned out to be caches, until the other ranks hear of it."""
+        self._must_agree = self._group is not None and rules.mode == "sequential" and not rules.has_old_defaults
+        self._unmerged: dict[tuple[_Kind, tuple[tuple[str, torch.Size], ...]], _Unmerged] = {}
+        self._steps = self._watched = 0
+        self._undo_attributes: Callable[[], None] = lambda: None
+        self._originals: dict[str, Tensor | None] = {}
+        self._start: dict[str, Tensor] = {}
+        self._merge: Merge | None = None
+
+    def adopt_unsaved(self) -> None:
+        """`averaged` and `first-rank` also hold for a criterion's buffers, and for those that are not persistent."""
+        if self._rules.mode != "sequential" and not self._rules.has_old_defaults:
+            for name, slot in self._attributes.buffers().items():
+                self._was_built_with_any = True
+                if slot.value.device.type == self._world.device.type:
+                    self._buffers.include(name, slot)
 
     @property
     def _has_any(self) -> bool:
@@ -55,44 +83,72 @@ class BufferUpdates:
         return self._was_built_with_any or bool(self._weights.reshaped)
 
     def begin(self) -> None:
+        self._steps += 1
+        self._watched = 0 if self._steps.bit_count() == 1 else _WATCHED_FORWARDS
+        self._undo_attributes = self._attributes.mark()
         self._originals = self._buffers.values()
         tensors = {name: tensor for name, tensor in self._originals.items() if tensor is not None}
-        self._versions = {name: version_of(tensor) for name, tensor in tensors.items()}
         self._packed = _Packed(tensors)
         self._start = self._packed.unpack(self._packed.flats)
         self._reshaped: dict[str, Tensor | None] = {}
         self._of_whole_batch: dict[str, Tensor] = {}
-        self._merge: Merge | None = None
+        self._merge = None
+        layers = ({} if self._rules.has_sync_batchnorm else self._layers) | self._instance_norms.layers
         if self._rules.is_averaged and tensors:
             self._merge = Mean(self._start, self._rules.cutting.micro_batches)
-        elif self._layers and (self._rules.is_exact or self._group) and not self._rules.has_sync_batchnorm:
-            self._merge = RunningStatistics(self._layers, self._start)
+        elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
+            self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
-    def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[None]:
+    @contextmanager
+    def during(self, micro: MicroBatch, counts: bool = True) -> Iterator[None]:
         """For a micro-batch's passes. A forward that does not count sees what the real one will."""
         if micro.is_padding or (self._rules.is_averaged and not counts):
-            return self._buffers.spared()
-        return self._apart(micro) if self._is_apart and self._has_any and counts else nullcontext()
+            with self._buffers.spared():
+                yield
+            return
+        with ExitStack() as stack:
+            if counts and self._is_apart and self._has_any:
+                stack.enter_context(self._apart(micro))
+            if counts and isinstance(self._merge, RunningStatistics):
+                stack.enter_context(self._instance_norms.counting())
+            if counts and self._watched < _WATCHED_FORWARDS:
+                self._watched += 1
+                stack.enter_context(self._attributes.watching(every_tensor=bool(self._group) and self._steps == 1))
+            yield
 
     @contextmanager
     def whole_batch(self) -> Iterator[None]:
         """For `batch_loss`, which all data ranks run alike. What it changes is changed once, at the end."""
-        with self._buffers.replaced(dict.fromkeys(self._originals) | clones(self._start)):
+        held, start = self._buffers.values(), dict.fromkeys(self._originals) | clones(self._start)
+        with self._buffers.replaced({name: value for name, value in start.items() if name in held}):
             yield
             self._of_whole_batch = self._left(is_first=True)
 
     def abandon(self) -> None:
-        self._restore(self._buffers.values())
+        self._restore(self._buffers.values().keys() - self._buffers.unsaved)
+        self._undo_attributes()
+        self._steps -= 1
 
     @torch.no_grad()
     def end(self, skipped: Tensor, is_thorough: bool) -> None:
         """`is_thorough` allows it to wait for the device, to find changes that leave no other trace."""
         if is_thorough:
             self._find_new()
-        elif not self._has_any:
-            return
+        if is_thorough or self._has_any:
+            self._settle(skipped)
+        if self._steps.bit_count() == 1 or now.current().step == now.current().total_steps:
+            self._require_agreement()
+        elif self._must_agree and self._has_any and self._world.device.type == "cpu":
+            self._require_same_buffers()
+
+    def checked(self) -> AbstractContextManager[None]:
+        """For a save, which must not hold a step in which updates were dropped."""
+        self._require_agreement()
+        return nullcontext()
+
+    def _settle(self, skipped: Tensor) -> None:
         left = self._left(is_first=True)
-        self._agree(left, is_thorough)
+        self._share_reshaped()
         final = dict(left)
         if self._merge:
             if not self._is_apart:
@@ -100,12 +156,16 @@ class BufferUpdates:
             final |= self._merge.result(self._rows)
         flats, packed = self._packed.pack(final), self._packed
         once = packed.pack(self._of_whole_batch) if self._of_whole_batch else packed.flats
-        for index, (before, after, whole) in enumerate(zip(packed.flats, flats, once, strict=True)):
+        for index, (kind, before, after, whole) in enumerate(zip(packed.kinds, packed.flats, flats, once, strict=True)):
             if self._group is not None:
+                own = after.clone() if self._must_agree else None
                 dist.broadcast(after.view(torch.uint8), group=self._group, group_src=0)
+                if own is not None:
+                    self._unmerged_of(kind).note(before, own, first_ranks=after)
             after = after if whole is before else torch.where(whole == before, after, whole)
             flats[index] = torch.where(skipped.to(after.device), before, after)
-        kept = {name: value for name, value in packed.unpack(flats).items() if name not in self._reshaped}
+        names = self._buffers.values().keys() - self._reshaped.keys()
+        kept = {name: value for name, value in packed.unpack(flats).items() if name in names}
         if kept:
             torch._foreach_copy_([left[name] for name in kept], list(kept.values()))
         if self._reshaped and skipped:
@@ -117,7 +177,8 @@ class BufferUpdates:
     @contextmanager
     def _apart(self, micro: MicroBatch) -> Iterator[None]:
         names = self._originals if self._rules.is_averaged else self._merge.names if self._merge else ()
-        with self._buffers.replaced(clones({name: self._start.get(name) for name in names})):
+        held = self._buffers.values()
+        with self._buffers.replaced(clones({name: self._start.get(name) for name in names if name in held})):
             yield
             left = self._left(is_first=micro.index == 0 or not self._rules.is_averaged)
             if self._merge:
@@ -133,6 +194,9 @@ class BufferUpdates:
                     value = value.to(self._start[name].device)
                     self._buffers.assign({name: value})
                 left[name] = value
+            elif name in self._buffers.unsaved:  # a cache, which stays with its rank
+                self._resized.add(name)
+                self._buffers.exclude(name)
             elif (value is not None or name in self._start) and (is_first or name not in self._reshaped):
                 self._reshaped[name] = value
         return left
@@ -143,43 +207,74 @@ class BufferUpdates:
                 self._known.add(name)
                 self._buffers.add(name)
 
-    def _agree(self, left: Mapping[str, Tensor], is_thorough: bool) -> None:
-        """Take the first rank's reshaped buffers, and name those that make the run depend on the layout."""
-        suspects, ranks = [], self._world.cpu_group
-        if self._group and not self._rules.is_averaged:
-            statistics = tuple(f"{prefix}{kind}" for prefix in self._layers for kind in ("running_", "num_batches_"))
-            suspects = [
-                name
-                for name in left.keys() - (self._named if is_thorough else self._examined)
-                if (is_thorough or self._is_written(name, left[name])) and not name.startswith(statistics)
-            ]
-        if not ranks.largest([bool(suspects or self._reshaped)])[0]:
+    def _share_reshaped(self) -> None:
+        """Take the first rank's reshaped buffers or, of a table that grows with the input, the largest."""
+        ranks = self._world.cpu_group
+        if not ranks.largest([bool(self._reshaped or self._resized)])[0]:
             return
-        self._examined.update(name for name in suspects if self._is_written(name, left[name]))
-        changed = [name for name in suspects if not _is_same(left[name], self._start[name])]
         reshaped = {name: None if value is None else value.detach().cpu() for name, value in self._reshaped.items()}
-        everyone = ranks.gather((changed, reshaped))
-        self._reshaped = {name: value for _, values in reversed(everyone) for name, value in values.items()}
+        everyone, resized = zip(*ranks.gather((reshaped, self._resized)), strict=True)
+        for name in set().union(*resized) & self._buffers.values().keys():
+            self._buffers.exclude(name)
+        self._resized = set()
+        self._reshaped = {name: value for theirs in reversed(everyone) for name, value in theirs.items()}
         if self._reshaped and self._rules.is_pipeline:
             raise InputError(
                 f"The buffer {listing(self._reshaped)} got another shape or type in a forward, which pp cannot "
                 "follow.\nCall the model once in the function that builds it, or use a layout without pp.",
                 "layout",
             )
-        if names := sorted({name for changed, _ in everyone for name in changed} - self._named):
-            self._named.update(names)
-            self._examined.update(names)
-            warn(
-                self._world.rank,
-                f"The forward changes the buffer{'s' * (len(names) > 1)} {listing(names, 4)}. A step keeps only what "
-                "the first data rank's micro-batches leave, so the run depends on the layout. Set buffers: averaged "
-                "to get the same run on all.",
+        if self._must_agree:
+            found = {name: [theirs[name] for theirs in everyone if name in theirs] for name in self._reshaped}
+            self._reshaped = {name: max(tensors, key=values.size_of) for name, tensors in found.items()}
+            self._refuse([n for n, whole in self._reshaped.items() if not all(_starts(whole, t) for t in found[n])])
+
+    def _unmerged_of(self, kind: "_Kind") -> "_Unmerged":
+        shapes = self._packed.kinds[kind]
+        if (key := (kind, tuple(shapes.items()))) not in self._unmerged:
+            norms = self._layers | self._instance_norms.layers
+            merged = {prefix + name for prefix in norms for name in RunningStatistics.BUFFERS}
+            self._unmerged[key] = _Unmerged(shapes, merged, kind[1])
+        return self._unmerged[key]
+
+    def _require_agreement(self) -> None:
+        """All ranks call it. It waits for the device."""
+        if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
+            return
+        self._require_same_buffers()
+        carried = {name: (getattr(v, "shape", ()), values.digest(v)) for name, v in self._attributes.carried().items()}
+        moving = [] if self._rules.is_averaged else sorted(self._attributes.moving_buffers() & carried.keys())
+        if not self._world.votes.cast(bool(carried))[0]:
+            return
+        everyone = self._world.cpu_group.gather(carried)
+        peers = [everyone[rank] for rank in dist.get_process_group_ranks(self._group)]
+        # Tables of different lengths are caches of the ranks' own inputs.
+        parted = [
+            n
+            for n, (shape, digest) in carried.items()
+            for p in peers
+            if n in p and p[n][0] == shape and p[n][1] != digest
+        ]
+        advice = "It must be a buffer, of the shape that it will keep, for averaged or first-rank to merge it.\n"
+        names = self._on_any_rank(parted + moving)
+        self._refuse(names, advice * bool(self._rules.is_averaged or set(names) - self._attributes.buffers().keys()))
+
+    def _require_same_buffers(self) -> None:
+        self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
+
+    def _on_any_rank(self, names: list[str]) -> list[str]:
+        is_any = self._world.votes.cast(bool(names))[0]
+        return sorted(set().union(*self._world.cpu_group.gather(names))) if is_any else []
+
+    def _refuse(self, names: Collection[str], advice: str = "") -> None:
+        if names:
+            raise InputError(
+                f"The forward updates {listing(names, 4)} on each data rank for its own micro-batches, and samerun "
+                f"cannot merge that into what one process would have.\n{advice}{_WAYS_ON}",
+                "buffers",
             )
 
-    def _is_written(self, name: str, tensor: Tensor) -> bool:
-        return tensor is not self._originals[name] or version_of(tensor) != self._versions[name]
-
-    def _restore(self, names: Mapping[str, object]) -> None:
+    def _restore(self, names: Collection[str]) -> None:
         for name in names:
             original = self._originals.get(name)
             if original is not None and _is_alike(original, self._start[name]):
@@ -189,35 +284,69 @@ class BufferUpdates:
             self._buffers.assign({name: original})
 
 
+_Kind = tuple[torch.dtype, torch.device]
+
+
 class _Packed:
     """Copies of tensors in one flat tensor for each type and device, so that a step takes few kernels."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        kinds: dict[tuple[torch.dtype, torch.device], dict[str, torch.Size]] = defaultdict(dict)
+        kinds: dict[_Kind, dict[str, torch.Size]] = defaultdict(dict)
         for name, tensor in tensors.items():
             kinds[tensor.dtype, tensor.device][name] = tensor.shape
-        self._kinds = kinds
+        self.kinds = kinds
         self.flats = self.pack(tensors)
 
     def pack(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         return [
             torch.cat([tensors[name].detach().reshape(-1) for name in shapes]).to(dtype)
-            for (dtype, _), shapes in self._kinds.items()
+            for (dtype, _), shapes in self.kinds.items()
         ]
 
     def unpack(self, flats: list[Tensor]) -> dict[str, Tensor]:
-        return {
-            name: part.view(shape)
-            for flat, shapes in zip(flats, self._kinds.values(), strict=True)
-            for (name, shape), part in zip(
-                shapes.items(), flat.split([s.numel() for s in shapes.values()]), strict=True
-            )
-        }
+        parts = map(_split, flats, self.kinds.values())
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+class _Unmerged:
+    """Marks, without a GPU sync, the values of a flat tensor that are not what one process would have.
+
+    Those are the ones in which data ranks differ, and the ones that keep changing, such as a count of calls: one
+    process would have changed them for the other ranks' micro-batches too. A flag that all ranks set once is right.
+    """
+
+    def __init__(self, shapes: Mapping[str, torch.Size], merged: Collection[str], device: torch.device) -> None:
+        self._shapes = shapes
+        parts = [torch.full([shape.numel()], name not in merged, device=device) for name, shape in shapes.items()]
+        self._is_watched = torch.cat(parts)
+        self._has_changed, self._marks = torch.zeros_like(self._is_watched), torch.zeros_like(self._is_watched)
+
+    def note(self, before: Tensor, own: Tensor, first_ranks: Tensor) -> None:
+        changed = _differs(before, own) & self._is_watched
+        self._marks |= _differs(own, first_ranks) | (changed & self._has_changed)
+        self._has_changed |= changed
+
+    def names(self) -> list[str]:
+        parts = _split(self._marks, self._shapes) if self._marks.any() else {}
+        return [name for name, marks in parts.items() if marks.any()]
+
+
+def _differs(one: Tensor, other: Tensor) -> Tensor:
+    """NaN equals NaN."""
+    return (one != other) & ((one == one) | (other == other))
+
+
+def _split(flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    parts = flat.split([shape.numel() for shape in shapes.values()])
+    return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
 def _is_alike(one: Tensor | None, other: Tensor | None) -> TypeGuard[Tensor]:
     return one is not None and other is not None and (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | (one != one) & (other != other)).all())
+def _starts(whole: Any, part: Any) -> bool:
+    """Whether `part` is the corner of `whole` at which all indices start."""
+    if whole is None or part is None or whole.ndim != part.ndim:
+        return whole is part
+    return values.equal(whole[tuple(map(slice, part.shape))], part)

@@ -1,7 +1,7 @@
 """Rule 6 for parameters and collectives: where the user's code does what a layout cannot follow, it is told."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +15,6 @@ from samerun.internals import collectives_so_far, storage_id
 from samerun.model.build import Model
 from samerun.model.stand_ins import StandIn
 from samerun.model.writes import digest, places_of
-from samerun.step.unsaved import UnsavedBuffers
 
 _MOVE_IT = "Make the change in a hook's after_step, keep the value in a buffer, or use teachers."
 
@@ -36,13 +35,12 @@ class Guards:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of the first micro-batch of each size."""
         self._is_ragged = False
-        self._unsaved = UnsavedBuffers(model.module, world)
 
     @contextmanager
     def watching(self, is_thorough: bool) -> Iterator[None]:
         """Is entered for a phase's passes. `is_thorough` allows it to wait for the device and the other ranks."""
         self._require_own_parameters(is_thorough)
-        with self._watching_writes(is_thorough), self._unsaved.watching() if is_thorough else nullcontext():
+        with self._watching_writes(is_thorough):
             yield
         if self._model.keys.has_met_numpy:
             self._name_draws("The model or loss draws numbers from numpy.random", "Draw with torch.")

@@ -1,6 +1,7 @@
 """Makes one set of buffers out of those that several micro-batches or ranks have left, each from the same start."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Protocol
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from samerun.internals import is_backward
 from samerun.model.batchnorm import batchnorms
 
 Tensors = Mapping[str, Tensor]
@@ -76,38 +78,73 @@ class Mean:
         return self._integers | _unflatten(flat, self._start, self._inexact)
 
 
+class InstanceNormCalls:
+    """InstanceNorm updates its running statistics as BatchNorm does, but does not count its calls."""
+
+    def __init__(self, model: nn.Module, held: Tensors, is_off: bool) -> None:
+        kinds = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+        named = {f"{name}.".lstrip("."): module for name, module in model.named_modules() if isinstance(module, kinds)}
+        self.layers: dict[str, nn.Module] = {
+            prefix: layer for prefix, layer in named.items() if f"{prefix}running_mean" in held and not is_off
+        }
+        self._calls = dict.fromkeys(self.layers.values(), 0)
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._calls:
+                stack.enter_context(layer.register_forward_hook(torch.compiler.disable(self._count)))
+            yield
+
+    def take(self) -> list[int]:
+        calls, self._calls = self._calls, dict.fromkeys(self._calls, 0)
+        return list(calls.values())
+
+    def _count(self, layer: nn.Module, _inputs: object, _output: object) -> None:
+        self._calls[layer] += layer.training and not is_backward()  # where a recomputation changes only copies
+
+
 class RunningStatistics:
-    """BatchNorm's, as one process would have them.
+    """BatchNorm's and InstanceNorm's, as one process would have them.
 
     Each of its calls takes r to (1 - m) r + m s. So a row's change reaches the end times (1 - m)^k, where k is
     the number of calls in the rows after it. With no momentum r is the mean of all s, which is as linear.
     """
 
-    def __init__(self, layers: Mapping[str, nn.Module], start: Tensors) -> None:
-        self._layers, self._start = layers, start
-        self._counters = [f"{prefix}num_batches_tracked" for prefix in layers]
+    BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+
+    def __init__(self, layers: Mapping[str, nn.Module], start: Tensors, uncounted: InstanceNormCalls) -> None:
+        """Those of `uncounted` come last in `layers`."""
+        self._layers, self._start, self._uncounted = layers, start, uncounted
+        self._counters = [f"{prefix}num_batches_tracked" for prefix in layers if prefix not in uncounted.layers]
+        uncounted.take()
         self._statistics = [f"{prefix}running_{kind}" for prefix in layers for kind in ("mean", "var")]
         self.names = [*self._counters, *self._statistics]
-        self._flat, self._counts = _flatten(start, self._statistics), _flatten(start, self._counters)
+        self._flat = _flatten(start, self._statistics)
+        self._counts = self._counts_in(start, [0] * len(uncounted.layers))
         self._changes: dict[int, Tensor] = {}
         self._calls: dict[int, Tensor] = {}
 
     @staticmethod
     def layers_of(model: nn.Module, held: Tensors) -> dict[str, nn.Module]:
         """By the prefix of their buffers' names."""
-        kinds, layers = ("running_mean", "running_var", "num_batches_tracked"), set(batchnorms(model))
+        kinds, layers = RunningStatistics.BUFFERS, set(batchnorms(model))
         named = {f"{name}.".lstrip("."): module for name, module in model.named_modules() if module in layers}
         return {prefix: module for prefix, module in named.items() if all(prefix + kind in held for kind in kinds)}
 
     def add(self, row: int, left: Tensors, is_first: bool) -> None:
         # A pipeline's rank may run a micro-batch in several parts.
         self._changes[row] = _flatten(left, self._statistics) - self._flat + self._changes.get(row, 0)
-        self._calls[row] = _flatten(left, self._counters) - self._counts + self._calls.get(row, 0)
+        self._calls[row] = self._counts_in(left, self._uncounted.take()) - self._counts + self._calls.get(row, 0)
 
     def result(self, rows: Rows) -> dict[str, Tensor]:
         calls, device = rows.table(self._calls), self._flat.device
         counts = self._counts + calls.sum(0)
-        momenta = [torch.nan if layer.momentum is None else layer.momentum for layer in self._layers.values()]
+        unset = [torch.nan] * len(self._counters) + [0.0] * len(self._uncounted.layers)  # InstanceNorm takes None for 0
+        momenta = [
+            other if layer.momentum is None else layer.momentum
+            for layer, other in zip(self._layers.values(), unset, strict=True)
+        ]
         kept = 1 - torch.tensor(momenta, dtype=torch.float64).to(device, non_blocking=True)
         # As a product, since `pow` rounds the last few values of a tensor otherwise than the rest.
         later = torch.cat([(kept**calls)[1:], torch.ones_like(calls[:1])]).flip(0).cumprod(0).flip(0)
@@ -115,7 +152,14 @@ class RunningStatistics:
         layers = _owners(tuple(2 * self._start[name].numel() for name in self._statistics[::2]), device)
         changes = {row: change * weights[row].index_select(0, layers) for row, change in self._changes.items()}
         flat = self._flat + rows.sum(changes)
-        return _unflatten(flat, self._start, self._statistics) | _unflatten(counts, self._start, self._counters)
+        counted = _unflatten(counts[: len(self._counters)], self._start, self._counters) if self._counters else {}
+        return _unflatten(flat, self._start, self._statistics) | counted
+
+    def _counts_in(self, tensors: Tensors, others: list[int]) -> Tensor:
+        if not others:
+            return _flatten(tensors, self._counters)
+        parts = _flatten(tensors, self._counters), torch.tensor(others, dtype=torch.float64)
+        return torch.cat([part.to(self._flat.device, non_blocking=True) for part in parts])
 
 
 @lru_cache(maxsize=4)

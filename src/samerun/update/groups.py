@@ -8,10 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from samerun.caveats import warn
 from samerun.config import recipe
 from samerun.config.duration import Duration
-from samerun.distributed.launch import Launch
 from samerun.errors import InputError, listing, suggest
 
 
@@ -58,16 +56,17 @@ class _Names:
         return self.find(patterns)
 
 
-def freeze(model: nn.Module, settings: recipe.Optimizer) -> None:
+def freeze(model: nn.Module, settings: recipe.Optimizer, has_old_defaults: bool = False) -> None:
     names = _Names(model)
     frozen = names.require(settings.freeze, "optimizer.freeze")
     if settings.train_only:
         frozen |= names.parameters.keys() - names.require(settings.train_only, "optimizer.train_only")
-    for pattern in settings.train_only:
+    for pattern in () if has_old_defaults else settings.train_only:
         if not any(names.parameters[name].requires_grad for name in names.find([pattern])):
-            warn(
-                Launch.find().rank,
-                f"optimizer.train_only has {pattern!r}, which names only what the task has frozen. That stays so.",
+            raise InputError(
+                f"optimizer.train_only has {pattern!r}, which names only what the task has frozen, so it would not "
+                "train.\nRemove the pattern, or build the model with requires_grad on for it.",
+                "optimizer.train_only",
             )
     if not any(tensor.requires_grad and name not in frozen for name, tensor in names.parameters.items()):
         raise InputError(

@@ -88,7 +88,7 @@ def of_layout(faults: list[Difference], trace: Trace, depends_on_order: bool) ->
             "Change it in place, with copy_, lerp_ or add_."
         )
     if key.kind is Kind.BUFFER:
-        return "the forward updates this buffer, and a step keeps only data rank 0's. Set buffers: averaged."
+        return "each data rank updates this buffer only for its own micro-batches. Set buffers: averaged."
     if key.kind is Kind.EVALUATION:
         return f"training is the same, so val_data, or the model or loss in eval mode, {_ON_RANKS} or carries state."
     return (
@@ -141,8 +141,8 @@ def of_resume(faults: list[Difference], resumed: Trace, unbroken: Trace) -> str:
     lost = [name for name, checksum in before.items() if after.get(name) != checksum]
     where = f"Not restored: {listing(lost, 4)}" if lost else "Look for a global, a closure or a generator of its own"
     return (
-        f"state outside state_dict, which no checkpoint holds. {where}. "
-        "Keep it in a persistent buffer, in get_extra_state, or in a hook's or optimizer's state_dict."
+        f"state which no checkpoint holds. {where}. "
+        "Keep it in a module's buffer or number, in get_extra_state, or in a hook's or optimizer's state_dict."
     )
 
 

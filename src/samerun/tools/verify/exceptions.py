@@ -13,8 +13,7 @@ def split_off(
     is_split = dims.data_ranks > 1
     covered, reason = [], ""
     # These change every value of a step, so little is left to hold to one process.
-    applies = {CaveatKind.SYNC_BATCHNORM: is_split, CaveatKind.SPLIT_DROPOUT: dims.tp > 1}
-    sweeping = [caveat.text for caveat in trace.caveats if applies.get(caveat.kind)]
+    sweeping = [caveat.text for caveat in trace.caveats if is_split and caveat.kind is CaveatKind.SYNC_BATCHNORM]
     if sweeping and any(difference.is_fault for difference in differences):
         covered = [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES]
         reason = (
