@@ -66,7 +66,8 @@ def tokenizer_for(template):
 def encode(tokenizer, record):
     """The tokens, and for each whether it is learned."""
     ours, notes = ModelTokenizer(tokenizer, 10_000), Notes()
-    [(tokens, learned)] = ours.encode(list(ours.passages(as_document(record, ("messages",), "here"), notes)))
+    document = as_document(record, ("messages",), "here", is_named=True, has_old_defaults=False)
+    [(tokens, learned)] = ours.encode(list(ours.passages(document, notes)))
     return tokens.tolist(), learned.tolist()
 
 

@@ -9,6 +9,7 @@ from samerun import InputError
 from samerun.tasks.language_model.documents import PAIR, Chat, Completion, Fields, Pair, Text
 from samerun.tasks.language_model.fields import SYSTEM, Record
 from samerun.tasks.language_model.messages import (
+    ROLES,
     THOUGHTS,
     Message,
     chat_or_same,
@@ -25,21 +26,23 @@ _RAW = "text", "content", "code"
 
 
 def as_document(
-    values: Mapping[str, Any], fields: Fields, place: str, *, is_named: bool = True, checks_unread: bool = True
+    values: Mapping[str, Any], fields: Fields, place: str, *, is_named: bool, has_old_defaults: bool
 ) -> Text | Completion | Chat | Pair:
     """`is_named` says that the user chose the `fields`."""
-    record = Record(values, place)
+    record = Record(values, place, has_old_defaults)
     document: Text | Completion | Chat | Pair
     if fields == PAIR:
-        document = _pair(record)
+        document = Pair(*(_old_answer(record, field) for field in PAIR[1:])) if has_old_defaults else _pair(record)
     elif fields[0] == "instruction" and not is_named:
         document = _instructed(record, fields[1])
     else:
         document = _plain_or_chat(record, fields)
 
-    if checks_unread and isinstance(document, Text) and not is_named:
+    if has_old_defaults:
+        return document
+    if isinstance(document, Text) and not is_named:
         record.check_text()
-    elif checks_unread and not isinstance(document, Text):
+    elif not isinstance(document, Text):
         chat = document.chosen if isinstance(document, Pair) else document
         ends_unanswered = isinstance(chat, Chat) and chat.messages[-1]["role"] != "assistant"
         record.check_answer(fields, is_chat=isinstance(chat, Chat), ends_unanswered=ends_unanswered)
@@ -65,8 +68,9 @@ def _is_empty(message: Message) -> bool:
 
 def _plain_or_chat(record: Record, fields: Fields) -> Text | Completion | Chat:
     place, first = record.place, record.read(fields[0])
-    if fields in _CHATS or isinstance(first if fields[0] in _RAW else chat_or_same(first, fields[0], place), list):
-        *prompt, last = (checked_messages(record.read(field), field, place) for field in fields)
+    is_raw = record.has_old_defaults or fields[0] in _RAW
+    if fields in _CHATS or isinstance(first if is_raw else chat_or_same(first, fields[0], place), list):
+        *prompt, last = (checked_messages(record.read(f), f, place, as_typed=record.has_old_defaults) for f in fields)
         return _chat([message for part in prompt for message in part], last, record)
     if len(fields) == 1:
         return Text([checked_text(first, fields[0], place)], place)
@@ -103,8 +107,8 @@ def _pair(record: Record) -> Pair:
     if not any(isinstance(value, list) for value in (prompt, *answers.values())):
         return _pair_of_texts(record, [checked_text(answer, field, place) for field, answer in answers.items()])
 
-    start = _as_messages(prompt or [], "prompt", "user", place)
-    chosen, rejected = (_as_messages(answer, field, "assistant", place) for field, answer in answers.items())
+    start = _as_messages(prompt or [], "prompt", "user", record)
+    chosen, rejected = (_as_messages(answer, field, "assistant", record) for field, answer in answers.items())
     if not start or all(_is_whole_chat(answer, start) for answer in (chosen, rejected)):
         start = chosen[: _shared_length(chosen, rejected)]
         chosen, rejected = chosen[len(start) :], rejected[len(start) :]
@@ -116,6 +120,17 @@ def _pair(record: Record) -> Pair:
             answer[len(start) :] if answer[: len(start)] == start else answer for answer in (chosen, rejected)
         )
     return Pair(_chat(start, chosen, record), _chat(start, rejected, record))
+
+
+def _old_answer(record: Record, field: str) -> Completion | Chat:
+    """Under the defaults of v0.1, only the last turn of a whole chat counts."""
+    place, prompt, answer = record.place, record.read("prompt"), record.read(field)
+    if not (isinstance(prompt, list) or isinstance(answer, list)):
+        return Completion(checked_text(prompt, "prompt", place), checked_text(answer, field, place), place)
+    prompt, answer = _as_messages(prompt, "prompt", "user", record), _as_messages(answer, field, "assistant", record)
+    if answer and answer[0]["role"] != "assistant":
+        prompt, answer = answer[:-1], answer[-1:]
+    return _chat(prompt, answer, record)
 
 
 def _pair_of_texts(record: Record, answers: list[str]) -> Pair:
@@ -142,8 +157,9 @@ def _no_prompt(place: str) -> InputError:
     )
 
 
-def _as_messages(value: object, field: str, role: str, place: str) -> list[Message]:
-    return checked_messages([{"role": role, "content": value}] if isinstance(value, str) else value, field, place)
+def _as_messages(value: object, field: str, role: str, record: Record) -> list[Message]:
+    turns = [{"role": role, "content": value}] if isinstance(value, str) else value
+    return checked_messages(turns, field, record.place, as_typed=record.has_old_defaults)
 
 
 def _is_whole_chat(answer: list[Message], prompt: list[Message]) -> bool:
@@ -168,5 +184,8 @@ def _chat(prompt: list[Message], rest: list[Message], record: Record) -> Chat:
     if not isinstance(options, dict):
         raise InputError(f"{place}: 'chat_template_kwargs' is {describe(options)}, not an object.")
     tools = checked_tools(record)
+    if record.has_old_defaults:
+        return Chat(messages, answers, place, tools, options)
     remove_null_padding(messages, tools)
-    return Chat(messages, answers, place, tools, options)
+    unusual_roles = tuple(message["role"] for message in messages if message["role"] not in ROLES)
+    return Chat(messages, answers, place, tools, options, unusual_roles)

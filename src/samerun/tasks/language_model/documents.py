@@ -38,6 +38,8 @@ class Chat:
     tools: list[dict[str, Any]] | None
     options: dict[str, Any]
     """More variables for the template."""
+    unusual_roles: tuple[str, ...] = ()
+    """Those that the template has to name."""
 
 
 @dataclass(frozen=True)

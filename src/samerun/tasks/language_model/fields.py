@@ -30,8 +30,8 @@ KNOWN = frozenset({"text", *PAIR} | _BESIDE_A_TEXT | _BESIDE_AN_ANSWER | _SWITCH
 class Record:
     """Remembers which of its fields were read, so that none that matters is passed over."""
 
-    def __init__(self, values: Mapping[str, Any], place: str) -> None:
-        self.values, self.place = values, place
+    def __init__(self, values: Mapping[str, Any], place: str, has_old_defaults: bool) -> None:
+        self.values, self.place, self.has_old_defaults = values, place, has_old_defaults
         self._read: set[str] = set()
 
     def read(self, name: str) -> Any:
@@ -102,6 +102,13 @@ def standard_names(names: tuple[str, ...], fields: Fields, ignored: Fields) -> t
         return name if name in fields or usual in names else usual
 
     return tuple(map(spelled, names))
+
+
+def old_names(names: tuple[str, ...], fields: Fields, *, is_csv: bool) -> tuple[str | None, ...]:
+    """Those that v0.1 read, and None for the others. Only in CSV and TSV could they be in another letter case."""
+    read = [*candidates(fields), "tools", "functions", "system", "input", "history", "chat_template_kwargs"]
+    respelled = {name.casefold(): name for name in read if is_csv and name not in names}
+    return tuple(name if name in read else respelled.get(name.casefold()) for name in names)
 
 
 def check_unique(names: Collection[str | None], fields: Fields, subject: str, kind: str) -> None:

@@ -14,7 +14,9 @@ Message = dict[str, Any]
 THOUGHTS = "reasoning_content", "reasoning", "thinking"
 """The keys under which templates look for an answer's reasoning."""
 ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "environment", "observation"
-_OTHER_ROLES = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai"], "assistant")
+_STANDARD_ROLES = {role: role for role in (*ROLES, "function_call")} | {"human": "user"}
+_STANDARD_ROLES |= dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai"], "assistant")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 _WEIGHTS = "weight", "loss", "loss_weight", "loss_scale"
 """Say whether an answer is learned. The trainers that they come from read them on answers only."""
@@ -78,13 +80,16 @@ def checked_text(value: object, field: str, place: str) -> str:
     return value
 
 
-def checked_messages(value: object, field: str, place: str) -> list[Message]:
+def checked_messages(value: object, field: str, place: str, *, as_typed: bool) -> list[Message]:
+    """`as_typed` leaves keys and roles as they are spelled, and follows no switch but `weight`, as v0.1 did."""
     if not isinstance(turns := chat_or_same(value, field, place), list):
         raise InputError(f"{place}: {field!r} is {describe(value)}, not a list of messages. Fix or remove the record.")
-    turns = [_with_standard_keys(parsed(turn)) for turn in turns]
+    turns = [turn if as_typed and isinstance(turn, dict) else _standardised(parsed(turn)) for turn in turns]
     if any(turn.get("function_call") for turn in turns):
         turns = list(map(_from_function_calling, turns))
-    return [_message(turn, f"{field}[{index}]", place) for index, turn in enumerate(turns)]
+    switches = ("weight",) if as_typed else (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)
+    named = ((turn, f"{field}[{index}]") for index, turn in enumerate(turns))
+    return [_with_weight(_message(turn, name, place), switches, name, place) for turn, name in named]
 
 
 def checked_functions(value: object, field: str, place: str) -> list[dict[str, Any]]:
@@ -101,11 +106,16 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool.get("function", tool)
 
 
-def _with_standard_keys(turn: object) -> Message:
+def _standardised(turn: object) -> Message:
+    """With the usual spelling of its keys and its role."""
     if not isinstance(turn, dict):
         return {}
     names = {key: folded(str(key)) for key in turn}
-    return {names[key] if names[key] in _KEYS and names[key] not in turn else key: turn[key] for key in turn}
+    message = {names[key] if names[key] in _KEYS and names[key] not in turn else key: turn[key] for key in turn}
+    for key in "role", "from":
+        if isinstance(role := message.get(key), str):
+            message[key] = _STANDARD_ROLES.get(folded(role), role)
+    return message
 
 
 def _message(given: Message, field: str, place: str) -> Message:
@@ -117,8 +127,7 @@ def _message(given: Message, field: str, place: str) -> Message:
         )
     # Templates ask whether a key is there, and tables give every message all keys.
     message = {"content": None} | {key: value for key, value in given.items() if value is not None}
-    role = folded(checked_text(given["role"], f"{field}.role", place))
-    message["role"] = role if role in ROLES else _OTHER_ROLES.get(role, given["role"])
+    checked_text(given["role"], f"{field}.role", place)
     if calls := parsed(message.pop("tool_calls", None)):
         message["tool_calls"] = checked_functions(calls, f"{field}.tool_calls", place)
     if isinstance(message["content"], list):
@@ -128,13 +137,13 @@ def _message(given: Message, field: str, place: str) -> Message:
             checked_text(part.get("text"), f"{field}.content[{number}].text", place)
     elif not (message["content"] is None and calls):
         checked_text(message["content"], f"{field}.content", place)
-    return _with_weight(message, field, place)
+    return message
 
 
-def _with_weight(message: Message, field: str, place: str) -> Message:
+def _with_weight(message: Message, switches: tuple[str, ...], field: str, place: str) -> Message:
     """`weight: 0` stands for every way to say that an answer is not learned."""
     is_answer, is_learned = message["role"] == "assistant", True
-    for key in filter(message.__contains__, (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)):
+    for key in filter(message.__contains__, switches):
         value = message.pop(key)
         if key in _UNSUPPORTED or (flag := as_flag(value)) is None:
             raise InputError(
@@ -149,7 +158,7 @@ def _with_weight(message: Message, field: str, place: str) -> Message:
 
 def _from_function_calling(given: Message) -> Message:
     """OpenAI's older form."""
-    message = given | {"role": "tool"} if folded(str(given.get("role"))) == "function" else dict(given)
+    message = given | {"role": "tool"} if given.get("role") == "function" else dict(given)
     if call := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call}]
     return message
@@ -158,8 +167,8 @@ def _from_function_calling(given: Message) -> Message:
 def _from_sharegpt(turn: Message, field: str, place: str) -> Message:
     role = checked_text(turn["from"], f"{field}.from", place)
     rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
-    if folded(role) != "function_call":
-        return rest | {"role": "tool" if folded(role) == "observation" else role, "content": turn["value"]}
+    if role != "function_call":
+        return rest | {"role": _SHAREGPT_ROLES.get(role, role), "content": turn["value"]}
     calls = parsed(turn["value"])
     wrapped = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
     return rest | {"role": "assistant", "tool_calls": wrapped}

@@ -92,7 +92,7 @@ class Template:
 
     def _check_roles(self, chat: Chat) -> None:
         """Many templates print any role, so a misspelt 'assistant' would pass for a turn that is not learned."""
-        for role in (message["role"] for message in chat.messages if message["role"] not in ROLES):
+        for role in chat.unusual_roles:
             source = self._tokenizer.get_chat_template(None, chat.tools)
             if f"'{role}'" not in source and f'"{role}"' not in source:
                 raise InputError(
