@@ -160,8 +160,30 @@ def test_an_empty_answer_is_refused_dropped_or_kept(seen, caplog, record, kept):
     assert "1 record(s) have an empty answer" in caplog.text
 
 
-def test_a_stored_run_is_not_refused_for_an_unread_field(seen):
-    assert seen([PLAIN | {"context": "facts"}], defaults="v0.1") == seen([PLAIN])
+def test_an_answer_to_a_null_instruction_is_refused(seen):
+    with pytest.raises(InputError, match="'instruction' is null"):
+        seen([{"instruction": None, "input": "", "output": "A."}])
+    assert seen([{"instruction": None, "input": "Q?", "output": "A."}]) == [chat(ASK, SAY)]
+
+
+def test_a_stored_run_reads_records_as_v0_1_did(seen, tmp_path):
+    """The expected values are those that the release gives."""
+    as_typed = [turn("human", "Q?"), turn("model", "A."), turn("narrator", "Later."), *AGAIN]
+    cases = [
+        (PLAIN | {"context": "facts"}, ("Q?A.<eos>", "A.<eos>")),
+        ({"instruction": "Q?", "Input": "facts", "context": "facts", "output": "A."}, chat(ASK, SAY)),
+        ({"messages": [ASK, SAY | {"loss": False}], "system_prompt": "Be brief."}, chat(ASK, SAY)),
+        ({"messages": as_typed}, chat(*as_typed)),
+        ({"prompt": repr([ASK]), "completion": repr([SAY])}, (f"{[ASK]}{[SAY]}<eos>", f"{[SAY]}<eos>")),
+    ]
+    records, expected = zip(*cases, strict=True)
+    assert seen(list(records), defaults="v0.1") == list(expected)
+
+    (table := tmp_path / "a.csv").write_text("Instruction,Input,Context,Output\nQ?,facts,more,A.")
+    assert seen(table, defaults="v0.1") == [chat(turn("user", "Q?\n\nfacts"), SAY)]
+
+    pair = {"prompt": "Q?", "chosen": [ASK, SAY, *AGAIN], "rejected": [ASK, turn("assistant", "No."), *AGAIN]}
+    assert seen([pair], defaults="v0.1", **DPO) == [chat(*pair[key], first=3) for key in ("chosen", "rejected")]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr], ids=["json", "pandas"])
@@ -198,7 +220,8 @@ def test_tools_that_went_through_a_table_are_as_they_were(seen, tmp_path):
     table = datasets.Dataset.from_json(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "datasets"))
     table.to_parquet(tmp_path / "a.parquet")
     assert seen(tmp_path / "a.parquet") == expected
-    assert seen(pyarrow.Table.from_pylist(records).to_pylist()) == expected
+    assert seen(padded := pyarrow.Table.from_pylist(records).to_pylist()) == expected
+    assert '"town": null' in seen(padded, defaults="v0.1")[1][1]
 
 
 @pytest.mark.parametrize(

@@ -309,7 +309,6 @@ def test_overlong_records_are_dropped_and_counted_but_no_plain_file(tmp_path, ca
     rows = make_task(data=files, context=4, packing=False, val_share=0, overlong="drop").train_data
     assert [row["targets"].tolist() for row in rows] == [[*b"abc", 256], [*b"vwxy"], [*b"z", 256]]
     assert f"2 record(s) are longer than context, 4 tokens, and are dropped. The first: {files[0]}:3." in caplog.text
-    assert f"still cut: {files[1]}" in caplog.text
 
 
 def test_a_mixture_gives_rows_in_its_shares(tmp_path):

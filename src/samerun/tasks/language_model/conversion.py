@@ -91,6 +91,8 @@ def _instructed(record: Record, answer_field: str) -> Chat:
     asked = [checked_text(record.read(key), key, place) for key in given]
     if record.adds_to_what_was_read("context"):
         asked.append(checked_text(record.read("context"), "context", place))
+    if not (_joined(asked) or record.has_old_defaults):
+        checked_text(record.read("instruction"), "instruction", place)  # it may be empty, but not missing
     turns.append([_joined(asked), checked_text(record.read(answer_field), answer_field, place)])
     roles = "user", "assistant"
     return _chat([], [{"role": r, "content": t} for turn in turns for r, t in zip(roles, turn, strict=True)], record)

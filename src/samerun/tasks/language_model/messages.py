@@ -84,7 +84,8 @@ def checked_messages(value: object, field: str, place: str, *, as_typed: bool) -
     """`as_typed` leaves keys and roles as they are spelled, and follows no switch but `weight`, as v0.1 did."""
     if not isinstance(turns := chat_or_same(value, field, place), list):
         raise InputError(f"{place}: {field!r} is {describe(value)}, not a list of messages. Fix or remove the record.")
-    turns = [turn if as_typed and isinstance(turn, dict) else _standardised(parsed(turn)) for turn in turns]
+    turns = turns if as_typed else [_standardised(parsed(turn)) for turn in turns]
+    turns = [turn if isinstance(turn, dict) else {} for turn in turns]
     if any(turn.get("function_call") for turn in turns):
         turns = list(map(_from_function_calling, turns))
     switches = ("weight",) if as_typed else (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)
@@ -106,10 +107,10 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool.get("function", tool)
 
 
-def _standardised(turn: object) -> Message:
+def _standardised(turn: object) -> object:
     """With the usual spelling of its keys and its role."""
     if not isinstance(turn, dict):
-        return {}
+        return turn
     names = {key: folded(str(key)) for key in turn}
     message = {names[key] if names[key] in _KEYS and names[key] not in turn else key: turn[key] for key in turn}
     for key in "role", "from":

@@ -52,7 +52,7 @@ def tokenise(
     try:
         digests = [content_digest(path) for path in paths]
         files = {file: format_of(file, reading.format) for file in (DataFile(path, reading.encoding) for path in paths)}
-        _check_formats(files, reading, fitting)
+        _check_formats(files, reading)
         folder = cached("tokens", [tokenizer.identity, astuple(reading), fitting, digests, list(files.values())], build)
     except InputError as error:
         raise InputError(str(error), setting) from None
@@ -61,7 +61,7 @@ def tokenise(
     return Corpus(folder, dtype, tokenizer, reading.fields == PAIR)
 
 
-def _check_formats(files: dict[DataFile, Format], reading: Reading, fitting: Fitting | None) -> None:
+def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
     others = [str(file) for file, kind in files.items() if kind in ("text", "tokens")]
     if others and reading.fields == PAIR:
         raise InputError(f"{others[0]} is plain text, but task_args.dpo needs records with {listing(PAIR)}.")
@@ -70,8 +70,6 @@ def _check_formats(files: dict[DataFile, Format], reading: Reading, fitting: Fit
             f"task_args.text_field is set, but there are no records in {listing(others, 3)}. "
             "Remove it, or set task_args.format to what the files hold, such as jsonl."
         )
-    if others and fitting and fitting.choice == "drop":
-        logger.warning("task_args.overlong drops only records, so these are still cut: %s.", listing(others, 3))
 
 
 def _with_progress(stretches: Iterable[Stretch], paths: list[Path]) -> Iterator[Stretch]:
