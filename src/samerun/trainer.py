@@ -31,6 +31,7 @@ from samerun.layouts.editing import unguarded
 from samerun.loop import evaluation
 from samerun.loop.feed import Feed
 from samerun.loop.follow_up import FollowUp
+from samerun.loop.halving import check_by_halving
 from samerun.loop.run import Run, build_run
 from samerun.loop.runtime import Runtime
 from samerun.loop.session import Session
@@ -174,6 +175,8 @@ class Trainer:
         self._undo_hooks: Callable[[], None] | None = None
         """Set while a step is under way."""
         self._step_seconds = 0.0
+        self._checked: set[str] = set()
+        """The phases whose loss has been found fit for gradient accumulation."""
         self._feed, self._sizer = Feed(run.loader, run.counters), Sizer(run) if run.config.batch.is_auto else None
         self._session = Session(run.runtime.world, run.checkpointer, run.cadences, run.log, self._stop)
         self._follow_up = FollowUp(run, self._session, hooks, self._call, self._evaluate_in_loop)
@@ -216,12 +219,10 @@ class Trainer:
         self._undo_hooks = self._hooks.mark()
         with now.at(number, self.total_steps):
             for phase in phases:
-                while (totals := self._accumulate(phase, batch, is_last=phase is phases[-1])) is None:
-                    self._feed.close()
-                    batch = self._feed.next()
-                self._is_torn = True
+                totals, batch = self._accumulate(phase, batch, is_last=phase is phases[-1])
+                self._is_torn |= run.task.clip is None
                 runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
-                results.append(runner.update(phase, number, totals))
+                results.append(runner.update(phase, number, totals, self._after_clip))
         if ema:
             ema.update(number, reduce(and_, (result.outcome.skipped for result in results)))
         run.counters.step, run.counters.position = number, position
@@ -234,19 +235,35 @@ class Trainer:
         self._is_torn, self._undo_hooks = False, None
         return step
 
-    def _accumulate(self, phase: StepPhase, batch: StepBatch, is_last: bool) -> Totals | None:
-        """None if the passes are to be redone, on the same samples in smaller micro-batches."""
-        micro_batches = batch.micro_batches if is_last else [micro.copy() for micro in batch.micro_batches]
-        if self._sizer is None:
-            return self._placed.runner.accumulate(phase, micro_batches)
-        undo_hooks = self._hooks.mark()
-        try:
-            return self._placed.runner.accumulate(phase, micro_batches)
-        except Exception as error:
-            if not self._sizer.shrink_after(error):
-                raise
-        undo_hooks()
-        return None
+    def _after_clip(self) -> None:
+        self._runtime.world.votes.cast()  # so that no rank updates its weights if another's `Task.clip` has raised
+        self._is_torn = True
+
+    def _accumulate(self, phase: StepPhase, batch: StepBatch, is_last: bool) -> tuple[Totals, StepBatch]:
+        """The passes are redone if the loss turns out to be counted otherwise, or in smaller micro-batches."""
+        runner, approve = self._placed.runner, partial(self._check_loss, phase)
+        while True:
+            is_intact, undo_hooks = not (is_last and runner.has_run(phase)), self._hooks.mark()
+            micro_batches = [micro.copy() for micro in batch.micro_batches] if is_intact else batch.micro_batches
+            try:
+                if totals := runner.accumulate(phase, micro_batches, approve):
+                    return totals, batch
+            except Exception as error:
+                if not (self._sizer and self._sizer.shrink_after(error)):
+                    raise
+                is_intact = False
+            undo_hooks()
+            if not is_intact:
+                self._feed.close()
+                batch = self._feed.next()
+
+    def _check_loss(self, phase: StepPhase) -> bool:
+        """Whether the passes that have just run can stand."""
+        if phase.name in self._checked or self._placed.cutting.micro_batches == 1:
+            return True
+        is_sound = check_by_halving(self._run, phase, self._origin, self._feed)
+        self._checked.add(phase.name)
+        return is_sound
 
     def _evaluate_in_loop(self) -> dict[str, float]:
         with self._watching_memory():
@@ -325,7 +342,7 @@ class Trainer:
             return
         model = self._placed.model.module
         event = Event(trainer=self, model=model, step=self.step + 1, micro_batch=micro.index, **fields)
-        with generators.borrowed():  # watching a run must not change its draws
+        with generators.borrowed(), runner.allowing_collectives():  # watching a run must not change its draws
             generators.seed(point, event.step, micro.index)
             try:
                 self._hooks.call(point, event)

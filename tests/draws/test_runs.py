@@ -192,7 +192,7 @@ def test_draws_that_cannot_be_made_by_sample_stay_independent_and_are_named():
 
     def loss(model, batch):
         seen.append(np.random.rand())
-        return model(batch[0]).square().mean()
+        return samerun.Mean(model(batch[0]).square().sum(), len(batch[0]))
 
     with pytest.warns(UserWarning, match="draws numbers from numpy.random"):
         run(toys.tied_task(loss=loss, val_data=None), 4)

@@ -151,7 +151,7 @@ def test_a_reentrant_checkpoint_of_a_repeated_block_is_refused_under_fsdp():
         hidden = model[0](batch[0])
         for _ in range(2):
             hidden = torch.utils.checkpoint.checkpoint(model[1], hidden, use_reentrant=True)
-        return model[2:](hidden).sum()
+        return model[2:](hidden).mean()
 
     with pytest.raises(samerun.InputError, match="second gradient in one micro-batch"):
         on_layout("fsdp=1", lambda: make_trainer(toys.batchnorm_task(loss=loss), layout="fsdp=1", **SHORT).fit())

@@ -58,10 +58,11 @@ def test_micro_batch_with_nothing_to_count_adds_nothing(layout, if_empty):
     check_against_whole_batch(nn.NLLLoss(), data, 1, layout, given=criterion)
 
 
-def test_loss_that_couples_samples_is_taken_per_micro_batch_on_every_layout():
+def test_loss_that_is_meant_for_each_micro_batch_is_the_same_on_every_layout():
     def contrastive(model, batch):
         features = model(batch[0])
-        return functional.cross_entropy(features @ features.T, torch.arange(len(features)))
+        total = functional.cross_entropy(features @ features.T, torch.arange(len(features)), reduction="sum")
+        return samerun.Mean(total, len(features))
 
     task = samerun.Task(model=linear, train_data=toys.points(30), loss=contrastive)
     settings = {"batch": {"size": 12, "micro": 4}, "duration": "3 steps"}
@@ -79,11 +80,6 @@ def test_dict_batch_gives_keywords_and_labels():
     assert_same_run(train(by_keyword, **ONE_STEP), train(by_place, **ONE_STEP))
 
 
-def test_scalar_from_a_batch_with_ignored_labels_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"samerun.Mean\(loss \* n, n\)"):
-        train(toys.tied_task(criterion=functional.cross_entropy), **ONE_STEP)
-
-
 @pytest.mark.parametrize(
     ("criterion", "message"),
     [
@@ -93,7 +89,7 @@ def test_scalar_from_a_batch_with_ignored_labels_gets_a_warning():
         (lambda output, target: {"error": output.sum()}, "Name the one to minimise"),
         (lambda output, target: {"loss": output.sum(), "lr": 1.0}, "named 'lr'"),
         (lambda output, target: {"loss": output.sum(), "each": output}, "The metric each has the shape"),
-        (lambda output, target: output.sum().detach(), "no trainable parameter a gradient"),
+        (lambda output, target: output.mean().detach(), "no trainable parameter a gradient"),
         (nn.CrossEntropyLoss(reduction="sum"), "reduction='sum'"),
         (nn.Bilinear(3, 3, 1), "has parameters"),
     ],

@@ -1,6 +1,7 @@
 """After an error on any rank the last whole step is saved, and the run goes on to the unbroken one's bits."""
 
 import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -28,6 +29,7 @@ FAULTS = [
     ("loss", 4, 3),
     ("before_forward", 4, 3),
     ("after_backward", 4, 3),
+    ("clip", 4, 3),
     ("after_step", 3, 3),
     ("after_step", 4, 4),
     ("val_data", 4, 4),
@@ -70,8 +72,11 @@ class Fault(samerun.Hook):
             self.meet("loss" if torch.is_grad_enabled() else "val loss", samerun.current().step)
             return task.criterion(output, target)
 
+        def clip(parameters):
+            self.meet("clip", samerun.current().step)
+
         data = {"train_data": Data(task.train_data, "loader", 1), "val_data": Data(task.val_data, "val_data", 0)}
-        return replace(task, criterion=criterion, **data)
+        return replace(task, criterion=criterion, clip=clip, **data)
 
     def before_forward(self, event):
         self.calls[0] += 1
@@ -187,6 +192,23 @@ def test_error_of_one_rank_in_a_sharded_pass_ends_all_without_the_timeout(place,
     other, own = Job(2, lambda: start(tmp_path, "fsdp=2", Fault(place, 4, 1)).fit()).outcomes(seconds=60)
     assert (type(own), type(other)) == (ZeroDivisionError, samerun.TrainingError)
     assert steps_in(tmp_path) == [2]
+
+
+def test_last_evaluation_that_kills_the_process_costs_no_step(tmp_path, unbroken):
+    def run():
+        def meet(place, step):
+            if (place, step) == ("val loss", 6):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        fault = Fault()
+        fault.meet = meet
+        start(tmp_path, "single", fault).fit()
+
+    assert Job(1, run).outcomes() == [None]
+    assert steps_in(tmp_path) == [4, 6]
+    start(tmp_path, "single", Fault()).fit()
+    assert_same_folder(tmp_path, unbroken("single"))
+    assert steps_in(tmp_path) == [6]
 
 
 def test_error_between_two_phases_saves_no_half_step(tmp_path):

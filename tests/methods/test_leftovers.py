@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn import functional
-from torch.utils.data import DataLoader
-from torchmetrics import MeanMetric
+from torch.utils.data import DataLoader, default_collate
+from torchmetrics import F1Score, MeanMetric, MeanSquaredError
+from torchmetrics.functional import mean_squared_error
 
 import samerun
 from tests import toys
+from tests.ranks import on_kept_ranks
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
 
 
@@ -57,17 +60,86 @@ def test_a_gradient_that_is_not_accumulated_is_allowed():
     assert_same_run(train(asking, duration="2 steps"), train(task_that(lambda *_: None), duration="2 steps"))
 
 
-def test_a_metric_that_the_loss_updates_is_named_and_misses_the_trial_batch():
-    metric = MeanMetric()
+@pytest.mark.parametrize("in_training", [True, False])
+def test_a_metric_that_the_loss_calls_is_refused_before_any_update(in_training):
+    metric = F1Score("multiclass", num_classes=toys.VOCABULARY, average="macro", ignore_index=-100)
 
     def criterion(output, target):
-        if not torch.is_grad_enabled():
-            metric.update(torch.ones(len(output)))
-        return functional.cross_entropy(output, target)
+        values = {"f1": metric(output, target)} if torch.is_grad_enabled() == in_training else {}
+        return {"loss": functional.cross_entropy(output, target), **values}
 
-    with pytest.warns(UserWarning, match="calls or updates MeanMetric itself"):
-        train(task := toys.tied_task(criterion=criterion), duration="1 step")
-    assert metric.weight == len(task.val_data)
+    trainer = make_trainer(toys.tied_task(criterion=criterion), duration="1 step")
+    with pytest.raises(samerun.InputError, match=r"(?s)calls or updates MulticlassF1Score.*\(metric, output, target\)"):
+        trainer.fit()
+    assert trainer.step == 0
+
+
+def test_ways_on_from_a_metric_that_the_loss_calls():
+    metric = F1Score("multiclass", num_classes=toys.VOCABULARY, average="macro", ignore_index=-100)
+
+    def criterion(output, target):
+        penalty = mean_squared_error(output.flatten(), torch.zeros_like(output).flatten())
+        return {"loss": functional.cross_entropy(output, target) + penalty, "f1": (metric, output, target)}
+
+    run = train(task := toys.tied_task(criterion=criterion), duration="1 step")
+    (model := toys.seeded(task.model)).load_state_dict(run.weights)
+    tokens, targets = default_collate([*task.val_data])
+    assert run.lines[-1]["val/f1"] == pytest.approx(metric.clone()(model.eval()(tokens), targets).item())
+
+
+def test_a_differentiable_metric_may_be_the_loss():
+    def task(error):
+        return toys.tied_task(criterion=lambda output, _: error(output.flatten(), output.new_ones(output.numel())))
+
+    assert_same_run(*(train(task(e), duration="2 steps") for e in (MeanSquaredError(), functional.mse_loss)), 1e-6)
+
+
+@pytest.mark.parametrize("in_training", [True, False])
+def test_a_collective_in_the_loss_is_refused_before_any_update(in_training):
+    def criterion(output, target):
+        count = (target >= 0).sum()
+        if torch.is_grad_enabled() == in_training:
+            dist.all_reduce(count)
+        return functional.cross_entropy(output, target, reduction="sum") / count
+
+    def run():
+        trainer = make_trainer(toys.tied_task(criterion=criterion), layout="ddp=2", duration="1 step")
+        with pytest.raises(samerun.InputError, match=r"(?s)calls a collective.*samerun.Mean.*batch_loss.*averaged"):
+            trainer.fit()
+        return trainer.step
+
+    assert on_kept_ranks(2, run) == [0, 0]
+
+
+def test_a_hook_may_call_a_collective():
+    class Reducing(samerun.Hook):
+        def after_loss(self, event):
+            dist.all_reduce(torch.ones(()))
+
+        after_backward = after_loss
+
+    task = toys.tied_task()
+    assert_same_run(train(task, "ddp=2", [Reducing()], duration="2 steps"), train(task, duration="2 steps"), 1e-12)
+
+
+def test_a_parameter_that_each_forward_changes_is_refused_and_a_hook_can_change_it():
+    def shrink(model):
+        with torch.no_grad():
+            next(model.parameters()).mul_(0.9)
+
+    def loss(model, batch):
+        shrink(model)
+        return functional.cross_entropy(model(batch[0]), batch[1])
+
+    class Shrinking(samerun.Hook):
+        def after_step(self, event):
+            shrink(event.model)
+
+    task, settings = toys.tied_task(loss=loss, val_data=None), {"duration": "2 steps"}
+    with pytest.raises(samerun.InputError, match=r"(?s)forward changes the parameter.*after_step"):
+        train(task, "ddp=2", **settings)
+    assert train(task, "ddp=2", defaults="v0.1", **settings).step == 2
+    assert_same_run(*(train(toys.tied_task(), on, [Shrinking()], **settings) for on in ("ddp=2", "single")), 1e-12)
 
 
 def test_lightnings_forms_are_pointed_to_ours():

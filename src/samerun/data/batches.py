@@ -45,7 +45,6 @@ class MicroBatch:
     data: Any
     is_padding: bool = False
     """A repeat that is run only for its collectives: it adds no gradient and reaches no buffer, hook or metric."""
-    has_ignored_labels: bool = False
     has_drawn: bool = False
     """Whether `collate` was seen to draw random numbers."""
 
@@ -148,13 +147,3 @@ def _cloned(data: Any) -> Any:
         return _with_attributes(value, clone, clone_object) if callable(getattr(value, "to", None)) else value
 
     return map_tensors(clone, data, clone_object)
-
-
-def has_ignored_labels(data: Any) -> bool:
-    if isinstance(data, Mapping):
-        labels = data.get("labels")
-    else:
-        labels = data[-1] if isinstance(data, list | tuple) and len(data) > 1 else None
-    if not (isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.is_cpu):
-        return False
-    return bool((labels.numpy() == IGNORED_LABEL).any())

@@ -9,7 +9,7 @@ from torch.utils import data as torch_data
 
 from samerun.config.batch import Batch
 from samerun.config.schema import Data
-from samerun.data.batches import MicroBatch, has_ignored_labels
+from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
 from samerun.errors import InputError
@@ -82,13 +82,11 @@ class DataSource:
 
     def micro_batch(self, step: int | None, index: int, samples: list[Any], is_padding: bool) -> MicroBatch:
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
-        is_checked = step is None or step.bit_count() <= 2  # ever more rarely, as it only serves warnings
-        before = host_positions() if is_checked and step else None
+        is_checked = step and step.bit_count() <= 2  # ever more rarely, as it only serves a warning
+        before = host_positions() if is_checked else None
         data = self.collate(samples)
         has_drawn = before is not None and before != host_positions()
-        return MicroBatch(
-            step, index, len(samples), data, is_padding, is_checked and has_ignored_labels(data), has_drawn
-        )
+        return MicroBatch(step, index, len(samples), data, is_padding, has_drawn)
 
 
 def describe(

@@ -15,7 +15,6 @@ from samerun.errors import InputError, listing
 from samerun.loop.skips import Skips
 from samerun.loop.streams import require_same_stream
 from samerun.model.weights import Weights
-from samerun.step.leftovers import sparing_metrics
 from samerun.step.objective import Objective
 from samerun.step.phases import joined
 from samerun.step.runner import StepRunner
@@ -66,10 +65,9 @@ class Evaluator:
                 for batch in islice(rounds, 1):
                     yield replace(batch, micro_batches=[micro.as_padding() for micro in batch.micro_batches])
 
-        with sparing_metrics(self.world.rank):
-            for loader in self.loaders.values():
-                for objective in () if loader.source.is_stream else self.objectives:
-                    self._means(objective, first_round(loader), [])
+        for loader in self.loaders.values():
+            for objective in () if loader.source.is_stream else self.objectives:
+                self._means(objective, first_round(loader), [])
 
     def _score(self, prefix: str) -> dict[str, float]:
         scores: dict[str, float] = {}

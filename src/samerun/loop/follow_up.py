@@ -1,7 +1,8 @@
 """What follows a step's update: the log, the hooks, an evaluation and a save.
 
-An error in these leaves the weights whole, so the step is saved all the same. The checkpoint records what is still
-owed, and the next start does that first. So the run ends as the unbroken one does.
+An error in these leaves the weights whole, so the step is saved all the same. The last step is also saved before its
+evaluation. Such a checkpoint records what is still owed, and the next start does that first. So the run ends as the
+unbroken one does.
 """
 
 import logging
@@ -44,7 +45,7 @@ class FollowUp:
         """The hooks that have yet to be called at this stage."""
         self._metrics: Mapping[str, Tensor] = {}
         self._scores: dict[str, float] = {}
-        self._is_rescuing = False
+        self._saves_what_is_owed = False
 
     @property
     def is_owed(self) -> bool:
@@ -69,6 +70,8 @@ class FollowUp:
             self._call_with_line("after_step", self._metrics, is_on_host=logs)
             self._stage = _Stage.EVALUATION
         if self._stage == _Stage.EVALUATION and cadences.evaluates_at(step):
+            if step == cadences.last_step:
+                self._save_ahead()
             self._scores = self._evaluate()
             self._stage, self._waiting = _Stage.AFTER_EVAL, self._hooks.listeners_at("after_eval")
             log.add_evaluation(step, self._scores)
@@ -102,7 +105,7 @@ class FollowUp:
         run, world = self._run, self._run.runtime.world
         if is_lost_connection(error) or is_lost_connection(error.__cause__) or not world.votes.tell(error, seconds):
             return
-        self._is_rescuing = True
+        self._saves_what_is_owed = True
         try:
             with run.runtime.in_control(), world.votes.telling(world.patience):
                 # The first rank's hooks are those whose state is saved.
@@ -113,10 +116,10 @@ class FollowUp:
             if world.rank == 0 and not isinstance(error, CheckpointError) and str(second) != str(error):
                 logger.warning("Step %d could not be saved either. %s", run.counters.step, second)
         finally:
-            self._is_rescuing = False
+            self._saves_what_is_owed = False
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._is_rescuing:
+        if not self._saves_what_is_owed:
             return {}
         self._hooks.held_lines += self._run.log.take_fresh()
         state = {"stage": self._stage.name.lower(), "hooks": self._waiting, "lines": self._hooks.held_lines}
@@ -143,6 +146,18 @@ class FollowUp:
             self._call(point, self._waiting, metrics=metrics, _add_to_line=add)
         if is_on_host:
             additions.share(log, world)
+
+    def _save_ahead(self) -> None:
+        """An evaluation may end the process outright, as when the memory runs out, and so leave no time to save."""
+        run = self._run
+        self._session.wait_for_save()
+        self._saves_what_is_owed = True
+        try:
+            run.checkpointer.save(run.counters.step, run.log.scores, (), keeps_all=True)
+        finally:
+            self._saves_what_is_owed = False
+        self._session.wait_for_save()
+        run.checkpointer.outdate()
 
     def _save_and_keep_all(self) -> None:
         """A step that an error has met is no reason to give up an earlier one."""

@@ -1,8 +1,9 @@
-"""Rule 6 for parameters and collectives: where the user's code does what a layout cannot follow, it is told."""
+"""Refuses what the user's code does to parameters, or with collectives, where a layout cannot follow it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -18,6 +19,9 @@ from samerun.model.writes import digest, places_of
 
 _MOVE_IT = "Make the change in a hook's after_step, keep the value in a buffer, or use teachers."
 
+Repeat = Callable[[Callable[[], list[str]]], list[str]]
+"""Runs one more forward that leaves no trace, and calls the function before it is undone."""
+
 
 class Guards:
     def __init__(self, model: Model, dims: ParallelDims, gathered: Collection[str], world: World) -> None:
@@ -30,17 +34,17 @@ class Guards:
         self._find_places()
         self._replicas: set[str] = set()
         """Whole parameters that a forward has changed."""
-        self._has_named_collectives = False
+        self._allowed_collectives = 0
         self._named_draws: set[str] = set()
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of the first micro-batch of each size."""
         self._is_ragged = False
 
     @contextmanager
-    def watching(self, is_thorough: bool) -> Iterator[None]:
+    def watching(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
         """Is entered for a phase's passes. `is_thorough` allows it to wait for the device and the other ranks."""
         self._require_own_parameters(is_thorough)
-        with self._watching_writes(is_thorough):
+        with self._watching_writes(is_thorough, has_old_defaults, repeat), self.refusing_collectives(has_old_defaults):
             yield
         if self._model.keys.has_met_numpy:
             self._name_draws("The model or loss draws numbers from numpy.random", "Draw with torch.")
@@ -50,6 +54,29 @@ class Guards:
                 "and other draws",
                 "Pad or pack to one length, turn dropout off, or keep one size.",
             )
+
+    @contextmanager
+    def refusing_collectives(self, has_old_defaults: bool) -> Iterator[None]:
+        """Is entered for a phase's passes, and for an evaluation. The layouts' own collectives use other groups."""
+        self._allowed_collectives = self._collectives()
+        yield
+        if self._collectives() != self._allowed_collectives and not has_old_defaults:
+            raise InputError(
+                "The model or loss calls a collective of torch.distributed, so the result would depend on the number "
+                "of ranks.\nRemove it, or turn the library's own synchronisation off. Then, to divide by a count of "
+                "the whole batch, return samerun.Mean(total, count); to gather embeddings, give Task.embed and "
+                "Task.batch_loss; to average statistics, keep them in a buffer and set buffers: averaged."
+            )
+
+    @contextmanager
+    def allowing_collectives(self) -> Iterator[None]:
+        """For a hook, whose collectives are no part of the loss."""
+        before = self._collectives()
+        yield
+        self._allowed_collectives += self._collectives() - before
+
+    def _collectives(self) -> int:
+        return collectives_so_far(dist.group.WORLD) if self._dims.data_ranks > 1 else 0
 
     def reachable(self) -> list[tuple[str, Tensor]]:
         """The parameters, and the gathered copies that now stand for them. Touching a stand-in would gather it."""
@@ -80,26 +107,38 @@ class Guards:
             )
 
     @contextmanager
-    def _watching_writes(self, is_thorough: bool) -> Iterator[None]:
+    def _watching_writes(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
         if self._dims.data_ranks == 1 and not (self._dims.fsdp or self._dims.deepspeed):
             yield
             return
         self._writes.is_on, self._writes.is_thorough = True, is_thorough
-        collectives = collectives_so_far(dist.group.WORLD)
         try:
             with self._writes.watching(self._whole):
                 yield
         finally:
             self._writes.is_on = False
-        self._judge_writes(is_thorough)
-        if collectives_so_far(dist.group.WORLD) != collectives and not self._has_named_collectives:
-            self._has_named_collectives = True
-            if self._dims.data_ranks > 1:
-                warn(
-                    self._world.rank,
-                    "The model or loss calls a collective of torch.distributed, so the run depends on the number of "
-                    "ranks. Turn its own synchronisation off, and use Task.embed and batch_loss, or buffers: averaged.",
-                )
+        if (changed := self._judge_writes(is_thorough)) and self._dims.data_ranks > 1 and not has_old_defaults:
+            self._require_no_further_change(changed, repeat)
+        self._replicas |= changed.keys()
+
+    def _require_no_further_change(self, changed: dict[str, Tensor], repeat: Repeat) -> None:
+        """A rank makes the change once for each of its own micro-batches. For a clamp, that is as good as once."""
+        before = {name: tensor.detach().clone() for name, tensor in changed.items()}
+
+        def moved() -> list[str]:
+            return [
+                name
+                for name, tensor in changed.items()
+                if not torch.allclose(tensor, before[name], rtol=4 * torch.finfo(tensor.dtype).eps, atol=0)
+            ]
+
+        dims = self._dims
+        needs_other_ranks = dims.shards_weights or dims.tp or dims.pp
+        if names := sorted(changed) if needs_other_ranks else repeat(moved):
+            raise InputError(
+                f"The forward changes the parameter {listing(names, 4)}. Each rank would do that once for each of its "
+                f"own micro-batches, so the result would depend on the layout.\n{_MOVE_IT}"
+            )
 
     def _find_places(self) -> None:
         """A hook may move a parameter, as pruning does, but another object must not take its name."""
@@ -133,7 +172,8 @@ class Guards:
                 "Change it in place, with copy_ or lerp_, or use teachers."
             )
 
-    def _judge_writes(self, is_thorough: bool) -> None:
+    def _judge_writes(self, is_thorough: bool) -> dict[str, Tensor]:
+        """Gives this rank's parameters that a forward has changed for the first time."""
         changed, self._writes.changed = self._writes.changed, set()
         whole = {name: slots[key] for name, slots, key in self._whole} if changed or is_thorough else {}
         lost = changed - whole.keys()
@@ -146,10 +186,9 @@ class Guards:
                 f"The forward changes the parameter {listing(sorted(lost), 4)}, but under {self._dims} it has only a "
                 f"copy, so the change would be lost.\n{_MOVE_IT}"
             )
-        new, self._replicas = sorted(changed - self._replicas), self._replicas | changed
         if is_thorough:
             digests = self._world.cpu_group.gather(
-                {name: digest(whole[name]) for name in self._replicas & whole.keys()}
+                {name: digest(whole[name]) for name in (self._replicas | changed) & whole.keys()}
             )
             seen = {name: value for values in digests for name, value in values.items()}
             if parted := sorted({name for values in digests for name in values if values[name] != seen[name]}):
@@ -157,9 +196,4 @@ class Guards:
                     f"The forward changes the parameter {listing(parted, 4)}, and otherwise on each rank, so the "
                     f"ranks no longer train one model.\n{_MOVE_IT}"
                 )
-        if new and self._dims.data_ranks > 1:
-            warn(
-                self._world.rank if is_thorough else 0,
-                f"The forward changes the parameter {listing(new, 4)}. A rank does that once for each of its own "
-                f"micro-batches, so unless repeating it does nothing, the run depends on the layout. {_MOVE_IT}",
-            )
+        return {name: whole[name] for name in sorted(changed - self._replicas) if name in whole}

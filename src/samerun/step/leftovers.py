@@ -2,14 +2,17 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
-from samerun.caveats import warn
 from samerun.errors import InputError, listing
 from samerun.internals import version_of
+from samerun.step.losses import values_of
+from samerun.task import Loss
 
 
 @contextmanager
@@ -28,21 +31,32 @@ def sparing_gradients(parameters: Iterable[tuple[str, Tensor]]) -> Iterator[None
         )
 
 
-@contextmanager
-def sparing_metrics(rank: int) -> Iterator[None]:
-    """Is entered for an evaluation that must not count. It looks through all objects, so it is for a launch's start."""
-    torchmetrics = sys.modules.get("torchmetrics")
-    metrics = [o for o in gc.get_objects() if issubclass(type(o), torchmetrics.Metric)] if torchmetrics else []
-    before = [getattr(metric, "update_count", 0) for metric in metrics]
-    yield
-    updated = [(m, count) for m, count in zip(metrics, before, strict=True) if getattr(m, "update_count", 0) > count]
-    for metric, count in updated:
-        if count == 0:
-            metric.reset()
-    if updated:
-        warn(
-            rank,
-            f"The loss calls or updates {listing(sorted({type(metric).__name__ for metric, _ in updated}))} itself, so "
-            "that score depends on the micro-batch's size or on the layout. Return it with its inputs, as in "
-            '{"f1": (metric, output, target)}, and evaluation computes it over every sample once.',
-        )
+class MetricWatcher:
+    """Refuses a loss that updates a torchmetrics metric, which would see one rank's micro-batches, one at a time."""
+
+    def __init__(self) -> None:
+        self._metrics: list[weakref.ref[Any]] | None = None
+
+    def call(self, loss: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
+        if self._metrics is None:
+            if not (torchmetrics := sys.modules.get("torchmetrics")):
+                return loss(first, second)
+            self._metrics = [weakref.ref(o) for o in gc.get_objects() if issubclass(type(o), torchmetrics.Metric)]
+        before = [(metric, _updates_of(metric)) for own in self._metrics if (metric := own()) is not None]
+        result = loss(first, second)
+        if updated := [metric for metric, count in before if _updates_of(metric) != count]:
+            # One such as SSIM may be a part of the loss, which is then checked as any other is.
+            logs_scalars = any(n != "loss" and isinstance(v, Tensor | float) for n, v in values_of(result).items())
+            if logs_scalars or not all(metric.is_differentiable for metric in updated):
+                raise InputError(
+                    f"The loss calls or updates {listing(sorted({type(metric).__name__ for metric in updated}))} "
+                    "itself, so that score would depend on the micro-batch's size or on the layout.\n"
+                    'Return it with its inputs, as in {"loss": loss, "f1": (metric, output, target)}, and '
+                    "evaluation computes it over every sample once. For a value that the loss needs, use "
+                    "torchmetrics.functional."
+                )
+        return result
+
+
+def _updates_of(metric: Any) -> int:
+    return getattr(metric, "update_count", 0)

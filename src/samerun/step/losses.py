@@ -1,8 +1,9 @@
 """Whatever a loss returns, as totals and counts."""
 
 import copy
-import warnings
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from samerun.data.batches import MicroBatch
 from samerun.device.compiling import compiled_with_run
 from samerun.errors import InputError
+from samerun.step.counting import SAMPLES, Addend, count_of
 from samerun.step.measures import Measure
 from samerun.task import Loss, Mean
 
@@ -33,8 +35,43 @@ _RESERVED = (
 )
 
 
-def as_terms(result: Loss, micro: MicroBatch) -> Terms:
-    values = result if isinstance(result, Mapping) else {"loss": result}
+Shares = dict[str, float]
+"""For a loss with several counts: what the total of each of its parts is multiplied by, in one step."""
+
+
+@dataclass(frozen=True)
+class Counted(Mean):
+    """A scalar that a cross-entropy has counted. It is the sum of its parts, each divided by its own count."""
+
+    parts: Mapping[str, Mean]
+
+
+def parts_of(term: Mean) -> Mapping[str, Mean]:
+    return term.parts if isinstance(term, Counted) else {SAMPLES: term}
+
+
+def shares_of(counts: Sequence[Mapping[str, float]], samples: int) -> Shares | None:
+    """From the counts of each of a step's micro-batches. None if their losses can be added up as they are."""
+    keys = {key for own in counts for key in own}
+    columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
+    if len(keys) < 2 or all(len(set(column)) == 1 for column in columns.values()):
+        return None
+    return {key: samples / total for key, column in columns.items() if (total := math.fsum(column))}
+
+
+def with_shares(loss: Mean, shares: Shares, samples: int) -> Counted:
+    """As a mean over the samples of the step."""
+    parts = parts_of(loss)
+    return Counted(sum((part.total * shares.get(key, 0.0) for key, part in parts.items()), 0.0), samples, parts)
+
+
+def values_of(result: Loss) -> Mapping[str, Any]:
+    return result if isinstance(result, Mapping) else {"loss": result}
+
+
+def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend] | None] | None = None) -> Terms:
+    """`addends` are those of the values that a `CountWatcher` has followed."""
+    values = values_of(result)
     if "loss" not in values and (micro.step is not None or not values):
         raise InputError(f"The loss gave a dict with the keys {list(values)}. Name the one to minimise `loss`.")
     if "loss" in values and not isinstance(values["loss"], Mean | Tensor):
@@ -43,15 +80,9 @@ def as_terms(result: Loss, micro: MicroBatch) -> Terms:
     terms: Terms = {}
     for name, value in values.items():
         if (measure := Measure.parse(value)) is None:
-            terms[_check_name(name)] = _as_mean(name, value, micro.size)
+            terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name) if addends else None)
         elif micro.step is None:  # computing one takes the host, so only evaluation does
             terms[_check_name(name)] = measure
-    if micro.has_ignored_labels and isinstance(values.get("loss"), Tensor):
-        warnings.warn(
-            "The loss is a scalar, which counts as a mean over samples, but the batch has ignored labels. "
-            "For a mean over n tokens return samerun.Mean(loss * n, n), or the result depends on batch.micro.",
-            stacklevel=1,
-        )
     return terms
 
 
@@ -61,10 +92,23 @@ def _check_name(name: object) -> str:
     return name
 
 
-def _as_mean(name: str, value: Any, samples: int) -> Mean:
+def _as_mean(name: str, value: Any, samples: int, addends: list[Addend] | None) -> Mean:
     if isinstance(value, Mean):
         return Mean(_scalar(f"The total of {name}", value.total), _scalar(f"The count of {name}", value.count))
-    return Mean(_scalar("The loss" if name == "loss" else f"The metric {name}", value) * samples, samples)
+    value = _scalar("The loss" if name == "loss" else f"The metric {name}", value)
+    if not addends:
+        return Mean(value * samples, samples)
+    counts = {addend.key: _count(addend, samples) for addend in addends}
+    if len(counts) == 1:
+        ((key, count),) = counts.items()
+        return Counted(total := value * count, count, {key: Mean(total, count)})
+    sums = {key: sum(_scalar(name, addend.value()) for addend in addends if addend.key == key) for key in counts}
+    return Counted(value * samples, samples, {key: Mean(sums[key] * count, count) for key, count in counts.items()})
+
+
+def _count(addend: Addend, samples: int) -> Tensor | float:
+    count = samples if addend.count is None else addend.count
+    return count.double() if isinstance(count, Tensor) else float(count)
 
 
 def _scalar(what: str, value: Any) -> Tensor | float:
@@ -123,12 +167,7 @@ def _counting(criterion: Any) -> Callable[[Tensor, Tensor], Mean]:
 
     def counted(output: Tensor, target: Tensor) -> Mean:
         total = _fused(summing, output, target) if output.numel() >= _LEAST_FUSED_LOGITS else summing(output, target)
-        if target.is_floating_point():  # class probabilities
-            return Mean(total, target.numel() // target.shape[min(1, target.ndim - 1)])
-        counts = target != summing.ignore_index
-        if summing.weight is not None:
-            counts = summing.weight[target * counts] * counts
-        return Mean(total, counts.sum())
+        return Mean(total, count_of(target, summing.weight, summing.ignore_index))
 
     return counted
 

@@ -1,9 +1,10 @@
 """The computation of one micro-batch, which is the same on every layout."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,23 @@ from samerun.data.batches import MicroBatch
 from samerun.data.cutting import Cutting
 from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
+from samerun.distributed.cpu_group import is_lost_connection
 from samerun.model.draws.streams import Samples
 from samerun.model.keys import BlockKeys
 from samerun.randomness import Key
-from samerun.step.losses import Terms, as_terms, prepare_criterion, split_batch
-from samerun.task import Loss
+from samerun.step.counting import SAMPLES, Addend, CountWatcher
+from samerun.step.leftovers import MetricWatcher
+from samerun.step.losses import (
+    Shares,
+    Terms,
+    as_terms,
+    parts_of,
+    prepare_criterion,
+    split_batch,
+    values_of,
+    with_shares,
+)
+from samerun.task import Loss, Mean
 
 
 class Notify(Protocol):
@@ -27,6 +40,9 @@ class Notify(Protocol):
 
 ForwardOnly = Callable[["Objective", Iterable[MicroBatch]], None]
 """Runs an objective on micro-batches, on the layout and without gradients."""
+
+Reading = list[tuple[str, float, float]]
+"""The key, the total and the count of each addend of one micro-batch's loss."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,42 @@ class Objective:
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
         self._compiler, self._cutting = setting.compiler, setting.cutting
         self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
+        self.has_old_defaults = setting.has_old_defaults
+        self.counts, self._metrics = CountWatcher(), MetricWatcher()
+        self.shares: Shares | None = None
+        """For the step that is being trained."""
+        self.has_scalar_loss = False
+        """Whether a training step's loss has been a scalar on this rank, and not a `Mean`."""
+        self.readings: list[Reading | None] | None = None
+        """Only a trial has them: one for each forward that has ended on this rank, or None where it has raised."""
+        self._autocasts = True
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those outside the model that a forward may change."""
+        return [part for part in (self._loss, self.criterion) if isinstance(part, nn.Module)]
+
+    def trial(self, autocasts: bool = True) -> Self:
+        """A copy for forwards that are no part of the run. It keeps their losses, and raises nothing."""
+        trial = copy.copy(self)
+        trial.is_scored, trial.listener, trial.shares, trial.readings = False, None, None, []
+        trial._autocasts = autocasts
+        return trial
+
+    @contextmanager
+    def tolerating(self) -> Iterator[None]:
+        """Is entered for a trial's forward."""
+        assert self.readings is not None
+        try:
+            yield
+        except Exception as error:
+            if is_lost_connection(error):
+                raise
+            self.readings.append(None)
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Is entered for a forward, up to the end of `finish`."""
+        return nullcontext() if self.has_old_defaults else self.counts
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         """Is called with a step's micro-batches, before their passes."""
@@ -93,15 +145,22 @@ class Objective:
         return micro.to(self._device, self._precision.input_dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return self._precision.autocast(self._device)
+        return self._precision.autocast(self._device) if self._autocasts else nullcontext()
 
     def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
+        if self.readings is None:
+            return self._terms(model, micro)
+        with self.tolerating():
+            self._terms(model, micro)
+        return {}
+
+    def _terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         batch = self.place(micro)
         self.notify("before_forward", micro, batch=batch)
-        with self.drawing(micro), self.autocast():
+        with self.drawing(micro), self.autocast(), self.watching():
             self.keys.begin(self.key_of(micro))
             if self._loss:
-                result = self._loss(model, batch)
+                result = self.call_loss(self._loss, model, batch)
                 return self.finish(micro, batch, None, None, lambda _output, _target: result)
             assert self.criterion is not None
             inputs, keywords, target = split_batch(batch)
@@ -113,7 +172,32 @@ class Objective:
         """Everything after the model's forward."""
         self.notify("after_forward", micro, batch=batch, output=output)
         self.notify("before_loss", micro, batch=batch, output=output, target=target)
-        terms = as_terms(criterion(output, target), micro)
+        terms = self._counted(self.call_loss(criterion, output, target), micro)
         self.keys.look_for_numpy()
         self.notify("after_loss", micro, batch=batch, output=output, target=target, terms=terms)
         return terms
+
+    def call_loss(self, function: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
+        return function(first, second) if self.has_old_defaults else self._metrics.call(function, first, second)
+
+    def _counted(self, result: Loss, micro: MicroBatch) -> Terms:
+        values = values_of(result)
+        self.counts.note_size(micro.size)
+        addends = {name: self.counts.addends(value) for name, value in values.items()}
+        self.counts.release()
+        terms = as_terms(values, micro, addends)
+        if micro.step is None:
+            return terms
+        self.has_scalar_loss |= isinstance(values["loss"], Tensor)
+        if self.readings is not None:
+            self.readings.append(_reading(terms["loss"], addends["loss"]))
+        if self.shares is not None:
+            terms["loss"] = with_shares(terms["loss"], self.shares, micro.size)
+        return terms
+
+
+def _reading(loss: Mean, addends: list[Addend] | None) -> Reading:
+    counts = {key: float(part.count) for key, part in parts_of(loss).items()}
+    if not addends:
+        return [(SAMPLES, float(loss.total), counts[SAMPLES])]
+    return [(key, float(value()) * counts[key], counts[key]) for key, _, value in addends]

@@ -1,7 +1,7 @@
 """Sums totals and counts over micro-batches and ranks, and divides them once."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,9 +14,12 @@ from samerun.device.scalars import Scalar
 from samerun.distributed.world import World
 from samerun.randomness import digest
 from samerun.step import measures
-from samerun.step.losses import Terms
+from samerun.step.counting import SAMPLES
+from samerun.step.losses import Counted, Shares, Terms, shares_of
 
 _CODES = 2**62
+_PART = "\0"
+"""Stands between a value's name and the key of one of its parts, in the name of a column."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,21 @@ class Totals:
     """`loss` and the task's metrics over the whole step."""
     count: Scalar
     """What the loss was divided by."""
+    shares: Shares | None = None
+    """Those that the passes must have had, for their gradients to be right."""
 
 
 class LossReducer:
     def __init__(self, world: World, cutting: Cutting) -> None:
-        self._world, self._cutting = world, cutting
+        self.world, self._cutting = world, cutting
         self._known_names: dict[int, list[str]] = {}
         self._absent = (scalars.on(world.device, 0.0),) * 2
         self.clear()
+
+    @property
+    def samples(self) -> int:
+        """Of a step."""
+        return self._cutting.size
 
     def clear(self) -> None:
         self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
@@ -40,43 +50,60 @@ class LossReducer:
 
     def add(self, index: int, terms: Terms) -> None:
         """Take the terms of one micro-batch. Of the ranks that compute it, only one may add it."""
-        device = self._world.device
+        device = self.world.device
         row = self._rows[index] = {}
         for name, term in terms.items():
             if isinstance(term, measures.Measure):
                 self._measures.add(name, term, device)
+            elif isinstance(term, Counted):
+                for key, part in term.parts.items():
+                    column = name if key == SAMPLES else f"{name}{_PART}{key}"
+                    row[column] = scalars.on(device, part.total), scalars.on(device, part.count)
             else:
                 row[name] = scalars.on(device, term.total), scalars.on(device, term.count)
 
     def finish_step(self) -> Totals:
         """Each micro-batch has its own row, so the sums do not depend on who ran it."""
-        names, device = self._agree_on_names(), self._world.device
+        names, device = self._agree_on_names(), self.world.device
         cells = [value for row in self._rows.values() for name in names for value in row.get(name, self._absent)]
         if not scalars.are_plain(device):
             mine = torch.stack(cells) if cells else torch.zeros(0, dtype=torch.float64, device=device)
-            totals, counts = self._table_of_all_ranks(mine, len(names)).unbind(2)
+            table = self._table_of_all_ranks(mine, len(names))
+            totals, counts = table.unbind(2)
             totals, counts = totals.masked_fill(_is_empty_mean(totals, counts), 0.0).sum(0), counts.sum(0)
-            return Totals(dict(zip(names, (totals / counts).unbind(), strict=True)), counts[0])
-        if self._world.size > 1:
+            columns = dict(zip(names, zip((totals / counts).unbind(), counts.unbind(), strict=True), strict=True))
+            return self._totals(columns, lambda: table.view(-1).tolist())
+        if self.world.size > 1:
             table = self._table_of_all_ranks(torch.tensor(cells, dtype=torch.float64), len(names))
             cells = table.numpy().ravel().tolist()
         pairs = _in_pairs(cells)
         sums = {name: _sum_on_host(pairs[column :: len(names)]) for column, name in enumerate(names)}
-        return Totals({name: scalars.divide(*pair) for name, pair in sums.items()}, sums["loss"][1])
+        return self._totals({name: (scalars.divide(*pair), pair[1]) for name, pair in sums.items()}, lambda: cells)
+
+    def _totals(self, columns: Mapping[str, tuple[Scalar, Scalar]], read: Callable[[], list[float]]) -> Totals:
+        """`columns` are means and counts. Only for a loss with several counts is the whole table `read`."""
+        of_loss = [name for name in columns if name.partition(_PART)[0] == "loss"]
+        if len(of_loss) == 1:
+            return Totals(_joined(columns), columns[of_loss[0]][1])
+        keys, size = [name.partition(_PART)[2] or SAMPLES for name in of_loss], self._cutting.size
+        counts = read()[1::2] if self._cutting.micro_batches > 1 else []
+        rows = [dict(zip(keys, counts[first:], strict=False)) for first in range(0, len(counts), len(columns))]
+        has_count = sum(columns[name][1] for name in of_loss) > 0
+        return Totals(_joined(columns), scalars.on(self.world.device, size) * has_count, shares_of(rows, size))
 
     def finish_evaluation(self) -> dict[str, float]:
         cells: dict[str, list[Scalar]] = {}
         for row in self._rows.values():
             for name, pair in row.items():
                 cells.setdefault(name, []).extend(pair)
-        everyone = self._world.cpu_group.gather(
+        everyone = self.world.cpu_group.gather(
             {name: _in_pairs(scalars.read(values)) for name, values in cells.items()}
         )
-        means = {}
+        columns = {}
         for name in _loss_first({name for part in everyone for name in part}):
             total, count = _sum_on_host([pair for part in everyone for pair in part.get(name, ())])
-            means[name] = total / count if count else math.nan
-        return means | self._measures.compute(self._world.cpu_group)
+            columns[name] = total / count if count else math.nan, count
+        return _joined(columns) | self._measures.compute(self.world.cpu_group)
 
     def _table_of_all_ranks(self, mine: Tensor, names: int) -> Tensor:
         """Micro-batches by names by total and count."""
@@ -85,16 +112,16 @@ class LossReducer:
             own, table = table, table.new_zeros(self._cutting.micro_batches, names, 2)
             if rows:  # which are evenly spaced, so no index has to be sent to the device
                 table[rows[0] : rows[-1] + 1 : rows[1] - rows[0] if rows[1:] else 1] = own
-        return self._world.sum(table)
+        return self.world.sum(table)
 
     def _agree_on_names(self) -> list[str]:
         """The names that any rank has in this step: a metric may be missing from some micro-batches."""
         mine = frozenset(name for row in self._rows.values() for name in row)
         code = _code_of(mine)
-        most, least = self._world.votes.cast(code, -code if mine else -_CODES)
+        most, least = self.world.votes.cast(code, -code if mine else -_CODES)
         if most == -least and most in self._known_names:
             return self._known_names[most]
-        names = frozenset().union(*self._world.cpu_group.gather(mine))
+        names = frozenset().union(*self.world.cpu_group.gather(mine))
         return self._known_names.setdefault(_code_of(names), _loss_first(names))
 
 
@@ -104,7 +131,21 @@ def _code_of(names: frozenset[str]) -> int:
 
 
 def _loss_first(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name != "loss", name))
+    return sorted(names, key=lambda name: (name.partition(_PART)[0] != "loss", name))
+
+
+def _joined(columns: Mapping[str, tuple[Scalar, Scalar]]) -> dict[str, Scalar]:
+    """Each value as the sum of the means of its parts, of which one may have had nothing to count."""
+    parts: dict[str, list[tuple[Scalar, Scalar]]] = {}
+    for name, column in columns.items():
+        parts.setdefault(name.partition(_PART)[0], []).append(column)
+    return {
+        name: own[0][0] if len(own) == 1 else sum(_zero_if_empty(*part) for part in own) for name, own in parts.items()
+    }
+
+
+def _zero_if_empty(mean: Scalar, count: Scalar) -> Scalar:
+    return mean.masked_fill(count == 0, 0.0) if isinstance(mean, Tensor) else mean if count else 0.0
 
 
 def _in_pairs(cells: list[float]) -> list[tuple[float, float]]:

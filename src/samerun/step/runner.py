@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -16,11 +16,14 @@ from samerun.model.modes import in_eval_mode
 from samerun.model.weights import Weights
 from samerun.step.buffers import BufferUpdates
 from samerun.step.guards import Guards
-from samerun.step.objective import Objective
+from samerun.step.losses import Shares, shares_of
+from samerun.step.objective import Objective, Reading
 from samerun.step.passes import Passes
 from samerun.step.phases import PhaseResult, StepPhase
 from samerun.step.reducer import LossReducer, Totals
+from samerun.step.trials import mark_state, samples_apart
 
+T = TypeVar("T")
 Instrument = Callable[[StepPhase, Sequence[MicroBatch]], AbstractContextManager[Sequence[MicroBatch]]]
 """Watches a phase's passes from around them. It gives the micro-batches back, in the order in which to run them."""
 
@@ -67,26 +70,60 @@ class StepRunner:
         """A hook's, which is raised after the passes, as the other ranks need this one until then."""
         self._model, self._weights, self._layout, self._device = model, weights, layout, device
         self._reducer, self._buffers, self._guards = reducer, buffers, guards
+        self.allowing_collectives = guards.allowing_collectives
         self._runs: dict[str, int] = {}
+        self._counting_first: set[str] = set()
+        """The phases whose loss has several counts, which differ between micro-batches."""
+        self._is_recounted = False
 
-    def accumulate(self, phase: StepPhase, micro_batches: Sequence[MicroBatch]) -> Totals:
-        """Run this rank's part of a phase. If it fails, the weights and buffers are as they were."""
-        self._runs[phase.name] = self._runs.get(phase.name, 0) + 1
+    def has_run(self, phase: StepPhase) -> bool:
+        """In this launch."""
+        return phase.name in self._runs
+
+    def accumulate(
+        self, phase: StepPhase, micro_batches: Sequence[MicroBatch], approve: Callable[[], bool] = lambda: True
+    ) -> Totals | None:
+        """Run this rank's part of a phase. If it fails, the weights and buffers are as they were.
+
+        So they are if it gives None, and is to be run again on the same samples: when the passes have had the wrong
+        shares, or `approve`, which is called after them, says no.
+        """
         objective, factor = phase.objective, phase.updater.loss_factor
+        undo_state = None if self.has_run(phase) else self._mark_state(objective)
+        self._runs[phase.name] = self._runs.get(phase.name, 0) + 1
+        is_thorough, is_recounted, self._is_recounted = self._is_thorough(phase), self._is_recounted, False
         self._buffers.begin()
-        self._guards.look_at(micro_batches, self._is_thorough(phase))
+        self._guards.look_at(micro_batches, is_thorough)
         self.is_in_passes = True
         try:
+            if phase.name in self._counting_first and not is_recounted:
+                objective.shares = self._foresee_shares(objective, micro_batches)
+            repeat = partial(self._repeat, objective, micro_batches[0])
             with ExitStack() as stack:
                 for instrument in self.instruments:
                     micro_batches = stack.enter_context(instrument(phase, micro_batches))
-                with self._guards.watching(self._is_thorough(phase)), self._running(), torch.enable_grad():
+                guarding = self._guards.watching(is_thorough, objective.has_old_defaults, repeat)
+                with guarding, self._running(), torch.enable_grad():
                     objective.prepare(self._forward_only, micro_batches, factor)
-                    watched = self._guards.reachable if self._is_thorough(phase) else None
+                    watched = self._guards.reachable if is_thorough else None
                     self._layout.train(replace(self._passes(objective, factor), watched=watched), micro_batches)
             if self.deferred_error:
                 raise self.deferred_error
-            return self._reducer.finish_step()
+            totals = self._reducer.finish_step()
+            if not approve():
+                objective.shares = None
+            elif totals.shares == objective.shares or is_recounted:
+                return totals
+            else:
+                objective.shares, self._is_recounted = totals.shares, True
+                self._counting_first.add(phase.name)
+            self._buffers.abandon()
+            self._runs[phase.name] -= 1
+            if undo_state:
+                undo_state()
+                del self._runs[phase.name]
+            self._layout.end_step()
+            return None
         except BaseException as error:
             self._buffers.abandon()
             if self.deferred_error and error is not self.deferred_error and not isinstance(error, AnotherRankFailed):
@@ -94,6 +131,60 @@ class StepRunner:
             raise
         finally:
             self.is_in_passes, self.deferred_error = False, None
+
+    def read_apart(
+        self, objective: Objective, micro: MicroBatch, autocasts: bool
+    ) -> tuple[Reading | None, set[torch.dtype]]:
+        """The loss of a forward that treats each sample by itself and leaves no trace, and the types that it used.
+
+        All ranks give it the same micro-batch. If the forward raises on any, there is no loss.
+        """
+        trial, undo_state = objective.trial(autocasts), self._mark_state(objective)
+        try:
+            with self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
+                self._forward_only(trial, [micro])
+        finally:
+            undo_state()
+        everyone = self._gather((trial.readings or [], dtypes))
+        readings = [reading for own, _ in everyone for reading in own]
+        return None if None in readings else readings[0], set().union(*(own for _, own in everyone))
+
+    def _foresee_shares(self, objective: Objective, micro_batches: Sequence[MicroBatch]) -> Shares | None:
+        """The step's counts must be known before its first backward pass, so its forwards are run ahead."""
+        trial, undo_state = objective.trial(), self._mark_state(objective)
+        try:
+            with self._running():
+                self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
+        finally:
+            undo_state()
+        mine = {
+            micro.index: {key: count for key, _, count in reading}
+            for micro, reading in zip(micro_batches, trial.readings or (), strict=False)
+            if reading and not micro.is_padding
+        }
+        counts = {index: own for part in self._gather(mine) for index, own in part.items()}
+        return shares_of([*counts.values()], self._reducer.samples)
+
+    def _repeat(self, objective: Objective, micro: MicroBatch, look: Callable[[], T]) -> T:
+        """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""
+        undo_state = self._mark_state(objective)
+        try:
+            with self._running(), samples_apart(self._model.module), torch.enable_grad():
+                objective.stand_alone(self._model.module, micro.as_padding())
+                return look()
+        finally:
+            undo_state()
+
+    def _mark_state(self, objective: Objective) -> Callable[[], None]:
+        return mark_state([self._model.module, *objective.modules])
+
+    def _gather(self, mine: T) -> list[T]:
+        self._reducer.world.votes.cast()  # which a rank that has failed would come to
+        return self._reducer.world.cpu_group.gather(mine)
+
+    def recover(self) -> None:
+        """After a forward of `read_apart` has raised. The step's gradients may be gone then."""
+        self._layout.recover()
 
     def rehearse(self, phase: StepPhase, micro_batches: Sequence[MicroBatch]) -> None:
         """Run passes that leave no trace."""
@@ -106,10 +197,15 @@ class StepRunner:
             self.is_in_passes = False
         self._layout.end_step()
 
-    def update(self, phase: StepPhase, step: int, totals: Totals) -> PhaseResult:
-        if step == phase.first_step:
-            phase.updater.require_gradients(totals.count)
-        outcome = phase.updater.apply(step, totals.means["loss"], totals.count)
+    def update(self, phase: StepPhase, step: int, totals: Totals, after_clip: Callable[[], None]) -> PhaseResult:
+        """`after_clip` is called only if there is a `Task.clip`: after it, and before any weight changes."""
+        try:
+            if step == phase.first_step:
+                phase.updater.require_gradients(totals.count)
+            outcome = phase.updater.apply(step, totals.means["loss"], totals.count, after_clip)
+        except BaseException:
+            self._buffers.abandon()
+            raise
         self._buffers.end(outcome.skipped, self._is_thorough(phase))
         self._layout.end_step()
         for teacher in phase.teachers:
@@ -117,7 +213,8 @@ class StepRunner:
         return PhaseResult(phase.objective.phase, totals.means, outcome)
 
     def evaluate(self, objective: Objective, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        with self._running(), self._evaluating() as undo_buffers:
+        guarding = self._guards.refusing_collectives(objective.has_old_defaults)
+        with guarding, self._running(), self._evaluating() as undo_buffers:
             # Else a score would depend on which micro-batches a rank has run before.
             objective.evaluate(partial(self._forward_only, after_each=undo_buffers), micro_batches)
         return self._reducer.finish_evaluation()

@@ -145,8 +145,8 @@ class WholeBatch(Objective):
         leaves = [whole.requires_grad_(part.requires_grad) for whole, part in zip(joined, mine, strict=True)]
         self.keys.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
         with self._updates.whole_batch(), self.autocast():
-            result = self._batch_loss(model, _refilled(nest, [leaf.clone() for leaf in leaves]))
-            terms = as_terms(result, replace(micro, size=self._exchange.cutting.size, has_ignored_labels=False))
+            result = self.call_loss(self._batch_loss, model, _refilled(nest, [leaf.clone() for leaf in leaves]))
+            terms = as_terms(result, replace(micro, size=self._exchange.cutting.size))
         total, wanted = terms["loss"].total, [leaf for leaf in leaves if leaf.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if wanted and isinstance(total, Tensor) and total.requires_grad:

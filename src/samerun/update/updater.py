@@ -1,7 +1,7 @@
 """The update: divide by the count, measure the norm, clip, step, or skip all of it on every rank."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -86,6 +86,7 @@ class Updater:
             )
         self.schedule = Schedule(self.optimizer, settings.schedule, clock, task.scheduler)
         self._max_norm = settings.clip.value if settings.clip.mode == "norm" else None
+        self._has_own_clip = task.clip is not None
         self._clip = make_clip(settings.clip, task.clip, self._working, final_layer)
         # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
         self._gathers_late = self._whole is not None and not is_all_whole
@@ -114,13 +115,16 @@ class Updater:
             )
 
     @torch.no_grad()
-    def apply(self, step: int, loss: Scalar, count: Scalar) -> Outcome:
-        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by."""
+    def apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None] = lambda: None) -> Outcome:
+        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by.
+
+        With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
+        """
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
         with self._whole.gathered(frees_parts=True) if self._whole and self._is_all_whole else nullcontext():
-            return self._apply(step, loss, count)
+            return self._apply(step, loss, count, after_clip if self._has_own_clip else lambda: None)
 
-    def _apply(self, step: int, loss: Scalar, count: Scalar) -> Outcome:
+    def _apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None]) -> Outcome:
         device, gradients = self._working.device, self._working.gradients()
         loss, count = scalars.on(device, loss), scalars.on(device, count)
         divisor = count * scalars.on(device, self.loss_scale.factor) if self.loss_scale else count
@@ -130,7 +134,7 @@ class Updater:
         if self._max_norm is not None:
             divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
         with self.schedule.at(step) as scheduled:
-            self._step(list(gradients.values()), divisor, skipped)
+            self._step(list(gradients.values()), divisor, skipped, after_clip)
 
         measured, diverged = {"grad_norm": norm, "skipped": skipped}, skipped & (count != 0)
         flag = scalars.to_tensor(skipped, torch.bool)
@@ -147,14 +151,16 @@ class Updater:
             if self.trainable.parameters:
                 self.trainable.parameters[name].grad = None
 
-    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar) -> None:
+    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, after_clip: Callable[[], None]) -> None:
         if not self._optimizer_skips and skipped:  # the one read of the device that it costs to have no fused kernel
+            after_clip()
             return
         grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
         for dtype in {gradient.dtype for gradient in gradients} if grad_scale is None else ():
             torch._foreach_div_([g for g in gradients if g.dtype == dtype], scalars.to_tensor(divisor, dtype.to_real()))
         if self._clip:
             self._clip()
+        after_clip()
         if most := self.builder.own_max_norm:
             norm = scalars.on(self.trainable.device, global_norm(self._working, self._working.gradients()))
             for gradient in gradients:

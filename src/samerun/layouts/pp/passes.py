@@ -52,13 +52,18 @@ class StagePasses:
 
         def work() -> Tensor:
             nonlocal leaving
-            with self._objective.drawing(self.micro), self._objective.autocast():
-                hidden = self._resume(boundary.enter(arrived) if arrived else None)
+            objective, hidden = self._objective, None
+            # After a trial has failed on one stage, the next gets nothing, and fails too.
+            tolerating = nullcontext() if objective.readings is None else objective.tolerating()
+            with tolerating, objective.drawing(self.micro), objective.autocast(), objective.watching():
+                value = self._resume(boundary.enter(arrived) if arrived else None)
                 for layer in part.layers[stage]:
-                    hidden = layer(hidden, self._batch)
+                    value = objective.call_loss(layer, value, self._batch)
                 if stage == part.last_stage:
-                    self.terms = self._finish(hidden)
-                    return total_of(self.terms)
+                    self.terms = self._finish(value)
+                hidden = value
+            if stage == part.last_stage:
+                return total_of(self.terms)
             leaving = Message.of((hidden, self._objective.keys.calls, RngState.now(part.device)))
             return boundary.leave(leaving)
 

@@ -1,0 +1,186 @@
+"""Checks, before a launch's first update, that a scalar loss can be added up from micro-batches.
+
+A few samples are run together and in two halves. If the loss is a mean, of samples or of what a cross-entropy has
+counted, the halves give the value of the whole. All ranks run the same samples, and come to the same verdict.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from samerun.checkpoint.checkpointer import Origin
+from samerun.data.cutting import Cutting
+from samerun.data.order import DataRank
+from samerun.errors import InputError
+from samerun.loop.feed import Feed
+from samerun.loop.run import Run
+from samerun.step.objective import Objective, Reading
+from samerun.step.phases import StepPhase
+
+_SAMPLES = 8
+_LARGEST_GROUP = 4
+"""In a larger one, the differences between the samples would average out."""
+_LEAST_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
+"""Relative to the loss. A GPU may multiply in TF32."""
+_LEAST_SCALE = 0.01
+_AUXILIARY_FRACTION = 0.1
+"""Addends that make up so little of the loss may couple samples, as a MoE's balance loss does."""
+_REPEATS = 5
+
+
+def check_by_halving(run: Run, phase: StepPhase, origin: Origin, feed: Feed) -> bool:
+    """Is called after a phase's passes, and tells whether those can stand."""
+    objective, votes, step = phase.objective, run.runtime.world.votes, run.counters.step + 1
+    if objective.has_old_defaults or not votes.cast(objective.has_scalar_loss)[0]:
+        return True
+    loops, halving = objective.counts.sample_loops, _Halving(run, objective, step)
+    before = {line for line in loops if loops[line]}
+    halving.check(refuses=step == phase.first_step or not _was_checked(origin))
+    if not (run.loader.source.workers or run.loader.source.is_stream):
+        feed.close()  # so that the dataset is told its epoch again
+    if must_recover := halving.has_failed and not run.placed.layout.ownership.is_whole:
+        run.placed.runner.recover()
+    return not votes.cast(must_recover or before != {line for line in loops if loops[line]})[0]
+
+
+def _was_checked(origin: Origin) -> bool:
+    """A run is judged once. Late in training, an auxiliary loss may have become most of the whole."""
+    batch = origin.manifest["settings"]["batch"] if origin.manifest else {}
+    return not origin.has_changes and batch.get("micro") not in (None, batch.get("size"))
+
+
+class _Inconclusive(Exception):
+    """The task cannot run a batch of that size, or not without gradients."""
+
+
+class _Halving:
+    def __init__(self, run: Run, objective: Objective, step: int) -> None:
+        self._run, self._objective, self._step = run, objective, step
+        self._world = run.runtime.world
+        # Without autocast the check is finer. A sharded model has to be run as it always is.
+        self._autocasts = not run.placed.layout.ownership.is_whole
+        self._tolerance = _LEAST_TOLERANCE.get(self._world.device.type, 0.0)
+        self.has_failed = False
+        """Whether a forward has raised."""
+
+    def check(self, refuses: bool) -> None:
+        """Even if it `refuses` nothing, the objective gets to see two sizes, and so learns of loops over samples."""
+        samples = self._samples()
+        size = min(max(2, self._run.placed.cutting.micro_size), _LARGEST_GROUP, len(samples))
+        with suppress(_Inconclusive):
+            for first in range(0, len(samples) - size + 1, size) if size > 1 else ():
+                group = samples[first : first + size]
+                if (values := self._mismatch(group[: size // 2], group[size // 2 :])) and refuses:
+                    raise InputError(self._refusal(size, *values))
+                if not refuses:
+                    return
+
+    def _mismatch(self, one: list[Any], other: list[Any]) -> tuple[float, float] | None:
+        """The loss of the whole and that from its halves, if neither rounding, noise nor padding explains the gap."""
+        whole, halves = self._read(one + other), [self._read(one), self._read(other)]
+        auxiliaries = _auxiliaries(whole, halves)
+        if not (gap := _gap(whole, halves, auxiliaries)) > self._tolerance * _scale(whole):
+            return None
+        # Random numbers that are not PyTorch's, or that `collate` draws. Beside them, only a wide gap tells.
+        repeats = [_value([whole]), *(_value([self._read(one + other, 1 + n)]) for n in range(_REPEATS))]
+        noise = max(repeats) - min(repeats)
+        if noise > self._tolerance / 20 * _scale(whole) and not gap > max(_REPEATS * noise, _scale(whole) / 4):
+            return None
+        # A half may be padded to another length. These two are padded as the whole is, but show less of a gap.
+        uneven = [self._read(one + other + one), self._read(one + other + other)]
+        if not _gap(whole, uneven, auxiliaries) > self._tolerance / 20 * _scale(whole):
+            return None
+        return _value([whole]), _value(halves)
+
+    def _read(self, samples: list[Any], seed: int = 0) -> Reading:
+        micro = None
+        with suppress(Exception):
+            micro = self._run.loader.source.micro_batch(self._step + seed, 0, copy.deepcopy(samples), is_padding=True)
+        if self._world.votes.cast(micro is None)[0] or micro is None:
+            raise _Inconclusive
+        reading, dtypes = self._run.placed.runner.read_apart(self._objective, micro, self._autocasts)
+        if reading is None:
+            self.has_failed = True
+            if self._autocasts or not self._run.runtime.precision.autocasts:
+                raise _Inconclusive
+            self._autocasts = True
+            return self._read(samples, seed)
+        roundings = [2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+        self._tolerance = max([self._tolerance, *roundings])
+        return reading
+
+    def _samples(self) -> list[Any]:
+        """Not collated. An error in loading is left for the run itself to meet."""
+        loader, samples = self._run.loader, []
+        count = min(_SAMPLES, self._run.placed.cutting.size)
+        with suppress(Exception):
+            source = replace(loader.source, workers=0, collate=list, sampler=None, shuffle=True)
+            if source.is_stream:  # which reading might move on
+                source = replace(source, dataset=copy.deepcopy(source.dataset))
+            own = replace(loader, source=source, batch=Cutting(count, count), data_rank=DataRank(), pin_memory=False)
+            with closing(own.once()) as rounds:
+                samples = next(rounds).micro_batches[0].data
+        return samples[: -self._world.votes.cast(-len(samples))[0]]
+
+    def _refusal(self, size: int, whole: float, halves: float) -> str:
+        phase, cutting = self._objective.phase, self._run.placed.cutting
+        ways = [
+            "If it is a sum, or is divided by a count such as that of tokens or boxes, return "
+            "samerun.Mean(total, count).",
+            "If it couples samples or has several such counts, give Task.embed and Task.batch_loss.",
+            "To have it for each micro-batch by itself, return samerun.Mean(loss * n, n) for n samples.",
+        ]
+        return (
+            f"The loss{f' of the phase {phase}' if phase else ''} is a scalar, but no mean over samples: {size} "
+            f"samples give {whole:.6g} together, and {halves:.6g} in two halves. Gradient accumulation over "
+            f"{cutting.micro_batches} micro-batches would minimise something else than the loss of the batch.\n"
+        ) + "\n".join(ways[::2] if phase else ways)
+
+
+def _means(readings: Sequence[Reading], by_place: bool) -> dict[object, float]:
+    """Each addend's mean over these forwards, or that of all addends with one key."""
+    totals: dict[object, float] = defaultdict(float)
+    counts: dict[object, float] = defaultdict(float)
+    for reading in readings:
+        names = [place if by_place else key for place, (key, _, _) in enumerate(reading)]
+        for name, (_, total, count) in zip(names, reading, strict=True):
+            totals[name] += total if count else 0.0
+        for name, count in {name: count for name, (_, _, count) in zip(names, reading, strict=True)}.items():
+            counts[name] += count
+    return {name: total / counts[name] if counts[name] else 0.0 for name, total in totals.items()}
+
+
+def _value(readings: Sequence[Reading]) -> float:
+    return sum(_means(readings, by_place=False).values())
+
+
+def _scale(reading: Reading) -> float:
+    return max(_LEAST_SCALE, sum(map(abs, _means([reading], by_place=True).values())))
+
+
+def _auxiliaries(whole: Reading, halves: Sequence[Reading]) -> list[int]:
+    """The places of the smallest addends, but for those that grow with the batch, as a sum does."""
+    ours, theirs = _means([whole], by_place=True), _means(halves, by_place=True)
+    places = sorted(range(len(whole)), key=lambda place: abs(ours[place]))
+    sizes = list(accumulate(abs(ours[place]) for place in places))
+    return [
+        place
+        for place, size in zip(places, sizes, strict=True)
+        if size <= _AUXILIARY_FRACTION * sizes[-1] and abs(ours[place]) < 1.5 * abs(theirs.get(place, 0.0))
+    ]
+
+
+def _gap(whole: Reading, parts: Sequence[Reading], auxiliaries: list[int]) -> float:
+    """How far the parts are from giving the whole's value. NaN if any is not finite."""
+    gap = _value([whole]) - _value(parts)
+    if all([key for key, _, _ in part] == [key for key, _, _ in whole] for part in parts):
+        ours, theirs = _means([whole], by_place=True), _means(parts, by_place=True)
+        gap -= sum(ours[place] - theirs[place] for place in auxiliaries)
+    return abs(gap) if math.isfinite(gap) else math.nan
