@@ -204,6 +204,11 @@ def test_stored_run_of_the_old_defaults_counts_samples_and_refuses_nothing():
     assert_same_run(old, train(toys.tied_task(criterion=by_samples), **SETTINGS))
 
 
+def test_stored_run_whose_whole_batch_is_split_keeps_its_loss_and_its_scores():
+    task, settings = tied_task(criterion=cross_entropy), SETTINGS | {"batch": {"size": SIZE}, "defaults": "v0.1"}
+    assert_same_run(train(task, "ddp=2", **settings), train(task, **settings), 1e-12)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 def test_a_transformers_models_own_loss(family):
@@ -340,6 +345,14 @@ class Experts(nn.Module):
 def balanced(model, batch):
     output, balance = model(batch[0])
     return functional.mse_loss(output, batch[1].to(output) + 1) + 0.02 * balance
+
+
+def test_balance_of_experts_needs_a_micro_batch_size_that_all_layouts_keep():
+    task, settings = toys.batchnorm_task(model=Experts, loss=balanced), SETTINGS | {"batch": {"size": SIZE}}
+    with pytest.raises(samerun.InputError, match=r"balance loss does, set batch.micro=4"):
+        train(task, "ddp=2", **settings)
+    settings["batch"] = {"size": SIZE, "micro": 4}
+    assert_same_run(train(task, "ddp=2", **settings), train(task, **settings), 1e-12)
 
 
 def denoising(model, batch):

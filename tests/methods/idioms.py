@@ -45,7 +45,7 @@ class Idiom:
     after_step: Callable = lambda model, optimizer: None
     optimizer: Callable = lambda parameters: torch.optim.SGD(parameters, lr=0.1)
     says: dict = field(default_factory=dict)
-    """For layouts, a pattern that their error or warning has."""
+    """For layouts, a pattern that their refusal has."""
 
 
 def on(layouts, pattern):
@@ -395,6 +395,7 @@ def quantised(model, x):
 
 
 EMPTY = on(["deepspeed 3"], "empty between steps")
+COUPLED = on(["single"], "no mean over samples")
 IDIOMS = {
     "gradient penalty": Idiom(penalty),
     "gradient penalty before the forward": Idiom(penalty_then_forward),
@@ -436,10 +437,14 @@ IDIOMS = {
     "learned codebook": Idiom(quantised, quantiser(learnable_codebook=True, ema_update=False)),
     "averaged codebook": Idiom(quantised, quantiser(), says=on(PARALLEL, "_codebook.*buffers: averaged")),
     "momentum in the forward": Idiom(momentum_in_forward, says=on(PARALLEL, "changes the parameter teacher")),
-    "write through data": Idiom(writes_through_data, says=on(PARALLEL, "changes the parameter blocks.0.up.bias")),
-    "clamped temperature": Idiom(clamped_temperature, net(with_temperature), says=on(PARALLEL, "log_scale")),
+    "write through data": Idiom(
+        writes_through_data, says=COUPLED | on(PARALLEL, "changes the parameter blocks.0.up.bias")
+    ),
+    "clamped temperature": Idiom(
+        clamped_temperature, net(with_temperature), says=on(SHARDED, "log_scale")
+    ),
     "embedding with max_norm": Idiom(looks_up, net(with_lookup), says=on(PARALLEL, "changes the parameter table")),
-    "own all-reduce": Idiom(synchronised, says=on(PARALLEL, "calls a collective")),
+    "own all-reduce": Idiom(synchronised, says=COUPLED | on(PARALLEL, "calls a collective")),
     "teacher by assignment": Idiom(after_step=follow, says=EMPTY),
     "teacher in place": Idiom(after_step=follow_in_place, says=EMPTY),
     "teacher by state_dict": Idiom(after_step=follow_by_state_dict, says=EMPTY),

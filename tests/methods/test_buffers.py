@@ -207,4 +207,5 @@ def test_loss_that_calls_a_collective_is_evaluated_on_an_odd_number_of_micro_bat
         return model(batch)
 
     settings = {"duration": "1 step", "buffers": "averaged", "parallel": {"timeout": "20 seconds"}}
+    settings["defaults"] = "v0.1"  # a new run refuses the collective
     assert train(drifting_task(loss=loss), "ddp=2", **settings).lines[-1]["val/loss"] > 0

@@ -92,6 +92,7 @@ def test_idiom_gives_the_plain_loops_result_or_a_message(kind, name, precision):
         raise found
     weights, said = found[name, precision]
     if pattern := IDIOMS[name].says.get(kind):
+        assert weights is None, said
         assert re.search(pattern, said, re.DOTALL), said
         return
     assert weights is not None, said

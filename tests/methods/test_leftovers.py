@@ -142,6 +142,15 @@ def test_a_parameter_that_each_forward_changes_is_refused_and_a_hook_can_change_
     assert_same_run(*(train(toys.tied_task(), on, [Shrinking()], **settings) for on in ("ddp=2", "single")), 1e-12)
 
 
+def test_a_forward_may_clamp_a_parameter():
+    def loss(model, batch):
+        next(model.parameters()).data.clamp_(max=0.1)
+        return functional.cross_entropy(model(batch[0]), batch[1])
+
+    task = toys.tied_task(loss=loss, val_data=None)
+    assert_same_run(*(train(task, layout, duration="3 steps") for layout in ("ddp=2", "single")), 1e-12)
+
+
 def test_lightnings_forms_are_pointed_to_ours():
     with pytest.raises(samerun.InputError, match=r"as in \(metric, output, target\)"):
         train(toys.tied_task(criterion=lambda output, _: {"loss": output.mean(), "mean": MeanMetric()}))

@@ -38,7 +38,7 @@ _REPEATS = 5
 def check_by_halving(run: Run, phase: StepPhase, origin: Origin, feed: Feed) -> bool:
     """Is called after a phase's passes, and tells whether those can stand."""
     objective, votes, step = phase.objective, run.runtime.world.votes, run.counters.step + 1
-    if objective.has_old_defaults or not votes.cast(objective.has_scalar_loss)[0]:
+    if objective.has_old_training or not votes.cast(objective.has_scalar_loss)[0]:
         return True
     loops, halving = objective.counts.sample_loops, _Halving(run, objective, step)
     before = {line for line in loops if loops[line]}
@@ -63,7 +63,7 @@ class _Inconclusive(Exception):
 class _Halving:
     def __init__(self, run: Run, objective: Objective, step: int) -> None:
         self._run, self._objective, self._step = run, objective, step
-        self._world = run.runtime.world
+        self._world, self._follows_layout = run.runtime.world, run.config.batch.follows_layout
         # Without autocast the check is finer. A sharded model has to be run as it always is.
         self._autocasts = not run.placed.layout.ownership.is_whole
         self._tolerance = _LEAST_TOLERANCE.get(self._world.device.type, 0.0)
@@ -85,7 +85,7 @@ class _Halving:
     def _mismatch(self, one: list[Any], other: list[Any]) -> tuple[float, float] | None:
         """The loss of the whole and that from its halves, if neither rounding, noise nor padding explains the gap."""
         whole, halves = self._read(one + other), [self._read(one), self._read(other)]
-        auxiliaries = _auxiliaries(whole, halves)
+        auxiliaries = [] if self._follows_layout else _auxiliaries(whole, halves)
         if not (gap := _gap(whole, halves, auxiliaries)) > self._tolerance * _scale(whole):
             return None
         # Random numbers that are not PyTorch's, or that `collate` draws. Beside them, only a wide gap tells.
@@ -131,17 +131,25 @@ class _Halving:
 
     def _refusal(self, size: int, whole: float, halves: float) -> str:
         phase, cutting = self._objective.phase, self._run.placed.cutting
-        ways = [
-            "If it is a sum, or is divided by a count such as that of tokens or boxes, return "
-            "samerun.Mean(total, count).",
-            "If it couples samples or has several such counts, give Task.embed and Task.batch_loss.",
-            "To have it for each micro-batch by itself, return samerun.Mean(loss * n, n) for n samples.",
-        ]
-        return (
+        lines = [
             f"The loss{f' of the phase {phase}' if phase else ''} is a scalar, but no mean over samples: {size} "
             f"samples give {whole:.6g} together, and {halves:.6g} in two halves. Gradient accumulation over "
-            f"{cutting.micro_batches} micro-batches would minimise something else than the loss of the batch.\n"
-        ) + "\n".join(ways[::2] if phase else ways)
+            f"{cutting.micro_batches} micro-batches would not minimise the loss of the batch.",
+            "If it is a sum, or is divided by a count such as that of tokens or boxes, return "
+            "samerun.Mean(total, count).",
+        ]
+        if not phase:
+            lines.append("If it couples samples or has several such counts, give Task.embed and Task.batch_loss.")
+        if self._follows_layout:
+            lines.append(
+                "If only a small addend couples samples, as a MoE's balance loss does, set "
+                f"batch.micro={cutting.micro_size}, which every layout then keeps to."
+            )
+        lines.append(
+            "To have it for each micro-batch by itself, give batch.micro and return samerun.Mean(loss * n, n) for "
+            "n samples."
+        )
+        return "\n".join(lines)
 
 
 def _means(readings: Sequence[Reading], by_place: bool) -> dict[object, float]:

@@ -101,7 +101,9 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
     runner = StepRunner(model, weights, layout, LossReducer(world, cutting), buffers, guards, world.device)
 
-    setting = Setting(model.keys, precision, world.device, model.compiler, cutting, config.has_old_defaults)
+    setting = Setting(
+        model.keys, precision, world.device, model.compiler, cutting, config.has_old_defaults, batch.follows_layout
+    )
     objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
     if task.embed and task.batch_loss:
         exchange = Exchange(cutting, data_rank, data_group, world)

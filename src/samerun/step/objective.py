@@ -55,6 +55,7 @@ class Setting:
     compiler: Compiler
     cutting: Cutting
     has_old_defaults: bool
+    follows_layout: bool
 
 
 class Objective:
@@ -76,6 +77,8 @@ class Objective:
         self._compiler, self._cutting = setting.compiler, setting.cutting
         self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
         self.has_old_defaults = setting.has_old_defaults
+        self.has_old_training = setting.has_old_defaults and not setting.follows_layout
+        """A stored run's whole batch that is now split must still give the loss of the whole."""
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
         self.shares: Shares | None = None
         """For the step that is being trained."""
@@ -108,9 +111,10 @@ class Objective:
                 raise
             self.readings.append(None)
 
-    def watching(self) -> AbstractContextManager[None]:
+    def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
         """Is entered for a forward, up to the end of `finish`."""
-        return nullcontext() if self.has_old_defaults else self.counts
+        counts_samples = self.has_old_defaults if micro.step is None else self.has_old_training
+        return nullcontext() if counts_samples else self.counts
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         """Is called with a step's micro-batches, before their passes."""
@@ -157,7 +161,7 @@ class Objective:
     def _terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         batch = self.place(micro)
         self.notify("before_forward", micro, batch=batch)
-        with self.drawing(micro), self.autocast(), self.watching():
+        with self.drawing(micro), self.autocast(), self.watching(micro):
             self.keys.begin(self.key_of(micro))
             if self._loss:
                 result = self.call_loss(self._loss, model, batch)

@@ -102,7 +102,7 @@ class StepRunner:
             with ExitStack() as stack:
                 for instrument in self.instruments:
                     micro_batches = stack.enter_context(instrument(phase, micro_batches))
-                guarding = self._guards.watching(is_thorough, objective.has_old_defaults, repeat)
+                guarding = self._guards.watching(is_thorough, objective.has_old_training, repeat)
                 with guarding, self._running(), torch.enable_grad():
                     objective.prepare(self._forward_only, micro_batches, factor)
                     watched = self._guards.reachable if is_thorough else None
@@ -169,7 +169,7 @@ class StepRunner:
         """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""
         undo_state = self._mark_state(objective)
         try:
-            with self._running(), samples_apart(self._model.module), torch.enable_grad():
+            with self._model_running(), samples_apart(self._model.module), torch.enable_grad():
                 objective.stand_alone(self._model.module, micro.as_padding())
                 return look()
         finally:
@@ -269,6 +269,11 @@ class StepRunner:
     @contextmanager
     def _running(self) -> Iterator[None]:
         self._reducer.clear()
+        with self._model_running():
+            yield
+
+    @contextmanager
+    def _model_running(self) -> Iterator[None]:
         self._model.keys.forget()
         with self._model.forwards.installed(), self._model.keys.running(self._device), self._model.compiler.running():
             yield

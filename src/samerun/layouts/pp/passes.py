@@ -55,7 +55,7 @@ class StagePasses:
             objective, hidden = self._objective, None
             # After a trial has failed on one stage, the next gets nothing, and fails too.
             tolerating = nullcontext() if objective.readings is None else objective.tolerating()
-            with tolerating, objective.drawing(self.micro), objective.autocast(), objective.watching():
+            with tolerating, objective.drawing(self.micro), objective.autocast(), objective.watching(self.micro):
                 value = self._resume(boundary.enter(arrived) if arrived else None)
                 for layer in part.layers[stage]:
                     value = objective.call_loss(layer, value, self._batch)
