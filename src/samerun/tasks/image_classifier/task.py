@@ -2,10 +2,9 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from samerun import InputError, Task
-from samerun.config.section import Defaults
 from samerun.config.spelling import with_flags
 from samerun.tasks.image_classifier import folders, tars
 from samerun.tasks.image_classifier.batches import Collate, make_mixup
@@ -32,7 +31,7 @@ def make_task(
     transform: dict[str, Any] | None = None,
     label_smoothing: float = 0.0,
     mixup: dict[str, Any] | None = None,
-    defaults: Defaults = "v0.2",
+    defaults: Literal["v0.1", "v0.2"] = "v0.2",
 ) -> Task:
     """A timm model that learns to tell which folder an image is from.
 

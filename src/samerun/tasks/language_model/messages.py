@@ -94,7 +94,7 @@ def checked_messages(value: object, field: str, place: str, *, as_typed: bool) -
 
 
 def checked_functions(value: object, field: str, place: str) -> list[dict[str, Any]]:
-    items = list(map(parsed, value)) if isinstance(value, list) else [None]
+    items: list[Any] = list(map(parsed, value)) if isinstance(value, list) else [None]
     functions = (isinstance(item, dict) and function_of(item) for item in items)
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         example = '[{"type": "function", "function": {"name": ...}}]'

@@ -63,7 +63,7 @@ def refuse_training_files(files: list[Path]) -> None:
 
 def _sort(files: list[Path]) -> tuple[NamedSplits, list[Path], set[Path]]:
     """By split; those of none; and those with a split's bare name, which "the-test-of-time.txt" has not."""
-    splits, others, plainly_named = NamedSplits(), [], set()
+    splits, others, plainly_named = NamedSplits(), list[Path](), set[Path]()
     root = os.path.commonpath([path.absolute().parent for path in files]) if files else ""
     for path in files:
         folders, stem = path.absolute().relative_to(root).parts[:-1], _stem(path)

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from samerun import Packer
 from samerun.tasks.language_model.cache import cached
-from samerun.tasks.language_model.corpus import Corpus, Piece
+from samerun.tasks.language_model.corpus import Corpus
 from samerun.tasks.language_model.holding_out import OldSplit, Split
 from samerun.tasks.language_model.mapped import MappedArray
 
@@ -92,7 +92,7 @@ def lay_out(corpus: Corpus, context: int, packing: bool, split: Split | OldSplit
     return Rows(corpus, folder / "train", context, packing, fingerprint), val
 
 
-def _write(index: Path, rows: Iterable[Sequence[Piece]]) -> None:
+def _write(index: Path, rows: Iterable[Sequence[tuple[int, int, int]]]) -> None:
     end = tokens = 0
     with (
         index.with_suffix(".pieces").open("wb") as pieces,
@@ -102,6 +102,6 @@ def _write(index: Path, rows: Iterable[Sequence[Piece]]) -> None:
         for row in rows:
             pieces.writelines(struct.pack("<3q", *piece) for piece in row)
             end += len(row)
-            tokens += sum(piece.length for piece in row)
+            tokens += sum(length for *_, length in row)
             offsets.write(struct.pack("<q", end))
     index.with_suffix(".tokens").write_text(str(tokens))

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from samerun import InputError, Mixture, Task
-from samerun.config.section import Defaults
 from samerun.errors import listing
 from samerun.releases import naming_missing_names
 from samerun.tasks.language_model.architectures import built_in, from_hugging_face
@@ -54,7 +53,7 @@ def make_task(
     model_config: dict[str, Any] | None = None,
     lora: dict[str, Any] | None = None,
     dpo: dict[str, Any] | None = None,
-    defaults: Defaults = "v0.2",
+    defaults: Literal["v0.1", "v0.2"] = "v0.2",
 ) -> Task:
     """A model that learns to predict the next token: a small GPT on bytes, or a Hugging Face model.
 
