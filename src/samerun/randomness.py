@@ -77,6 +77,14 @@ class Generators:
         """The seed and state of the generator that the device's dropout draws from."""
         return self._torch[-1].initial_seed(), self._torch[-1].get_state()
 
+    def have_drawn(self) -> bool:
+        """Since they were seeded. That leaves a twister at the end of a block of numbers."""
+        for own in self._torch:
+            fresh = torch.Generator(own.device).manual_seed(own.initial_seed())
+            if not torch.equal(own.get_state(), fresh.get_state()):
+                return True
+        return has_numpy_drawn() or random.getstate()[1][-1] != _TWISTER_BLOCK
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Leave the generators as the caller had them. Seed them before drawing."""

@@ -346,6 +346,7 @@ class Trainer:
             generators.seed(point, event.step, micro.index)
             try:
                 self._hooks.call(point, event)
+                self._placed.model.keys.look_for_draws(of_hook=True)
             except Exception as error:
                 if self._runtime.world.size == 1 or self._ends_all_talk(error):
                     raise

@@ -440,9 +440,7 @@ IDIOMS = {
     "write through data": Idiom(
         writes_through_data, says=COUPLED | on(PARALLEL, "changes the parameter blocks.0.up.bias")
     ),
-    "clamped temperature": Idiom(
-        clamped_temperature, net(with_temperature), says=on(SHARDED, "log_scale")
-    ),
+    "clamped temperature": Idiom(clamped_temperature, net(with_temperature), says=on(SHARDED, "log_scale")),
     "embedding with max_norm": Idiom(looks_up, net(with_lookup), says=on(PARALLEL, "changes the parameter table")),
     "own all-reduce": Idiom(synchronised, says=COUPLED | on(PARALLEL, "calls a collective")),
     "teacher by assignment": Idiom(after_step=follow, says=EMPTY),

@@ -82,7 +82,7 @@ class DataSource:
 
     def micro_batch(self, step: int | None, index: int, samples: list[Any], is_padding: bool) -> MicroBatch:
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
-        is_checked = step and step.bit_count() <= 2  # ever more rarely, as it only serves a warning
+        is_checked = step and step.bit_count() <= 2  # ever more rarely, as it takes time
         before = host_positions() if is_checked else None
         data = self.collate(samples)
         has_drawn = before is not None and before != host_positions()

@@ -38,9 +38,13 @@ _REPEATS = 5
 def check_by_halving(run: Run, phase: StepPhase, origin: Origin, feed: Feed) -> bool:
     """Is called after a phase's passes, and tells whether those can stand."""
     objective, votes, step = phase.objective, run.runtime.world.votes, run.counters.step + 1
-    if objective.has_old_training or not votes.cast(objective.has_scalar_loss)[0]:
+    if objective.has_old_training:
         return True
-    loops, halving = objective.counts.sample_loops, _Halving(run, objective, step)
+    is_scalar = bool(votes.cast(objective.has_scalar_loss)[0])
+    # A Mean is the user's word on how micro-batches add up. For a batch that they have left whole, it says nothing.
+    if not (is_scalar or (run.config.batch.follows_layout and not run.task.batch_loss)):
+        return True
+    loops, halving = objective.counts.sample_loops, _Halving(run, objective, step, is_scalar)
     before = {line for line in loops if loops[line]}
     halving.check(refuses=step == phase.first_step or not _was_checked(origin))
     if not (run.loader.source.workers or run.loader.source.is_stream):
@@ -61,8 +65,8 @@ class _Inconclusive(Exception):
 
 
 class _Halving:
-    def __init__(self, run: Run, objective: Objective, step: int) -> None:
-        self._run, self._objective, self._step = run, objective, step
+    def __init__(self, run: Run, objective: Objective, step: int, is_scalar: bool) -> None:
+        self._run, self._objective, self._step, self._is_scalar = run, objective, step, is_scalar
         self._world, self._follows_layout = run.runtime.world, run.config.batch.follows_layout
         # Without autocast the check is finer. A sharded model has to be run as it always is.
         self._autocasts = not run.placed.layout.ownership.is_whole
@@ -78,7 +82,9 @@ class _Halving:
             for first in range(0, len(samples) - size + 1, size) if size > 1 else ():
                 group = samples[first : first + size]
                 if (values := self._mismatch(group[: size // 2], group[size // 2 :])) and refuses:
-                    raise InputError(self._refusal(size, *values))
+                    if self._is_scalar:
+                        raise InputError(self._refusal(size, *values))
+                    raise self._run.config.batch.refusal_to_split("the loss couples the samples of a micro-batch")
                 if not refuses:
                     return
 

@@ -24,6 +24,7 @@ from samerun.step.guards import Guards
 from samerun.step.objective import Objective, Setting
 from samerun.step.reducer import LossReducer
 from samerun.step.runner import StepRunner
+from samerun.step.size_effects import SizeEffects
 from samerun.step.whole_batch import Exchange, WholeBatch
 from samerun.task import Task, check_named_sets
 from samerun.update.ema import Ema
@@ -99,7 +100,8 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         data_group=data_group,
     )
     buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
-    runner = StepRunner(model, weights, layout, LossReducer(world, cutting), buffers, guards, world.device)
+    reducer, size_effects = LossReducer(world, cutting), SizeEffects(batch, model.keys, buffers, world.rank)
+    runner = StepRunner(model, weights, layout, reducer, buffers, guards, size_effects, world.device)
 
     setting = Setting(
         model.keys, precision, world.device, model.compiler, cutting, config.has_old_defaults, batch.follows_layout

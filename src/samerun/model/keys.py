@@ -22,6 +22,8 @@ class BlockKeys:
         self._generators, self._draws = generators, draws
         self.has_met_numpy = False
         """Whether, with `draws`, a forward has drawn from NumPy."""
+        self.watches_draws = self.has_drawn = False
+        """Whether to look for numbers that are drawn for a micro-batch as a whole, and whether there were any."""
         self._micro_batch: Key = ()
         self._calls: Counter[int] = Counter()
         self._replays: dict[tuple[int, int], Key] = {}
@@ -62,8 +64,12 @@ class BlockKeys:
         if self._draws and is_whole_batch:
             self._draws.whole_batch_seed = torch.default_generator.initial_seed()
 
-    def look_for_numpy(self) -> None:
-        self.has_met_numpy = self.has_met_numpy or (self._draws is not None and has_numpy_drawn())
+    def look_for_draws(self, of_hook: bool = False) -> None:
+        """Is called before the generators are seeded again. A hook's draws are never made by sample."""
+        if self._draws and not of_hook:
+            self.has_met_numpy = self.has_met_numpy or has_numpy_drawn()
+        elif self.watches_draws:
+            self.has_drawn = self.has_drawn or self._generators.have_drawn()
 
     def resume(self, micro_batch: Key, calls: dict[int, int]) -> None:
         """Go on with a forward that an earlier stage of a pipeline has begun."""
@@ -84,7 +90,7 @@ class BlockKeys:
         return ("from", self._draws.samples.first) if self._draws else ()
 
     def _seed(self, *key: int | str) -> None:
-        self.look_for_numpy()
+        self.look_for_draws()
         self._generators.seed(*key, own=self._own)
 
     def _key_of_call(self, block: int) -> Key:

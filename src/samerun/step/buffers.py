@@ -124,6 +124,19 @@ class BufferUpdates:
             yield
             self._of_whole_batch = self._left(is_first=True)
 
+    def updated_in_turn(self) -> list[str]:
+        """After the passes: the buffers that end up updated once for each micro-batch. It waits for the device."""
+        if self._rules.mode != "sequential":
+            return []
+        # Of all others, several data ranks refuse a change themselves, or have merged it for `sync_batchnorm`.
+        merged = tuple(self._instance_norms.layers) if self._must_agree else ("",)
+        return [
+            name
+            for name, value in self._buffers.values().items()
+            if name.startswith(merged) and name.removesuffix(name.rpartition(".")[2]) not in self._layers
+            if _is_alike(value, start := self._start.get(name)) and not values.equal(value, start)
+        ]
+
     def abandon(self) -> None:
         self._restore(self._buffers.values().keys() - self._buffers.unsaved)
         self._undo_attributes()

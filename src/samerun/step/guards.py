@@ -1,15 +1,13 @@
 """Refuses what the user's code does to parameters, or with collectives, where a layout cannot follow it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samerun.caveats import warn
 from samerun.config.layout import ParallelDims
-from samerun.data.batches import MicroBatch
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing
 from samerun.internals import collectives_so_far, storage_id
@@ -35,10 +33,6 @@ class Guards:
         self._replicas: set[str] = set()
         """Whole parameters that a forward has changed."""
         self._allowed_collectives = 0
-        self._named_draws: set[str] = set()
-        self._shapes: dict[int, list[tuple[int, ...]]] = {}
-        """Of the first micro-batch of each size."""
-        self._is_ragged = False
 
     @contextmanager
     def watching(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
@@ -46,14 +40,6 @@ class Guards:
         self._require_own_parameters(is_thorough)
         with self._watching_writes(is_thorough, has_old_defaults, repeat), self.refusing_collectives(has_old_defaults):
             yield
-        if self._model.keys.has_met_numpy:
-            self._name_draws("The model or loss draws numbers from numpy.random", "Draw with torch.")
-        if self._is_ragged and self._model.keys.has_drawn_rows:
-            self._name_draws(
-                "Micro-batches differ in shape, as when each is padded to its longest row, and so do dropout's masks "
-                "and other draws",
-                "Pad or pack to one length, turn dropout off, or keep one size.",
-            )
 
     @contextmanager
     def refusing_collectives(self, has_old_defaults: bool) -> Iterator[None]:
@@ -87,24 +73,6 @@ class Guards:
             if (copy := slots.get(key, tensor)) is not tensor and not isinstance(copy, StandIn | None) and copy.is_leaf
         ]
         return [*self._own.items(), *copies]
-
-    def look_at(self, micro_batches: Sequence[MicroBatch], is_thorough: bool) -> None:
-        if not self._model.keys.is_by_sample:
-            return
-        if any(micro.has_drawn for micro in micro_batches):
-            self._name_draws("collate draws random numbers", "Draw in the dataset or in the loss, or keep one size.")
-        for micro in micro_batches if is_thorough else ():
-            shapes = micro.shapes()
-            self._is_ragged |= self._shapes.setdefault(micro.size, shapes) != shapes
-
-    def _name_draws(self, cause: str, remedy: str) -> None:
-        if cause not in self._named_draws:
-            self._named_draws.add(cause)
-            warn(
-                self._world.rank,
-                f"{cause}, which are keyed by the micro-batch even under randomness: sample, so the run depends on "
-                f"batch.micro. {remedy}",
-            )
 
     @contextmanager
     def _watching_writes(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:

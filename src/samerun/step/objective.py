@@ -177,7 +177,7 @@ class Objective:
         self.notify("after_forward", micro, batch=batch, output=output)
         self.notify("before_loss", micro, batch=batch, output=output, target=target)
         terms = self._counted(self.call_loss(criterion, output, target), micro)
-        self.keys.look_for_numpy()
+        self.keys.look_for_draws()
         self.notify("after_loss", micro, batch=batch, output=output, target=target, terms=terms)
         return terms
 

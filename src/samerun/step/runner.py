@@ -21,6 +21,7 @@ from samerun.step.objective import Objective, Reading
 from samerun.step.passes import Passes
 from samerun.step.phases import PhaseResult, StepPhase
 from samerun.step.reducer import LossReducer, Totals
+from samerun.step.size_effects import SizeEffects
 from samerun.step.trials import mark_state, samples_apart
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class StepRunner:
         reducer: LossReducer,
         buffers: BufferUpdates,
         guards: Guards,
+        size_effects: SizeEffects,
         device: torch.device,
     ) -> None:
         self.instruments: list[Instrument] = []
@@ -69,7 +71,7 @@ class StepRunner:
         self.deferred_error: Exception | None = None
         """A hook's, which is raised after the passes, as the other ranks need this one until then."""
         self._model, self._weights, self._layout, self._device = model, weights, layout, device
-        self._reducer, self._buffers, self._guards = reducer, buffers, guards
+        self._reducer, self._buffers, self._guards, self._size_effects = reducer, buffers, guards, size_effects
         self.allowing_collectives = guards.allowing_collectives
         self._runs: dict[str, int] = {}
         self._counting_first: set[str] = set()
@@ -93,13 +95,12 @@ class StepRunner:
         self._runs[phase.name] = self._runs.get(phase.name, 0) + 1
         is_thorough, is_recounted, self._is_recounted = self._is_thorough(phase), self._is_recounted, False
         self._buffers.begin()
-        self._guards.look_at(micro_batches, is_thorough)
         self.is_in_passes = True
         try:
             if phase.name in self._counting_first and not is_recounted:
                 objective.shares = self._foresee_shares(objective, micro_batches)
             repeat = partial(self._repeat, objective, micro_batches[0])
-            with ExitStack() as stack:
+            with self._size_effects.watching(micro_batches, is_thorough), ExitStack() as stack:
                 for instrument in self.instruments:
                     micro_batches = stack.enter_context(instrument(phase, micro_batches))
                 guarding = self._guards.watching(is_thorough, objective.has_old_training, repeat)

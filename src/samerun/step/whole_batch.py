@@ -180,7 +180,7 @@ class _Embedding(Objective):
         with self.drawing(micro), self.autocast():
             self.keys.begin(self.key_of(micro))
             nest = self._embed(model, batch)
-        self.keys.look_for_numpy()
+        self.keys.look_for_draws()
         tensors = _tensors_of(nest)
         if not tensors or any(tensor.shape[:1] != (micro.size,) for tensor in tensors):
             raise InputError(
