@@ -209,6 +209,7 @@ def test_last_evaluation_that_kills_the_process_costs_no_step(tmp_path, unbroken
     start(tmp_path, "single", Fault()).fit()
     assert_same_folder(tmp_path, unbroken("single"))
     assert steps_in(tmp_path) == [6]
+    assert [path.name for path in Store(tmp_path).path(6).glob("weights-*")] == ["weights-00000.safetensors"]
 
 
 def test_error_between_two_phases_saves_no_half_step(tmp_path):

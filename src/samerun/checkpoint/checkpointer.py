@@ -188,7 +188,8 @@ class Checkpointer:
         header |= {"transformers": described} if (described := describe(self._weights.module)) else {}
         header |= {"working_dir": self._working_dir} if self._working_dir else {}
         header |= {"batch_changes": self._batch_changes} if self._batch_changes else {}
-        self._saver.start(snapshot, header, self._retention.add(step, dict(scores), calm_steps, keeps_all))
+        then_delete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
+        self._saver.start(snapshot, header, then_delete, is_provisional=keeps_all and step == self._last_step)
         self._newest_step = self._saved_step = step
         return self._store.path(step)
 

@@ -32,10 +32,12 @@ class Saver:
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def start(self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int]) -> None:
+    def start(
+        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], is_provisional: bool
+    ) -> None:
         def save() -> None:
             try:
-                self._save(snapshot, header, then_delete)
+                self._save(snapshot, header, then_delete, is_provisional)
             except BaseException as error:
                 self._error = error
 
@@ -54,14 +56,16 @@ class Saver:
         if error:
             raise error
 
-    def _save(self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int]) -> None:
+    def _save(
+        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], is_provisional: bool
+    ) -> None:
         step, store, ranks = header["step"], self._store, self._world.background
         what = store.path(step)
 
         def begin() -> tuple[Path, str]:
             self._require_held()
             with _shared_failure(what):
-                return store.begin(step)
+                return store.begin(step, is_provisional)
 
         def write() -> None:
             with _shared_failure(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):

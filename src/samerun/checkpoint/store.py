@@ -96,14 +96,14 @@ class Store:
             ranks.on_first(report)
         return checkpoint
 
-    def begin(self, step: int) -> tuple[Path, str]:
-        """The folder for a save's files, and a tag for their names."""
-        path = self.path(step)
+    def begin(self, step: int, is_provisional: bool = False) -> tuple[Path, str]:
+        """The folder for a save's files, and a tag for their names. A provisional one leaves the plain names free."""
+        path, tag = self.path(step), f".{secrets.token_hex(4)}"
         if not self.storage.is_file_system:
             self.storage.write(marker_of(path), b"")
-        elif not path.exists():
-            return marker_of(path), ""
-        return path, f".{secrets.token_hex(4)}"
+            return path, tag
+        folder = path if path.exists() else marker_of(path)
+        return folder, tag if is_provisional or any(path.glob("*-?????.safetensors")) else ""
 
     def commit(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         storage, path = self.storage, self.path(manifest["step"])

@@ -177,7 +177,14 @@ class StepRunner:
             undo_state()
 
     def _mark_state(self, objective: Objective) -> Callable[[], None]:
-        return mark_state([self._model.module, *objective.modules])
+        undo_modules = mark_state([self._model.module, *objective.modules])
+        undo_attributes = self._weights.buffers.attributes.mark()  # which also knows arrays and nested containers
+
+        def undo() -> None:
+            undo_attributes()
+            undo_modules()
+
+        return undo
 
     def _gather(self, mine: T) -> list[T]:
         self._reducer.world.votes.cast()  # which a rank that has failed would come to
