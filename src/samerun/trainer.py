@@ -198,7 +198,7 @@ class Trainer:
                     # Loaded before the ranks agree, which is where they hear of a sample that has failed.
                     started = time.perf_counter()
                     is_over = self._stop.signal or self._stop.is_asked or self.step >= self._run.cadences.last_step
-                    batch = None if is_over else self._feed.next()
+                    batch = None if is_over else self._feed.next_unless_stalled()
                     waited = time.perf_counter() - started
                     agreed = self._session.agree(has_skipped=bool(batch and batch.failures))
                     if agreed.is_stopping or batch is None:
@@ -206,7 +206,8 @@ class Trainer:
                         return
                     step = self._train(batch, agreed.has_skipped, started, waited)
                     self._follow_up.carry_out(agreed.is_time_to_save)
-                yield step
+                with self._stop.paused():
+                    yield step
 
     def _train(self, batch: StepBatch, has_skipped: bool, started: float, waited: float) -> Step:
         run, runtime, runner, ema = self._run, self._runtime, self._placed.runner, self._placed.ema

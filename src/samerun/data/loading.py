@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from samerun.data import indexed, streams, workers
+from samerun.data import indexed, stalls, streams, workers
 from samerun.data.batches import Position, StepBatch
 from samerun.data.cutting import Cutting
 from samerun.data.order import DataRank
@@ -25,6 +25,13 @@ class Loader:
 
     def after(self, step: int, position: Position) -> Generator[StepBatch]:
         """A batch for each step after `step`, without end."""
+        return stalls.interruptible(self._after(step, position))
+
+    def once(self) -> Generator[StepBatch]:
+        """Batches that, with those of the other data ranks, hold each sample once."""
+        return stalls.interruptible(self._once())
+
+    def _after(self, step: int, position: Position) -> Generator[StepBatch]:
         source, share = self.source, self.data_rank.share(self.batch.micro_batches)
         where: dict[str, Any] = {"batch": self.batch, "data_rank": self.data_rank, "step": step, "position": position}
         # A stream's samples are gone once they are collated, so its padding is a copy.
@@ -44,8 +51,7 @@ class Loader:
                 padding = [micro_batches[0].as_padding() for _ in range(copies)]
                 yield StepBatch(padding + micro_batches, taken[-1].position, failures)
 
-    def once(self) -> Generator[StepBatch]:
-        """Batches that, with those of the other data ranks, hold each sample once."""
+    def _once(self) -> Generator[StepBatch]:
         source, batch, rank = self.source, self.batch, self.data_rank
         with ExitStack() as stack:
             if source.is_stream:

@@ -1,21 +1,26 @@
 """Worker processes: those that each do the jobs that they are sent, and those that each read a stream."""
 
 import itertools
+import multiprocessing
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from samerun.data.sources import DataSource
+from samerun.data.stalls import Interrupt
 from samerun.distributed.processes import holding_stop_signals, leave_stopping_to_parent
 from samerun.errors import InputError
 from samerun.internals import pass_for_the_main_process, stages_of_datasets, stop_workers
 
 T = TypeVar("T")
 
+_SECONDS_FOR_WORKERS_TO_END = 4.0
 _START_METHOD = "fork" if sys.platform == "linux" else None
 """Python's default depends on its version and on how the rank was started, and only forking pickles no dataset."""
 
@@ -31,12 +36,12 @@ def raising(results: Iterable[T | InputError]) -> Iterator[T]:
 @contextmanager
 def doing(jobs: Iterator[Any], loader: Any, ahead: int, pin_memory: bool) -> Iterator[Iterator[Any]]:
     """`loader[job]` for each job, in order. At most `ahead` results, or two for each worker, wait to be taken."""
-    first, failures = list(itertools.islice(jobs, 1)), []  # which may take long, so before any signal is held
+    failures = []
 
     def until_failure() -> Iterator[Any]:
         """Jobs are drawn ahead, and those before an error are still good."""
         try:
-            yield from itertools.chain(first, jobs)
+            yield from jobs
         except Exception as error:
             failures.append(error)
 
@@ -45,8 +50,10 @@ def doing(jobs: Iterator[Any], loader: Any, ahead: int, pin_memory: bool) -> Ite
         for error in failures:
             raise error
 
-    workers = loader.source.workers
-    with _started(loader, workers, max(2, -(-ahead // workers)), pin_memory, until_failure()) as results:
+    workers, good_jobs = loader.source.workers, until_failure()
+    each = max(2, -(-ahead // workers))
+    first = list(itertools.islice(good_jobs, workers * each))  # which may take long, so before any signal is held
+    with _started(loader, workers, each, pin_memory, itertools.chain(first, good_jobs)) as results:
         yield then_failure(results)
 
 
@@ -88,12 +95,37 @@ def _started(
         multiprocessing_context=loader.source.worker_context or _START_METHOD,
         generator=torch.Generator(),
     )
+    earlier, seconds = set(multiprocessing.active_children()), _SECONDS_FOR_WORKERS_TO_END
     with holding_stop_signals():  # until a worker ignores them, one would kill it and with it the unsaved run
         results: Any = iter(pool)
+    processes = set(multiprocessing.active_children()) - earlier
     try:
         yield raising(results)
+    except Interrupt:
+        seconds = 0
+        raise
     finally:
+        _stop_within(seconds, results, processes)
+
+
+def _stop_within(seconds: float, results: Any, processes: Iterable[BaseProcess]) -> None:
+    """PyTorch waits 5 seconds for each worker that hangs, and Python's exit waits for ever for one that is frozen."""
+    is_late = threading.Event()
+
+    def kill() -> None:
+        is_late.set()
+        for process in processes:
+            process.kill()
+
+    (timer := threading.Timer(seconds, kill)).start()
+    try:
         stop_workers(results)
+    except RuntimeError:  # PyTorch's report that a worker was killed
+        if not is_late.is_set():
+            raise
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _unchanged(result: Any) -> Any:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from samerun.checkpoint.checkpointer import Checkpointer
+from samerun.data.stalls import LoaderStalled
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
-from samerun.errors import Stopped
+from samerun.errors import AnotherRankFailed, Stopped
 from samerun.log.lines import Log
 from samerun.loop.cadences import Cadences
 from samerun.loop.stopping import StopRequests
@@ -85,7 +86,9 @@ class Session:
                 seconds = _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None
                 BackgroundCall(self.log.flush).is_done_within(seconds)
                 self._abandon(folder, seconds)
-                raise
+                if not self._is_a_stop(error):
+                    raise
+                signal = self.stop.signal
             self.cadences.note_stop()
             if signal:
                 raise Stopped(signal)
@@ -121,6 +124,12 @@ class Session:
         if has_work and self.world.rank == 0:
             self.log.file = self.checkpointer.log_file
         self.cadences.note_start()
+
+    def _is_a_stop(self, error: BaseException) -> bool:
+        """Whether a signal has cut an evaluation short on some rank, and the ranks have saved what it still owes."""
+        is_heard = isinstance(error, AnotherRankFailed) and LoaderStalled.__name__ in str(error)
+        is_told = isinstance(error, LoaderStalled) and self.world.votes.tell(error, _SECONDS_FOR_SAVE_AFTER_ERROR)
+        return bool(self.stop.signal) and (is_heard or is_told)
 
     def _abandon(self, folder: ExitStack, seconds: float | None) -> None:
         """Wait only so long for a save in progress. The folder stays claimed until that ends, or the next

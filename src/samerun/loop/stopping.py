@@ -8,12 +8,14 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from samerun.data.stalls import StallWatch
 from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import STOP_SIGNALS, signals_to_handle
 
 # Handlers belong to the process, and two loops that run side by side may end in either order.
 _listeners: list["StopRequests"] = []
 _replaced: dict[int, Any] = {}
+_watches: list[StallWatch] = []
 
 
 class StopRequests:
@@ -21,6 +23,7 @@ class StopRequests:
         self.signal = 0
         self.is_asked = False
         self._interrupts = 0
+        self._is_paused = False
 
     @property
     def is_urgent(self) -> bool:
@@ -43,6 +46,17 @@ class StopRequests:
             _listeners[:] = [listener for listener in _listeners if listener is not self]
             if not _listeners:
                 _restore(*STOP_SIGNALS)
+                while _watches:
+                    _watches.pop().end()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While the caller of `Trainer.steps` has the thread. An interrupt there would end the loop without a save."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def _note(self, number: int) -> None:
         self.signal = self.signal or number
@@ -62,6 +76,8 @@ def _handle(number: int, _frame: object) -> None:
         return
     for listener in _listeners:
         listener._note(number)
+    if not _watches:
+        _watches.append(StallWatch(lambda: any(each.signal and not each._is_paused for each in _listeners)))
     if number == signal.SIGINT and STORE_VARIABLE not in os.environ:
         if any(listener.is_urgent for listener in _listeners):
             raise KeyboardInterrupt
