@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from samerun.errors import CheckpointError
-from samerun.paths import is_url
+from samerun.paths import is_url, without_secrets
 
 
 def flush(path: Path) -> None:
@@ -58,4 +58,4 @@ def reading(what: str | Path) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")
+    return without_secrets(str(getattr(error, "strerror", None) or error)).rstrip(".")

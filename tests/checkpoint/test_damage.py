@@ -7,6 +7,7 @@ import pytest
 
 import samerun
 from samerun.checkpoint.format import Checkpoint, Damaged
+from samerun.checkpoint.store import Store
 from tests.checkpoint.cases import checkpoint, contents, entries, fit, saved_bits, trainer_in
 from tests.runs import logged, on_layout
 
@@ -120,3 +121,19 @@ def test_resume_path_falls_back_without_touching_the_source(run_dir, tmp_path):
     with pytest.raises(samerun.CheckpointError, match="optimizer-00000"):
         trainer_in(tmp_path / "other", resume={"path": checkpoint(run_dir, 4)})
     assert contents(run_dir) == before
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "*"])
+@pytest.mark.parametrize("has_marker", [False, True])
+def test_only_checkpoint_that_has_lost_its_manifest_is_neither_deleted_nor_a_new_run(pattern, has_marker, tmp_path):
+    fit(tmp_path, stop_after="2 steps")
+    for path in checkpoint(tmp_path, 2).glob(pattern):
+        path.unlink()
+    if has_marker:
+        (tmp_path / "checkpoints/.partial-00000002").mkdir()
+    before = contents(tmp_path)
+    with pytest.raises(samerun.CheckpointError, match=r"manifest\.json is missing"):
+        fit(tmp_path)
+    Store(tmp_path).sweep()
+    assert contents(tmp_path) == before
+    assert checkpoint(tmp_path, 2).is_dir()

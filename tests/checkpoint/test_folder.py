@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -7,9 +9,20 @@ import time
 import pytest
 
 import samerun
-from tests.checkpoint.cases import SETTINGS, contents, fit, steps_in, trainer_in, wait_for_shared_folder
+from samerun.cli.train import train
+from samerun.storage import lease
+from tests.checkpoint.cases import (
+    SETTINGS,
+    assert_same_folder,
+    checkpoint,
+    contents,
+    fit,
+    steps_in,
+    trainer_in,
+    wait_for_shared_folder,
+)
 from tests.ranks import Job, on_ranks
-from tests.runs import on_layout
+from tests.runs import logged, on_layout
 from tests.toys import batchnorm_task
 
 
@@ -56,6 +69,103 @@ def test_folder_that_holds_something_else_is_left_alone(name, tmp_path):
     with pytest.raises(samerun.InputError, match="is a file"):
         fit(tmp_path / name)
     assert contents(tmp_path) == {name: b"mine"}
+
+
+USERS_CONFIG = """\
+# My notes on this run.
+task: tests.toys:batchnorm_task
+duration: 4 steps
+batch: {size: 6, micro: 2}
+optimizer: {lr: 0.01}
+checkpoint: {every: 2 steps}
+run_dir: .
+"""
+
+
+@pytest.fixture
+def stopped_run(tmp_path):
+    (tmp_path / "train.yaml").write_text(USERS_CONFIG)
+    train(tmp_path / "train.yaml", [f"run_dir={tmp_path / 'run'}", "stop_after=2 steps"])
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(("name", "has_lock"), [("config.yaml", False), ("config.yaml", True), ("train.yaml", False)])
+def test_project_with_copied_checkpoints_is_no_run_folder_and_can_resume_them(name, has_lock, stopped_run, tmp_path):
+    shutil.copytree(stopped_run / "checkpoints", (project := tmp_path / "project") / "checkpoints")
+    if has_lock:
+        shutil.copy(stopped_run / ".samerun.lock", project)
+    (project / name).write_text(USERS_CONFIG)
+    before = contents(project)
+    with pytest.raises(samerun.InputError, match=f"(?s)no samerun run.*also set resume.path={project}"):
+        train(project / name)
+    assert contents(project) == before
+
+    train(project / name, [f"run_dir={project / 'new'}", f"resume.path={project}"])
+    assert steps_in(project / "new")[-1] == 4
+    assert [line["step"] for line in logged(project / "new") if "loss" in line] == [3, 4]
+    assert (project / name).read_text() == USERS_CONFIG
+
+
+def test_run_resumes_from_its_own_config_without_its_dot_files(stopped_run):
+    (stopped_run / ".samerun.lock").unlink()
+    (stopped_run / "notes.txt").write_text("mine")
+    train(stopped_run / "config.yaml", ["stop_after=null"])
+    assert steps_in(stopped_run) == [2, 4]
+
+
+def test_checkpoints_alone_make_a_run_folder(tmp_path):
+    fit(tmp_path / "run", stop_after="2 steps")
+    shutil.copytree(tmp_path / "run/checkpoints", tmp_path / "copy/checkpoints")
+    assert fit(tmp_path / "copy") == 2
+
+
+def test_run_dir_inside_a_checkpoint_is_refused_and_can_branch_from_it(tmp_path):
+    fit(run := tmp_path / "run", stop_after="2 steps")
+    (tmp_path / "link").symlink_to(checkpoint(run, 2))
+    before = sorted(run.rglob("*"))
+    inside = "step-00000002", "step-00000002/a/b", "step-00000004/a", ".partial-00000004", "frozen/a"
+    for run_dir in tmp_path / "link/a", *(run / "checkpoints" / name for name in inside):
+        with pytest.raises(samerun.InputError, match="is a checkpoint's folder"):
+            fit(run_dir)
+    assert sorted(run.rglob("*")) == before
+    assert fit(run / "branch", resume={"path": checkpoint(run, 2)}) == 2
+    assert fit(tmp_path / "checkpoints/frozen") == 0  # which is in no run
+
+
+@pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS], ids=["no lock service", "no flock"])
+def without_locks(request, monkeypatch):
+    def flock(*_):
+        raise OSError(request.param, os.strerror(request.param))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(lease, "_SECONDS_BETWEEN_RENEWALS", 0.05)
+
+
+@pytest.mark.usefixtures("without_locks")
+def test_second_launch_is_refused_on_a_file_system_without_locks(tmp_path, caplog):
+    fit(tmp_path / "unbroken")
+    for step in trainer_in(tmp_path / "run", stop_after="2 steps").steps():
+        if step.number == 1:
+            assert not caplog.records
+            with pytest.raises(samerun.InputError, match="another run is using right now"):
+                fit(tmp_path / "run")
+    assert fit(tmp_path / "run") == 2
+    assert_same_folder(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_killed_launch_blocks_no_other_on_a_file_system_without_locks(tmp_path):
+    def run(dies):
+        def flock(*_):
+            raise OSError(errno.ENOLCK, "No locks available")
+
+        fcntl.flock, lease._SECONDS_OF_SILENCE = flock, 1000
+        for _ in trainer_in(tmp_path).steps():
+            if dies:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    assert Job(1, run, True).outcomes() == [None]
+    on_ranks(2, run, False)
+    assert steps_in(tmp_path) == [2, 4]
 
 
 def test_folder_that_one_rank_does_not_see_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from samerun import disk
-from samerun.checkpoint.format import MANIFEST
+from samerun.checkpoint.format import MANIFEST, SHARED
+from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
@@ -17,6 +19,8 @@ from samerun.storage import storage_of
 from samerun.storage.protocol import LEASES, LOCK, Locked
 
 CONFIG = "config.yaml"
+_KEYS_OF_A_RUNS_CONFIG = {b"run_dir", b"interval", b"stop_after", b"max_skipped", b"exact", b"resume", b"init"}
+"""Every release spells out all settings in a run's config.yaml. Nobody types all of these."""
 _SECONDS_OF_CACHED_ABSENCE = 65
 """By default an NFS client may go on taking a name for absent for 60 seconds."""
 
@@ -54,6 +58,7 @@ class Claim:
                     "run_dir",
                 )
         with disk.writing(run_dir):
+            _require_outside_checkpoints(run_dir)
             _require_ours(run_dir)
             try:
                 storage.make_folder(run_dir)
@@ -69,28 +74,55 @@ class Claim:
                     "Stop that one, or choose another run_dir.",
                     "run_dir",
                 ) from None
-            except OSError as error:
-                if isinstance(error, FileNotFoundError) and not storage.is_file_system:
-                    raise InputError(
-                        f"run_dir is {run_dir}, but there is no such bucket. Make it first.", "run_dir"
-                    ) from None
-                if not storage.is_file_system:
+            except FileNotFoundError:
+                if storage.is_file_system:
                     raise
-                storage.write(run_dir / LOCK, b"")  # which fails too if the folder is the trouble
-                logger.warning("%s cannot be locked (%s), so a second launch would go unnoticed.", run_dir, error)
+                raise InputError(
+                    f"run_dir is {run_dir}, but there is no such bucket. Make it first.", "run_dir"
+                ) from None
+
+
+def _require_outside_checkpoints(run_dir: Path) -> None:
+    """The run that owns a checkpoint deletes its folder, with all that is in it."""
+    for path in (run_dir.absolute(), run_dir.resolve()):
+        for folder in (path, *path.parents):
+            is_step = re.fullmatch(r"(step|\.partial)-\d{8,}", folder.name)
+            if (is_step and storage_of(folder).exists(folder / MANIFEST)) or (
+                (is_step or folder.name == SHARED)
+                and folder.parent == (store := Store(folder.parent.parent)).folder
+                and (_is_marked(store) or _has_checkpoint(store))
+            ):
+                raise InputError(
+                    f"run_dir is {run_dir}, but {folder} is a checkpoint's folder, which its run may delete.\n"
+                    "Choose a run_dir outside it. To go on from a checkpoint there, name it in resume.path.",
+                    "run_dir",
+                )
 
 
 def _require_ours(run_dir: Path) -> None:
+    """A run writes files of its own into its folder, and must replace none that the user has put there."""
     store = Store(run_dir)
-    names = store.storage.names(run_dir)
-    if {LOCK, LEASES} & set(names) or any(store.storage.exists(store.path(step) / MANIFEST) for step in store.steps()):
+    storage = store.storage
+    names = [name for name in storage.names(run_dir) if not name.startswith((".", "lost+found"))]
+    config = storage.read(run_dir / CONFIG) if CONFIG in names else b""
+    if config and not set(re.findall(rb"^(\w+):", config, re.MULTILINE)) >= _KEYS_OF_A_RUNS_CONFIG:
+        problem = f"holds a {CONFIG} that no samerun run wrote. A run would overwrite it"
+    elif _is_marked(store) or not any(storage.is_file_system or storage.exists(run_dir / name) for name in names):
         return
-    if others := sorted(name for name in names if not name.startswith((".", "lost+found"))):
-        raise InputError(
-            f"run_dir is {run_dir}, which is no samerun run but holds {listing(others, 4)}.\n"
-            "Choose a new or empty folder.",
-            "run_dir",
-        )
+    elif _has_checkpoint(store) and (config or set(names) <= {store.folder.name, METRICS}):
+        return  # a run that was copied without its dot files, or its checkpoints alone
+    else:
+        problem = f"is no samerun run but holds {listing(sorted(names), 4)}"
+    advice = f" To go on from its checkpoints, also set resume.path={run_dir}." * _has_checkpoint(store)
+    raise InputError(f"run_dir is {run_dir}, which {problem}.\nChoose a new or empty folder.{advice}", "run_dir")
+
+
+def _is_marked(store: Store) -> bool:
+    return not {LOCK, LEASES}.isdisjoint(store.storage.names(store.run_dir))
+
+
+def _has_checkpoint(store: Store) -> bool:
+    return any(store.storage.exists(store.path(step) / MANIFEST) for step in store.steps())
 
 
 def _require_shared(run_dir: Path, world: World) -> None:

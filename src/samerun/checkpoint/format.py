@@ -74,7 +74,8 @@ class Checkpoint:
                 raw = storage.read(path / MANIFEST)
             except (FileNotFoundError, IsADirectoryError):
                 # In this order, as the marker outlasts the folder.
-                if storage.exists(marker_of(path)) or not storage.exists(path) or (path / MANIFEST).is_file():
+                is_marked = marker_of(path).is_file() if storage.is_file_system else storage.exists(marker_of(path))
+                if is_marked or not storage.exists(path) or (path / MANIFEST).is_file():
                     raise Vanished(f"{path} was deleted while it was being read.") from None
                 raise Damaged(f"{path} is damaged: {MANIFEST} is missing.") from None
         try:

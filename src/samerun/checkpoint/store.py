@@ -38,14 +38,22 @@ class Store:
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
+        """Those that a manifest has committed, and those that have lost it since, which are damaged."""
         with disk.reading(self.folder):
-            names = set(self.storage.names(self.folder))
+            names = set(self.storage.existing(self.folder))
             steps = [int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name))]
-            return sorted(
-                step
-                for step in steps
-                if marker_of(self.path(step)).name not in names or self.storage.exists(self.path(step) / MANIFEST)
-            )
+        marked = {step for step in steps if marker_of(self.path(step)).name in names}
+        return sorted(step for step in steps if not (step in marked and self._is_unfinished(step)))
+
+    def _is_unfinished(self, step: int) -> bool:
+        """Whether the folder of a step that has a marker is what a save or a deletion has left half done."""
+        if self.storage.is_file_system and marker_of(self.path(step)).is_dir():
+            return False  # there the marker itself holds those files
+        try:
+            Checkpoint.open(self.path(step))
+        except (Damaged, Vanished):  # on a remote file system a kill can tear the manifest
+            return True
+        return False
 
     def scores(self) -> dict[int, Scores]:
         """By step. A checkpoint whose manifest is damaged is left out, so retention never deletes it."""
@@ -136,17 +144,21 @@ class Store:
 
     def sweep(self) -> None:
         """Remove what is left of saves and deletions that did not finish."""
-        with suppress(OSError):
-            for name in [name for name in self.storage.names(self.folder) if name.startswith(".partial-")]:
-                if not self.storage.exists((path := self.folder / name.replace(".partial-", "step-")) / MANIFEST):
-                    self.storage.remove(path)
+        with suppress(OSError, CheckpointError):
+            for name in self.storage.names(self.folder):
+                if not (match := re.fullmatch(r"\.partial-(\d+)", name)):
+                    continue
+                if self._is_unfinished(step := int(match[1])):
+                    self.storage.remove(self.path(step))
+                    if self.storage.exists(self.path(step)):
+                        continue  # without its marker, the rest would pass for a damaged checkpoint
                 self.storage.remove(self.folder / name)
 
     def sweep_shared(self, in_use: Iterable[str]) -> None:
         """Remove the shared files that no checkpoint names. While a manifest cannot be read, all stay."""
         with suppress(OSError, CheckpointError):
             unused = set(self.storage.names(self.folder / SHARED)).difference(in_use)
-            for name in self.storage.names(self.folder) if unused else ():
+            for name in self.storage.existing(self.folder) if unused else ():
                 if name != SHARED and not name.startswith("."):
                     unused.difference_update(Checkpoint.open(self.folder / name).files)
             for name in unused:

@@ -10,7 +10,7 @@ from samerun.paths import is_url, reachable
 
 def path_or_url(text: str) -> Path:
     try:
-        return reachable(str(text))
+        return reachable(text)
     except ValueError as error:
         raise typer.BadParameter(f"it {error}") from None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -86,7 +86,9 @@ def _non_empty(value: str) -> str:
 
 
 def _path_or_url(value: object, as_local_path: Callable[[object], Path]) -> Path:
-    return reachable(str(value)) if is_url(value) else as_local_path(_non_empty(value) if type(value) is str else value)
+    if is_url(value):
+        return reachable(cast(str | Path, value))  # a parsed URL's text lacks its password
+    return as_local_path(_non_empty(value) if type(value) is str else value)
 
 
 def at_most(limit: int) -> AfterValidator:

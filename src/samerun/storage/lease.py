@@ -1,4 +1,4 @@
-"""A lock on an object store, which cannot tell that a process has died.
+"""A lock for an object store or a file system without locks, which cannot tell that a process has died.
 
 Leases are numbered objects. A launch creates the next number, on condition that it does not exist, and the highest
 number holds the folder. The holder rewrites its object every few seconds. Another launch takes over only if it is
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from samerun.storage.protocol import Locked, Storage
 
@@ -27,12 +27,8 @@ _SECONDS_OF_SILENCE = 30.0
 _RELEASED = b"released"
 
 
-class Objects(Storage, Protocol):
-    def call(self, method: str, *arguments: Any, **options: Any) -> Any: ...
-
-
 class Lease:
-    def __init__(self, storage: Objects, folder: Path) -> None:
+    def __init__(self, storage: Storage, folder: Path) -> None:
         self._storage, self._folder = storage, folder
         self._holder = {"token": secrets.token_hex(16), "pid": os.getpid(), "host": _host()}
 
@@ -68,15 +64,20 @@ class Lease:
                     self._storage.write(path, _RELEASED)
 
     def _is_held(self, number: int) -> bool:
-        """The token tells it from the same number in a folder that was deleted and made again."""
-        return self._numbers()[-1:] == [number] and self._is_ours(self._path(number))
+        """The token tells it from the same number in a folder that was deleted and made again.
+
+        A file has no token while it is being rewritten, or after a full disk has cut that short.
+        """
+        if self._numbers()[-1:] != [number] or (content := self._read(self._path(number))) == _RELEASED:
+            return False
+        return _holder_in(content).get("token") in (self._holder["token"], None)
 
     def _is_ours(self, path: Path) -> bool:
         return _holder_in(self._read(path)).get("token") == self._holder["token"]
 
     def _create(self, path: Path) -> bool:
         try:
-            self._storage.call("pipe_file", path, self._content(0), mode="create")
+            self._storage.create(path, self._content(0))
         except OSError:
             # If only the answer was lost, the next attempt has met our own object.
             if not self._storage.exists(path):
@@ -116,7 +117,7 @@ class Lease:
 
 
 def _holder_in(content: bytes) -> dict[str, Any]:
-    return json.loads(content) if content.startswith(b"{") else {}
+    return json.loads(content) if content.endswith(b"}") else {}
 
 
 def _host() -> str | None:

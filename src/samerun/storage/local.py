@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samerun import disk
-from samerun.storage.protocol import LOCK, Locked, Written
+from samerun.storage.lease import Lease
+from samerun.storage.protocol import LEASES, LOCK, Locked, Written
 
 
 class LocalFile:
@@ -44,6 +45,8 @@ class LocalStorage:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    existing = names
+
     def exists(self, path: Path) -> bool:
         if path.exists():
             return True
@@ -68,6 +71,11 @@ class LocalStorage:
     def write(self, path: Path, content: bytes) -> None:
         path.write_bytes(content)
         disk.flush(path)
+
+    def create(self, path: Path, content: bytes) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("xb") as file:
+            file.write(content)
 
     def replace(self, path: Path, content: bytes) -> None:
         with disk.replacing(path) as partial:
@@ -94,7 +102,12 @@ class LocalStorage:
     @contextmanager
     def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:
         with ExitStack() as stack:
-            yield _Lock(folder, stack).is_held
+            try:
+                is_held: Callable[[], bool] = _Lock(folder, stack).is_held
+            except OSError:  # a file system without locks, such as NFS without its lock service
+                self.write(folder / LOCK, b"")  # which fails too if permissions are the trouble
+                is_held = stack.enter_context(Lease(self, folder / LEASES).held())
+            yield is_held
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> Written:

@@ -1,19 +1,22 @@
-"""An object store, through fsspec. An object appears whole or not at all, and nothing can be renamed in one step."""
+"""An object store or a remote file system, through fsspec. Nothing on it is taken to be renamed in one step."""
 
 import errno
 import hashlib
 import logging
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 import tenacity
 from torch import Tensor
 
+from samerun.paths import without_secrets
+from samerun.paths.url import Url
 from samerun.storage.lease import Lease
 from samerun.storage.local import write_safetensors
 from samerun.storage.protocol import LEASES, Written
@@ -21,11 +24,14 @@ from samerun.storage.protocol import LEASES, Written
 logger = logging.getLogger("samerun")
 
 _SECONDS_OF_RETRIES = 300.0
-_SECONDS_OF_FIRST_RETRIES = 5.0
+_STOP_OF_FIRST_RETRIES = tenacity.stop_after_delay(5)
 """Until the store has answered once, a wrong address is likelier than an outage."""
 _BLOCK_BYTES = 2**20
 _RANGE_BYTES = 2**25
-_LASTING = FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotImplementedError, ValueError
+_LASTING = (
+    *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
+    *(NotImplementedError, ValueError),
+)
 
 
 @cache
@@ -39,67 +45,88 @@ class ObjectStorage:
     def __init__(self, protocol: str) -> None:
         self._protocol, self._has_answered = protocol, False
 
-    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """A method of fsspec's, tried again after errors that may pass."""
-        seconds = _SECONDS_OF_RETRIES if self._has_answered else _SECONDS_OF_FIRST_RETRIES
+    def _call(self, url: Path, work: Callable[[Any, str], Any]) -> Any:
+        """`work(client, key)` with fsspec's client for `url`, tried again after errors that may pass."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
             wait=tenacity.wait_random_exponential(0.2, max=15),
-            stop=tenacity.stop_after_delay(seconds),
+            stop=_failing_for(_SECONDS_OF_RETRIES) if self._has_answered else _STOP_OF_FIRST_RETRIES,
             before_sleep=_name_long_outage,
             reraise=True,
         )
-        texts = [str(argument) if hasattr(argument, "parents") else argument for argument in arguments]
+        options = {**cast(Url, url).storage_options, "use_listings_cache": False}
         try:
-            # fsspec keeps one client for each process.
-            client = fsspec.filesystem(self._protocol, use_listings_cache=False)
-            result = retrying(getattr(client, method), *texts, **options)
+            # fsspec keeps one client for each process, while `url.fs` would hand a fork its parent's.
+            result = retrying(lambda: work(fsspec.filesystem(self._protocol, **options), _key(url)))
         except OSError:
             raise
-        except Exception as error:  # each client has errors of its own
-            raise OSError(errno.EIO, str(error)) from error
+        except Exception as error:  # each client has errors of its own, which may quote the URL
+            raise OSError(errno.EIO, without_secrets(str(error))) from None
         self._has_answered = True
         return result
 
+    def _put(self, url: Path, work: Callable[[Any, str], Any]) -> None:
+        """A remote file system needs the folder first. Where keys start with a bucket, `makedirs` would make that."""
+        if _key(url).startswith("/"):
+            self._call(url.parent, lambda client, key: client.makedirs(key, exist_ok=True))
+        self._call(url, work)
+
     def names(self, folder: Path) -> list[str]:
         try:
-            paths = self.call("ls", f"{folder}/", detail=False)
-        except FileNotFoundError:
+            keys = self._call(folder, lambda client, key: client.ls(f"{key.rstrip('/')}/", detail=False))
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        own = str(folder).partition("://")[2].strip("/")
-        return [path.rstrip("/").rpartition("/")[2] for path in paths if path.strip("/") != own]
+        return [key.rstrip("/").rpartition("/")[2] for key in keys if key.strip("/") != _key(folder).strip("/")]
+
+    def existing(self, folder: Path) -> list[str]:
+        # One request finds nearly all. The rest are asked for one by one, as `find` takes an error for an empty folder.
+        found = {name.partition("/")[0] for name in self._files_in(folder)}
+        return [name for name in self.names(folder) if name in found or self.exists(folder / name)]
 
     def exists(self, path: Path) -> bool:
         try:  # fsspec's own `exists` takes any error for a no
-            self.call("info", path)
+            is_folder = self._call(path, lambda client, key: client.info(key))["type"] == "directory"
         except FileNotFoundError:
             return False
-        return True
+        return not is_folder or any(self.exists(path / name) for name in self.names(path))
+
+    def _files_in(self, folder: Path) -> list[str]:
+        """At any depth, relative to it."""
+        start = f"{_key(folder).strip('/')}/"
+        keys = [key.lstrip("/") for key in self._call(folder, lambda client, key: client.find(key))]
+        return [key.removeprefix(start) for key in keys if key.startswith(start) and not key.endswith("/")]
 
     def open(self, path: Path) -> "_Object":
-        return _Object(self, str(path), self.call("info", path)["size"])
+        return _Object(self, path, self._call(path, lambda client, key: client.info(key))["size"])
 
     def read(self, path: Path) -> bytes:
-        return self.call("cat_file", path)
+        return self._call(path, lambda client, key: client.cat_file(key))
+
+    def read_range(self, path: Path, start: int, end: int) -> bytes:
+        return self._call(path, lambda client, key: client.cat_file(key, start=start, end=end))
 
     @contextmanager
     def local_copy(self, path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
-            self.call("get_file", path, copy := Path(folder, path.name))
+            copy = Path(folder, path.name)
+            self._call(path, lambda client, key: client.get_file(key, str(copy)))
             yield copy
 
     def make_folder(self, folder: Path) -> None:
         pass
 
     def write(self, path: Path, content: bytes) -> None:
-        self.call("pipe_file", path, content)
+        self._put(path, lambda client, key: client.pipe_file(key, content))
 
     replace = write
+
+    def create(self, path: Path, content: bytes) -> None:
+        self._put(path, lambda client, key: client.pipe_file(key, content, mode="create"))
 
     def write_tensors(self, path: Path, tensors: Mapping[str, Tensor]) -> Written:
         with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
             written = write_safetensors(copy := Path(folder, path.name), tensors)
-            self.call("put_file", copy, path)
+            self._put(path, lambda client, key: client.put_file(str(copy), key))
         return written
 
     def flush(self, path: Path) -> None:
@@ -107,14 +134,22 @@ class ObjectStorage:
 
     def rename(self, path: Path, to: Path) -> None:
         for name in self.names(path):
-            self.call("cp_file", path / name, to / name)
+            self._copy(path / name, to / name)
         self.remove(path)
+
+    def _copy(self, path: Path, to: Path) -> None:
+        self._put(to, lambda client, key: client.cp_file(_key(path), key))
 
     def remove(self, path: Path) -> None:
         # By name, as fsspec's `rm` would read brackets in a run's name as a pattern.
-        for key in self.call("find", path):
+        with suppress(FileNotFoundError):
+            if self._call(path, lambda client, key: client.info(key))["type"] != "directory":
+                self._call(path, lambda client, key: client.rm_file(key))
+                return
+        for name in self._files_in(path):
             with suppress(FileNotFoundError):
-                self.call("rm_file", key)
+                self._call(path / name, lambda client, key: client.rm_file(key))
+        self._call(path, _remove_empty_folder)
 
     @contextmanager
     def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:
@@ -125,7 +160,7 @@ class ObjectStorage:
 class _Object:
     """Most tensors are small and lie side by side, so small reads share blocks."""
 
-    def __init__(self, storage: ObjectStorage, url: str, size: int) -> None:
+    def __init__(self, storage: ObjectStorage, url: Path, size: int) -> None:
         self._storage, self._url, self.size = storage, url, size
 
     def checksum(self) -> str:
@@ -147,12 +182,35 @@ class _Object:
             buffer, start = buffer[len(part) :], start + len(part)
 
     def fetch(self, start: int, length: int) -> bytes:
-        return self._storage.call("cat_file", self._url, start=start, end=min(start + length, self.size))
+        return self._storage.read_range(self._url, start, min(start + length, self.size))
 
 
 @lru_cache(maxsize=32)
 def _block(file: _Object, number: int) -> bytes:
     return file.fetch(number * _BLOCK_BYTES, _BLOCK_BYTES)
+
+
+def _key(url: Path) -> str:
+    """The path as the client names it."""
+    return cast(Url, url).path
+
+
+def _remove_empty_folder(client: Any, key: str) -> None:
+    """Only for tidiness, on the stores that keep one and can remove it."""
+    with suppress(Exception):
+        if client.isdir(key) and "/" in key.strip("/"):
+            client.rmdir(key)
+
+
+def _failing_for(seconds: float) -> Callable[[tenacity.RetryCallState], bool]:
+    """Counts from the first failure, as a large upload may have run for longer than that before it."""
+    failures: list[float] = []
+
+    def is_over(_state: tenacity.RetryCallState) -> bool:
+        failures.append(time.monotonic())
+        return failures[-1] - failures[0] >= seconds
+
+    return is_over
 
 
 def _may_pass(error: BaseException) -> bool:
@@ -162,4 +220,4 @@ def _may_pass(error: BaseException) -> bool:
 
 def _name_long_outage(state: tenacity.RetryCallState) -> None:
     if state.attempt_number == 3 and state.outcome:
-        logger.warning("The object store fails (%s). Trying again.", state.outcome.exception())
+        logger.warning("The object store fails (%s). Trying again.", without_secrets(str(state.outcome.exception())))

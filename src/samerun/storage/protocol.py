@@ -41,8 +41,14 @@ class Storage(Protocol):
     def names(self, folder: Path) -> list[str]:
         """Empty if there is no such folder."""
 
+    def existing(self, folder: Path) -> list[str]:
+        """Those of its `names` that `exists` holds for. It costs an object store more."""
+
     def exists(self, path: Path) -> bool:
-        """As of now, whatever this host has cached."""
+        """As of now, whatever this host has cached.
+
+        On an object store a folder exists only while it holds a file, though some go on listing an emptied one.
+        """
 
     def open(self, path: Path) -> File: ...
 
@@ -55,6 +61,9 @@ class Storage(Protocol):
 
     def write(self, path: Path, content: bytes) -> None:
         """For a new file, which a kill may leave torn."""
+
+    def create(self, path: Path, content: bytes) -> None:
+        """As `write`, but it raises if the file exists."""
 
     def replace(self, path: Path, content: bytes) -> None:
         """A kill leaves the old content or the new."""
