@@ -273,10 +273,10 @@ class Trainer:
     def _watching_memory(self) -> AbstractContextManager[None]:
         return self._sizer.evaluating() if self._sizer else nullcontext()
 
-    def _rescue(self, error: BaseException) -> None:
+    def _rescue(self, error: BaseException) -> bool:
         undo_hooks, self._undo_hooks = self._undo_hooks, None
         if self._is_torn:
-            return
+            return False
         seconds, may_save = self._runtime.world.patience, True
         if undo_hooks:
             undo_hooks()
@@ -284,7 +284,7 @@ class Trainer:
             seconds = min(seconds, SECONDS_FOR_THE_SAME_ERROR + 2 * self._step_seconds)
             # A forward may have changed such state, and a copy of it for each step could cost much.
             may_save = not any(modules_with_extra_state(self._placed.model.module))
-        self._follow_up.rescue(error, seconds, may_save)
+        return self._follow_up.rescue(error, seconds, may_save)
 
     @contextmanager
     def _running(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import pytest
 
 import samerun
 from samerun.cli.train import train
-from samerun.storage import lease
+from samerun.storage import lease, local
 from tests.checkpoint.cases import (
     SETTINGS,
     assert_same_folder,
@@ -132,11 +132,31 @@ def test_run_dir_inside_a_checkpoint_is_refused_and_can_branch_from_it(tmp_path)
     assert fit(tmp_path / "checkpoints/frozen") == 0  # which is in no run
 
 
-@pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS], ids=["no lock service", "no flock"])
-def without_locks(request, monkeypatch):
-    def flock(*_):
-        raise OSError(request.param, os.strerror(request.param))
+def mount_as(mount, tmp_path, monkeypatch):
+    device = tmp_path.stat().st_dev
+    (mounts := tmp_path / "mountinfo").write_text(
+        f"35 1 999:9 / /other rw - fuse.sshfs host: rw\n36 1 {os.major(device)}:{os.minor(device)} / / rw - {mount}\n"
+    )
+    monkeypatch.setattr(local, "_MOUNTS", mounts)
 
+
+@pytest.mark.parametrize("mount", ["nfs4 host:/runs rw,vers=4.2,local_lock=none", "fuse.fuse-overlayfs overlay rw"])
+def test_locks_that_work_need_no_lease(mount, tmp_path, monkeypatch):
+    mount_as(mount, tmp_path, monkeypatch)
+    with local.LocalStorage().locked(tmp_path):
+        assert not (tmp_path / ".samerun.leases").exists()
+
+
+@pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS, "nfs host:/runs rw,vers=3,nolock", "fuse.gcsfuse bucket rw"])
+def without_locks(request, tmp_path, monkeypatch):
+    """Every flock fails, or every one succeeds as if each launch had a host of its own."""
+
+    def flock(*_):
+        if isinstance(request.param, int):
+            raise OSError(request.param, os.strerror(request.param))
+
+    if isinstance(request.param, str):
+        mount_as(request.param, tmp_path, monkeypatch)
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(lease, "_SECONDS_BETWEEN_RENEWALS", 0.05)
 

@@ -1,25 +1,31 @@
 """Run folders on a store that is named by its host, and that has folders which outlast their files, as HDFS has."""
 
 import errno
+import json
 import os
 import pickle
+import re
+import shutil
 import time
 from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_storage_options
 
 import samerun
 from samerun.checkpoint.store import Store
 from samerun.cli.evaluate import evaluate
+from samerun.cli.export import export
 from samerun.cli.report import report
 from samerun.cli.train import train
 from samerun.paths import as_path
 from samerun.storage import objects, storage_of
-from tests.checkpoint.cases import assert_same_folder, checkpoint, contents, entries, fit
+from tests.checkpoint.cases import assert_same_folder, checkpoint, contents, entries, fit, state_of
 from tests.ranks import on_ranks
+from tests.tasks.test_hugging_face import TEMPLATE, load, save_model, sentences, write_records
 
 START = "keeper://ada:hunter2@store.invalid:8020"
 FROZEN = {"optimizer": {"lr": 0.01, "freeze": ["0.*"]}}
@@ -117,6 +123,36 @@ def test_password_is_in_no_file_and_no_message(tmp_path, tmp_path_factory, capfd
     assert shown in (tmp_path / "branch/config.yaml").read_text()
     assert "hunter2" not in f"{output} {caplog.text} {refusal.value} {branch!r}"
     assert not [name for name, content in contents(tmp_path).items() if b"hunter2" in content]
+
+
+def test_model_files_are_kept_there_and_an_export_replaces_only_its_own(tmp_path):
+    base, out, url = save_model(tmp_path / "base"), tmp_path / "out", f"{START}{tmp_path}/run"
+    data = str(write_records(tmp_path / "data.jsonl", [{"text": text} for text in sentences(12)]))
+    task_args = {"model": str(base), "data": data, "val_share": 0, "context": 48}
+    settings = {"task": "language-model", "task_args": task_args, "duration": "2 steps", "batch": {"size": 2}}
+    (config := tmp_path / "train.json").write_text(json.dumps(settings | {"optimizer": {"lr": 0.01}}))
+    train(config, [f"run_dir={url}", "stop_after=1 step"])
+    [kept] = (tmp_path / "run/model").iterdir()
+    files = contents(base, "*.j*")
+    assert contents(kept) == files
+    export(as_path(url), out)
+    train(config, [f"run_dir={url}"])
+
+    os.truncate(kept / "tokenizer.json", 100)  # as a kill leaves it, here before the first checkpoint
+    shutil.copytree(tmp_path / "run/model", tmp_path / "other/model")
+    (tmp_path / "other/.samerun.leases").mkdir()
+    train(config, [f"run_dir={START}{tmp_path}/other"])
+    assert contents(tmp_path / "other/model" / kept.name) == files
+    (kept / "tokenizer.json").write_bytes(files["tokenizer.json"])
+
+    shutil.rmtree(base)
+    export(as_path(url), out)
+    model, tokenizer = load(out)
+    assert tokenizer.chat_template == TEMPLATE
+    [trained] = [tensor for name, tensor in state_of(url).items() if re.fullmatch("weights/.*model.norm.weight", name)]
+    assert torch.equal(model.model.norm.weight, trained)
+    with pytest.raises(samerun.InputError, match="no earlier export of this run"):
+        export(as_path(f"{START}{tmp_path}/other"), out)
 
 
 @pytest.mark.parametrize(

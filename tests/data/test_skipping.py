@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import samerun
 from tests import toys
+from tests.data.test_feeding import Indexed, sample, task_of
 from tests.layouts import pipeline_toys
 from tests.runs import assert_same_run, assert_weights, logged, make_trainer, train
 
@@ -57,8 +58,17 @@ def test_only_the_bad_samples_are_replaced_and_each_is_named_once(caplog):
     for sound, kept in zip(batches(set()), batches({4, 6}), strict=True):
         assert kept == sound if sound not in (4, 6) else kept in set(range(0, 40, 2)) - {4, 6}
     assert sorted(caplog.messages) == [
-        f"Sample {index} of train_data is replaced by another. OSError: image {index} is cut short" for index in (4, 6)
+        f"Sample {index} of train_data is skipped. OSError: image {index} is cut short" for index in (4, 6)
     ]
+
+
+@pytest.mark.parametrize(("defaults", "scored"), [({}, 4), ({"defaults": "v0.1"}, 7)])
+def test_evaluation_scores_each_good_sample_once_and_a_stored_run_its_replacements(defaults, scored):
+    task = task_of(Indexed(), Broken([sample(index) for index in range(7)], {1, 2, 3}))
+    scores = make_trainer(task, batch={"size": 6, "micro": 2}, **SKIP | defaults).evaluate()
+    times = f"{round(scores['val/digits'] * scored):07}"[::-1]
+    assert (times[1:4], sum(map(int, times)), scores["val/skipped_samples"]) == ("000", scored, 3)
+    assert "0" not in times[0] + times[4:]
 
 
 def test_run_that_a_sample_has_stopped_goes_on_with_skip(tmp_path):

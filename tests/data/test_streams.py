@@ -22,7 +22,7 @@ from samerun.data.loading import Loader
 from samerun.data.order import DataRank
 from samerun.data.parcels import Pickled
 from samerun.data.sources import describe
-from tests.data.test_feeding import Indexed, Seen, Stream, indices, rows, sample, seen_here, task_of
+from tests.data.test_feeding import Indexed, Seen, StateInIterator, Stream, indices, rows, sample, seen_here, task_of
 from tests.runs import make_trainer, on_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*WebDataset")
@@ -270,9 +270,55 @@ def test_a_stream_that_counts_its_passes_resumes_in_a_later_epoch(tmp_path):
     assert unbroken[:20] != unbroken[20:40]
 
 
-def test_a_stream_that_gives_other_samples_on_a_resume_is_an_error_until_accepted(tmp_path, caplog):
+ACCEPT = {"resume": {"accept_changes": ["train_data"]}}
+
+
+def test_a_stream_that_gives_other_samples_on_a_resume_is_an_error_and_once_accepted_starts_at_its_start(tmp_path):
     seen_here(Stream(), run_dir=tmp_path, stop_after="2 steps")
     with pytest.raises(samerun.InputError, match="starts epoch 1 with other samples"):
         seen_here(Stream(first=1), run_dir=tmp_path)
-    assert len(seen_here(Stream(first=1), run_dir=tmp_path, resume={"accept_changes": ["train_data"]})) == 6
-    assert "other samples" in caplog.text
+    parts = [seen_here(Stream(first=1), run_dir=tmp_path, stop_after=f"{stop} steps", **ACCEPT) for stop in (3, 4)]
+    assert indices(rows(*parts)) == [*range(1, 9), 1, 2, 3, 4]
+
+
+def test_a_stream_with_noise_of_its_own_goes_on_from_its_place_once_accepted(tmp_path):
+    noise = itertools.count()
+
+    class Noisy(Stream):
+        def read(self, index):
+            return torch.tensor([index, next(noise), 0, 0, 0], dtype=torch.float64)
+
+    seen_here(Noisy(40), run_dir=tmp_path, stop_after="2 steps")
+    assert indices(rows(seen_here(Noisy(40), run_dir=tmp_path, **ACCEPT))) == [*range(12, 24)]
+
+
+def told(first, length=None):
+    class Told(StateInIterator):
+        samerun_fingerprint = f"from {first}"
+
+    if length:
+        Told.__len__ = lambda _: length
+    return Told(40, first)
+
+
+def one_shard(first, buffer=0):
+    return samerun.Shards([f"from-{first}"], lambda _: map(sample, range(first, first + 40)), buffer)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "first"),
+    [
+        (told(0), told(100), 100),
+        (told(0, length=40), told(100, length=40), 112),
+        (one_shard(0), one_shard(100), 100),
+        (shards(), one_shard(100), 100),
+        (one_shard(0), one_shard(0, buffer=1), 12),
+    ],
+    ids=["a stream with a state", "corrected samples", "other shards", "fewer shards than lanes", "another buffer"],
+)
+def test_a_new_stream_is_refused_and_once_accepted_starts_at_its_start(old, new, first, tmp_path):
+    seen_here(old, run_dir=tmp_path, stop_after="2 steps")
+    with pytest.raises(samerun.InputError, match="train_data"):
+        seen_here(new, run_dir=tmp_path)
+    parts = [seen_here(new, run_dir=tmp_path, stop_after=f"{stop} steps", **ACCEPT) for stop in (3, 4)]
+    assert indices(rows(*parts)) == [*range(first, first + 12)]

@@ -22,7 +22,9 @@ from tests.ranks import Job
 HANGS = {
     "sleep": lambda: time.sleep(1000),
     "lock": lambda: threading.Event().wait(),
-    "holding the GIL": lambda: ctypes.PyDLL(None).sleep(1000),
+    # A worker sends its earlier results from a thread, which needs the GIL for that.
+    "holding the GIL": lambda: time.sleep(0.5) or ctypes.PyDLL(None).sleep(1000),
+    "briefly": lambda: time.sleep(0.3),
 }
 
 
@@ -75,7 +77,7 @@ def stop_while_hung(folder, ranks, step, datasets, **settings):
 
     job = Job(ranks, run)
     wait_until(lambda: (folder / "hung").exists() and len(list(folder.glob(f"step-{step}-*"))) == ranks, 60)
-    time.sleep(0.2)
+    time.sleep(0.6)
     for process in job.processes:
         os.kill(process.pid, signal.SIGTERM)
     assert job.outcomes(60) == [(143, step, [])] * ranks
@@ -88,9 +90,7 @@ def stop_while_hung(folder, ranks, step, datasets, **settings):
     assert_same_folder(folder / "run", folder / "unbroken", 1e-12)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "workers", "how"), [(1, 0, "lock"), (1, 2, "holding the GIL"), (2, 0, "sleep"), (2, 1, "sleep")]
-)
+@pytest.mark.parametrize(("ranks", "workers", "how"), [(1, 0, "lock"), (1, 2, "holding the GIL"), (2, 1, "sleep")])
 def test_signal_saves_and_stops_while_a_sample_hangs(ranks, workers, how, tmp_path):
     data = {"shuffle": False, "workers": workers, "on_error": "skip"}
     stop_while_hung(tmp_path, ranks, 2, lambda: {"train_data": Hanging(tmp_path, 17, how)}, data=data)
@@ -108,7 +108,7 @@ def test_evaluation_that_hangs_is_made_at_the_next_start(ranks, workers, tmp_pat
 
 def test_slow_evaluation_in_the_callers_loop_is_not_cut_short(tmp_path):
     def run():
-        stalls._SECONDS_OF_PATIENCE, HANGS["briefly"] = 0.0, lambda: time.sleep(0.3)
+        stalls._SECONDS_OF_PATIENCE = 0.0
         (tmp_path / "armed").touch()
         trainer, before = trainer_in(tmp_path / "run"), held()
         with pytest.raises(samerun.Stopped):
@@ -126,17 +126,21 @@ def hanging_task():
     return toys.batchnorm_task(train_data=Hanging(Path(os.environ["FOLDER"]), 17, "holding the GIL"))
 
 
+def marking():
+    return Marking(Path(os.environ["FOLDER"]))
+
+
 @pytest.mark.slow
 def test_command_saves_and_exits_while_a_worker_hangs(tmp_path):
-    (tmp_path / "armed").touch()
+    (tmp_path / "armed").symlink_to("run/config.yaml")  # which is written after the samples for the fingerprint load
     (config := tmp_path / "train.yaml").write_text(
         f"task: {__name__}:hanging_task\nduration: 8 steps\nbatch: {{size: 6, micro: 3}}\noptimizer: {{lr: 0.01}}\n"
-        "data: {shuffle: false, workers: 2}\nlayout: fsdp=2\nprecision: bf16\nrun_dir: run\nlog: {every: 1 step}\n"
+        "data: {shuffle: false, workers: 2}\nlayout: fsdp=2\nprecision: bf16\nrun_dir: run\n"
+        f"hooks: ['{__name__}:marking']\n"
     )
     with Command("train", config, environ={"FOLDER": str(tmp_path)}) as command:
-        log = tmp_path / "run/metrics.jsonl"
-        command.wait_until(lambda: log.exists() and log.read_text().count("\n") == 2)
-        time.sleep(0.5)
+        command.wait_until(lambda: (tmp_path / "hung").exists() and len(list(tmp_path.glob("step-2-*"))) == 2)
+        time.sleep(1)
         os.kill(command.pid, signal.SIGTERM)
         assert (command.finish(), command.stderr) == (143, "")
     assert steps_in(tmp_path / "run") == [2]

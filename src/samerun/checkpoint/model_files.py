@@ -67,7 +67,8 @@ class ModelFiles:
         storage, folder = storage_of(run_dir), _place(run_dir, checksums)
         with disk.writing(folder):
             for name, content in self.contents.items():
-                if not storage.exists(folder / name):
+                # On a remote file system a kill can leave a part of one.
+                if not storage.exists(folder / name) or storage.open(folder / name).size != len(content):
                     storage.make_folder((folder / name).parent)
                     storage.replace(folder / name, content)
 

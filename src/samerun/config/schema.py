@@ -40,7 +40,7 @@ class Data(Section):
     workers: Annotated[Whole, at_most(1024)] = 0
     """Loader processes for each rank. With 0, the rank loads for itself."""
     on_error: Literal["stop", "skip"] = "stop"
-    """With skip, a sample that fails to load is named, counted, and replaced by another."""
+    """With skip, a sample that fails to load is named and counted. Training takes another in its place."""
 
 
 class Eval(Section):

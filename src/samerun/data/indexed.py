@@ -85,7 +85,10 @@ class PlanLoader(Dataset[StepBatch | InputError]):
     def __getitem__(self, plan: Plan) -> StepBatch | InputError:
         failures: list[LoadFailure] = []
         try:
-            micro = self.source.micro_batch(plan.step, plan.index, self._load(plan, failures), plan.is_padding)
+            samples, is_padding = self._load(plan, failures), plan.is_padding
+            if not samples:  # the other ranks may still need this one's pass
+                samples, is_padding = [self._replacement(failures[0], plan.spares)], True
+            micro = self.source.micro_batch(plan.step, plan.index, samples, is_padding)
         except InputError as error:
             return error  # raised in a worker, it would arrive with a traceback inside its message
         return StepBatch([micro], plan.position, tuple(failures))
@@ -111,7 +114,8 @@ class PlanLoader(Dataset[StepBatch | InputError]):
                     raise
                 cause = f"{type(error).__name__}: {error}".removeprefix("InputError: ").partition("\n")[0]
                 failures.append(LoadFailure(epoch, place, str(index), cause))
-                samples.append(self._replacement(failures[-1], plan.spares))
+                if not self.source.leaves_out_errors:
+                    samples.append(self._replacement(failures[-1], plan.spares))
         return samples
 
     def _replacement(self, failure: LoadFailure, spares: Sequence[Any]) -> Any:

@@ -30,6 +30,8 @@ class DataSource:
     worker_context: Any = None
     """The way to start workers that the user's DataLoader names."""
     skips_errors: bool = False
+    leaves_out_errors: bool = False
+    """Whether a skipped sample gets no replacement, which an evaluation would score twice."""
     may_have_changed: bool = False
     """Whether a resume accepts other samples than its checkpoint had."""
 

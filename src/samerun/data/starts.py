@@ -26,6 +26,12 @@ def start_after_change(start: Start | None, samples: int, old: Sequence[Source],
     return {"samples": samples, "sources": sources}
 
 
+def is_same_stream(old: Source, new: Source) -> bool:
+    """Whether the saved place still holds. Corrected labels, or another buffer for the same shards, leave it so."""
+    is_of_same_shards = old[3].partition(", buffer ")[0] == new[3].partition(", buffer ")[0]
+    return bool(is_of_same_shards or (old[2] is not None and old[2] == new[2]))
+
+
 def _has_its_name(old: Source, new: Source) -> bool:
     """And its length. Corrected labels do not make it other data."""
     return bool(old[0] == new[0] and old[2] == new[2])

@@ -103,8 +103,20 @@ def _resumed(source: DataSource, position: Position) -> _Epoch:
                 f"{problem}\nIf the data is unchanged, have it draw from the global generators, or from a seed and the "
                 f"epoch of set_epoch. To go on as another run, set resume.accept_changes=[{source.name}]."
             )
-        logger.warning("%s", problem)
+        if _repeats_itself(source):
+            logger.warning("%s As accepted, it is read from its start.", problem)
+            return _Epoch(source, 0)
+        # This may be the same data with other noise. If each resume started it anew, its end might never be read.
+        logger.warning("%s As accepted, it goes on after %d of them.", problem, position.place)
     return epoch.skip_to(position.place, position)
+
+
+def _repeats_itself(source: DataSource) -> bool:
+    def first_samples() -> int:
+        (epoch := _Epoch(source, 0)).take(_CHECKED_SAMPLES)
+        return epoch.checksum
+
+    return first_samples() == first_samples()
 
 
 def training_parcels(

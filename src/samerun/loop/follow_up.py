@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from samerun.data.stalls import is_stall
 from samerun.distributed.cpu_group import is_lost_connection
 from samerun.errors import CheckpointError, SamerunError, TrainingError
 from samerun.hooks.dispatch import Hooks
@@ -100,23 +101,25 @@ class FollowUp:
             self._session.wait_for_save()
             self._call("after_save", checkpoint=checkpoint)
 
-    def rescue(self, error: BaseException, seconds: float, may_save: bool) -> None:
-        """Save the last whole step, if all ranks hear of the error within `seconds`. It raises nothing more."""
+    def rescue(self, error: BaseException, seconds: float, may_save: bool) -> bool:
+        """Save the last whole step, if all ranks hear of the error within `seconds`. Says whether it has."""
         run, world = self._run, self._run.runtime.world
         if is_lost_connection(error) or is_lost_connection(error.__cause__) or not world.votes.tell(error, seconds):
-            return
+            return False
         self._saves_what_is_owed = True
         try:
             with run.runtime.in_control(), world.votes.telling(world.patience):
                 # The first rank's hooks are those whose state is saved.
                 self._stage, self._waiting = world.cpu_group.on_first(lambda: (self._stage, self._waiting))
                 if not world.votes.cast(not may_save)[0]:
-                    self._save_and_keep_all()
+                    self._save_and_keep_all("The data loader hangs" if is_stall(error) else "An error ends the run")
+                    return True
         except Exception as second:
             if world.rank == 0 and not isinstance(error, CheckpointError) and str(second) != str(error):
                 logger.warning("Step %d could not be saved either. %s", run.counters.step, second)
         finally:
             self._saves_what_is_owed = False
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         if not self._saves_what_is_owed:
@@ -159,7 +162,7 @@ class FollowUp:
         self._session.wait_for_save()
         run.checkpointer.outdate()
 
-    def _save_and_keep_all(self) -> None:
+    def _save_and_keep_all(self, cause: str) -> None:
         """A step that an error has met is no reason to give up an earlier one."""
         run, step = self._run, self._run.counters.step
         with suppress(SamerunError):
@@ -169,7 +172,7 @@ class FollowUp:
         if checkpoint := run.checkpointer.save(step, run.log.scores, (), keeps_all=True):
             self._session.wait_for_save()
             if run.runtime.world.rank == 0:
-                logger.warning("An error ends the run. Step %d is saved in %s, to go on from.", step, checkpoint)
+                logger.warning("%s. Step %d is saved in %s, to go on from.", cause, step, checkpoint)
 
     def _flush(self) -> None:
         self._run.speed.share_peak_memory()

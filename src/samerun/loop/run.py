@@ -22,7 +22,7 @@ from samerun.config.duration import Clock
 from samerun.data.batches import Position
 from samerun.data.loading import Loader
 from samerun.data.sources import DataSource, describe
-from samerun.data.starts import Source, start_after_change
+from samerun.data.starts import Source, is_same_stream, start_after_change
 from samerun.errors import InputError
 from samerun.layouts.choice import choose_strategy
 from samerun.log.blow_up import BlowUp
@@ -63,12 +63,14 @@ class Run:
         origin = self.checkpointer.restore(record, files_of(self.placed.model))
         if origin.manifest:
             self.counters.step = origin.manifest["step"]
-            if "train_data" in origin.other_data and not self.loader.source.is_stream:
+            if "train_data" in origin.other_data:
                 old, new = (_sources_of(one) for one in (Record.of(origin.manifest), record))
                 position = self.counters.position
-                self.counters.position = Position(
-                    position.samples, start=start_after_change(position.start, position.samples, old, new)
-                )
+                if not self.loader.source.is_stream:
+                    start = start_after_change(position.start, position.samples, old, new)
+                    self.counters.position = Position(position.samples, start=start)
+                elif not is_same_stream(old[0], new[0]):
+                    self.counters.position = Position(position.samples)
         elif self.config.init.path or self.placed.model.blanks.names:
             for teacher in self.teachers:
                 teacher.copy_student(origin.loaded)

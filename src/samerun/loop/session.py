@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from signal import SIGTERM
 from typing import Protocol
 
 from samerun.checkpoint.checkpointer import Checkpointer
-from samerun.data.stalls import LoaderStalled
+from samerun.data.stalls import is_stall
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
-from samerun.errors import AnotherRankFailed, Stopped
+from samerun.errors import Stopped
 from samerun.log.lines import Log
 from samerun.loop.cadences import Cadences
 from samerun.loop.stopping import StopRequests
@@ -52,7 +53,7 @@ class Session:
         owed: Owed,
         in_control: Callable[[], AbstractContextManager[None]],
         on_end: Callable[[], None],
-        rescue: Callable[[BaseException], None],
+        rescue: Callable[[BaseException], bool],
     ) -> Iterator[None]:
         """Hold the signals and the run folder, to train on from `step`, for which it may still owe work."""
         with self.stop.listening(), ExitStack() as folder:
@@ -78,7 +79,7 @@ class Session:
                 raise
             except BaseException as error:
                 try:
-                    rescue(error)
+                    is_saved = rescue(error)
                 except KeyboardInterrupt:
                     self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
                     raise
@@ -86,9 +87,10 @@ class Session:
                 seconds = _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None
                 BackgroundCall(self.log.flush).is_done_within(seconds)
                 self._abandon(folder, seconds)
-                if not self._is_a_stop(error):
+                if not (is_saved and is_stall(error)):
                     raise
-                signal = self.stop.signal
+                # A signal has cut an evaluation short, perhaps on another rank. The next start makes it.
+                signal = self.stop.signal or SIGTERM
             self.cadences.note_stop()
             if signal:
                 raise Stopped(signal)
@@ -124,12 +126,6 @@ class Session:
         if has_work and self.world.rank == 0:
             self.log.file = self.checkpointer.log_file
         self.cadences.note_start()
-
-    def _is_a_stop(self, error: BaseException) -> bool:
-        """Whether a signal has cut an evaluation short on some rank, and the ranks have saved what it still owes."""
-        is_heard = isinstance(error, AnotherRankFailed) and LoaderStalled.__name__ in str(error)
-        is_told = isinstance(error, LoaderStalled) and self.world.votes.tell(error, _SECONDS_FOR_SAVE_AFTER_ERROR)
-        return bool(self.stop.signal) and (is_heard or is_told)
 
     def _abandon(self, folder: ExitStack, seconds: float | None) -> None:
         """Wait only so long for a save in progress. The folder stays claimed until that ends, or the next

@@ -1,4 +1,4 @@
-"""`data.on_error: skip`: names and counts the samples that were replaced, and stops a run that has too many."""
+"""`data.on_error: skip`: names and counts the samples that were skipped, and stops a run that has too many."""
 
 import logging
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class Skips:
         for failure in failures if self._ranks.rank == 0 else ():
             if (name, failure.index) not in self._named and len(self._named) < _MOST_NAMED:
                 self._named.add((name, failure.index))
-                logger.warning("Sample %s of %s is replaced by another. %s", failure.index, name, failure.cause)
+                logger.warning("Sample %s of %s is skipped. %s", failure.index, name, failure.cause)
         return failures
 
 

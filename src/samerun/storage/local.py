@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import shutil
 import threading
 import weakref
@@ -16,6 +17,10 @@ from torch import Tensor
 from samerun import disk
 from samerun.storage.lease import Lease
 from samerun.storage.protocol import LEASES, LOCK, Locked, Written
+
+_MOUNTS = Path("/proc/self/mountinfo")
+_HOST_ONLY_LOCKS = re.compile(rb"fuse(?!\S*overlay)[. ]|.*,(nolock|local_lock=all|local_lock=flock|localflock|nobrl)\b")
+"""In a mount's type, source and options: FUSE, but for a container's own root, and options of NFS, Lustre and SMB."""
 
 
 class LocalFile:
@@ -102,12 +107,22 @@ class LocalStorage:
     @contextmanager
     def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:
         with ExitStack() as stack:
-            try:
-                is_held: Callable[[], bool] = _Lock(folder, stack).is_held
-            except OSError:  # a file system without locks, such as NFS without its lock service
+            is_held: Callable[[], bool] | None = None
+            with suppress(OSError):  # a file system without locks, such as NFS without its lock service
+                is_held = _Lock(folder, stack).is_held
+            if is_held is None:
                 self.write(folder / LOCK, b"")  # which fails too if permissions are the trouble
+            if is_held is None or _has_host_only_locks(folder):
                 is_held = stack.enter_context(Lease(self, folder / LEASES).held())
             yield is_held
+
+
+def _has_host_only_locks(folder: Path) -> bool:
+    """Whether a lock there may succeed and be unknown to other hosts. Only Linux tells."""
+    device = folder.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    mounts = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
+    return any(line.split()[2] == number and _HOST_ONLY_LOCKS.match(line.partition(b" - ")[2]) for line in mounts)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> Written:
