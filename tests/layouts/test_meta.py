@@ -151,9 +151,11 @@ class Tied(nn.Module):
 
 
 def transformers_model(kind, **sizes):
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
 
-    return AutoModel.from_config(AutoConfig.for_model(kind, vocab_size=64, **sizes))
+    return (AutoModelForMaskedLM if kind == "bert" else AutoModel).from_config(
+        AutoConfig.for_model(kind, vocab_size=64, **sizes)
+    )
 
 
 @pytest.mark.filterwarnings("error::UserWarning:samerun")
@@ -165,8 +167,9 @@ def transformers_model(kind, **sizes):
         lambda: transformers_model("gpt2", n_embd=64, n_layer=2, n_head=2, n_positions=64),
         lambda: transformers_model("t5", d_model=64, d_ff=32, d_kv=16, num_layers=1, num_heads=8),
         lambda: transformers_model("llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1),
+        lambda: transformers_model("bert", hidden_size=96, intermediate_size=64, num_hidden_layers=1),
     ],
-    ids=["nanoGPT", "nn.Transformer", "GPT-2", "T5", "Llama"],
+    ids=["nanoGPT", "nn.Transformer", "GPT-2", "T5", "Llama", "BERT"],
 )
 def test_weights_have_the_distributions_that_the_constructor_gives_real_ones(build):
     weights = initial_weights(on_meta(build), precision="fp32")

@@ -24,8 +24,16 @@ def initializers(lineage: Sequence[nn.Module], initialize: Initialize | None) ->
     if initialize:
         parents = [parent for parent in lineage[1:] if next(parent.parameters(recurse=False), None) is not None]
         return [partial(initialize, module) for module in (lineage[0], *parents)]
+    return default_calls(lineage)
+
+
+def default_calls(lineage: Sequence[nn.Module]) -> list[Call]:
+    return [*reset_calls(lineage), *init_weights_calls(lineage)]
+
+
+def reset_calls(lineage: Sequence[nn.Module]) -> list[Call]:
     resets = (_method(module, 0, "reset_parameters", "_reset_parameters", "_init_weights") for module in lineage)
-    return [*filter(None, resets), *init_weights_calls(lineage)]
+    return [*filter(None, resets)]
 
 
 def init_weights_calls(lineage: Sequence[nn.Module]) -> list[Call]:

@@ -14,7 +14,15 @@ from samerun.blanks import Unloaded, blank, make_blank, parameters_on_meta
 from samerun.errors import InputError, listing
 from samerun.internals import buffer_slots, child_slots, makes_tensors, parameter_slots, shallow_copy, version_of
 from samerun.model.attachments import Attachments
-from samerun.model.initializers import Initialize, WriteLog, init_weights_calls, initializers
+from samerun.model.initializers import (
+    Call,
+    Initialize,
+    WriteLog,
+    default_calls,
+    init_weights_calls,
+    initializers,
+    reset_calls,
+)
 from samerun.randomness import Generators
 from samerun.shards import Shard
 from samerun.stored import Stored
@@ -34,11 +42,15 @@ def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Ini
             _initialize_buffers(prefix, module, initialize, seed)
     skeletons: dict[nn.Module, nn.Module] = {}
     _skeleton(model, skeletons)
-    owners = {name: skeletons[module] for name, module in model.named_modules()}
+    owners = {name: skeletons[module] for name, module in model.named_modules(remove_duplicate=False)}
     writes = {name: version_of(tensor) for name, tensor in model.named_parameters() if tensor.is_meta}
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        names.setdefault(tensor, []).append(name)
+    ties = {first: others for first, *others in names.values()}
     attachments, blanks = Attachments(model), make_blank(model)
     attachments.carry_over(model)
-    return Unloaded(model, blanks, lambda: _initialized(owners, writes, build, initialize, seed))
+    return Unloaded(model, blanks, lambda: _initialized(owners, writes, ties, build, initialize, seed))
 
 
 class _OnCpu(TorchFunctionMode):
@@ -91,11 +103,12 @@ def _initialize_buffers(prefix: str, module: nn.Module, initialize: Initialize |
 def _initialized(
     skeletons: Mapping[str, nn.Module],
     versions: Mapping[str, int],
+    ties: Mapping[str, Sequence[str]],
     build: Callable[[], Any] | None,
     initialize: Initialize | None,
     seed: int,
 ) -> dict[str, Stored]:
-    """`versions` has how often the constructor wrote to each parameter."""
+    """`versions` has how often the constructor wrote to each parameter, and `ties` its other names."""
     keys: dict[str, list[str]] = {}
     for name in versions:
         prefix, _, key = name.rpartition(".")
@@ -110,18 +123,29 @@ def _initialized(
         writes = {name: log.of(tensor) for name, tensor in tensors.items()}
         return writes if any(writes.values()) else {}
 
-    def require_constructors_way(prefix: str, key: str, lineage: Sequence[nn.Module]) -> None:
-        name, tensor = f"{prefix}.{key}".lstrip("."), _on_meta(getattr(lineage[0], key))
-        with _holding(lineage[0], {key: tensor}), torch.no_grad(), WriteLog() as log:
-            for call in initializers(lineage, None):
+    def lineage_of(prefix: str) -> list[nn.Module]:
+        parts = prefix.split(".") if prefix else []
+        return [skeletons[".".join(parts[:depth])] for depth in range(len(parts), -1, -1)]
+
+    def dry_run(name: str, calls_for: Callable[[Sequence[nn.Module]], list[Call]]) -> tuple[list[str], int]:
+        """How these calls write to a parameter, and its version after them."""
+        prefix, _, key = name.rpartition(".")
+        tensor = _on_meta(getattr(skeletons[prefix], key))
+        with _holding(skeletons[prefix], {key: tensor}), torch.no_grad(), WriteLog() as log:
+            for call in calls_for(lineage_of(prefix)):
                 call()
-        ours, theirs = log.of(tensor), constructors_writes().get(name)
+        return log.of(tensor), version_of(tensor)
+
+    def require_constructors_way(name: str, lineage: Sequence[nn.Module]) -> None:
+        (ours, version), theirs = dry_run(name, default_calls), constructors_writes().get(name)
         if init_weights_calls(lineage):  # which Transformers does not call on the meta device
-            is_same = set(theirs[-1:]) <= set(ours) if theirs else versions[name] <= version_of(tensor)
+            if ties[name] and dry_run(name, init_weights_calls)[0]:  # it overwrites what another holder has drawn
+                ours = ours + [write for alias in ties[name] for write in dry_run(alias, reset_calls)[0]]
+            is_same = set(theirs[-1:]) <= set(ours) if theirs else versions[name] <= version
         elif any(hasattr(module, "init_weights") for module in lineage):
             is_same = False
         else:
-            is_same = versions[name] <= version_of(tensor) if theirs is None else theirs[-1:] == ours[-1:]
+            is_same = versions[name] <= version if theirs is None else theirs[-1:] == ours[-1:]
         if not is_same:
             raise InputError(
                 f"{type(lineage[-1]).__name__} initialises {name} in a way of its own, which is lost on the meta "
@@ -130,13 +154,12 @@ def _initialized(
             )
 
     def read_into(prefix: str, key: str, shard: Shard) -> None:
-        parts = prefix.split(".") if prefix else []
-        lineage = [skeletons[".".join(parts[:depth])] for depth in range(len(parts), -1, -1)]
+        lineage = lineage_of(prefix)
         if key not in latest.get(prefix, ()):
             latest.clear()
             latest[prefix] = _fill(prefix, lineage, keys[prefix], {}, initialize, seed)
         if not initialize:
-            require_constructors_way(prefix, key, lineage)
+            require_constructors_way(f"{prefix}.{key}".lstrip("."), lineage)
         shard.fill_from(latest[prefix].pop(key))
 
     def stored(prefix: str, key: str) -> Stored:
