@@ -1,5 +1,7 @@
 """What is particular to `tp`."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -71,14 +73,39 @@ def test_stored_run_keeps_its_masks():
 @pytest.mark.slow
 def test_compiled_dropout_on_split_activations_has_one_processs_masks():
     def run():
-        with counting_graphs() as graphs:
+        with counting_graphs():
             trainer = make_trainer(dropping_task(), layout="tp=2", compile=True, **SHORT)
+            trainer.fit()
+        return trainer.weights()
+
+    weights = on_layout("tp=2", run)[0]
+    torch.testing.assert_close(weights, train(dropping_task(), **SHORT).weights, atol=1e-12, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")  # in the trial of how the loss is counted
+def test_flex_attention_compiles_between_split_layers():
+    """As on a GPU with packing. The CPU has only its forward pass."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    from samerun.tasks.language_model.attention import attend
+
+    class Packed(Dropping):
+        def forward(self, x):
+            with torch.no_grad():
+                heads = self.query(x).unflatten(-1, (-1, 2)).transpose(1, 2)
+                mask = create_block_mask(lambda _row, _head, query, key: query >= key, 1, 1, 3, 3, device="cpu")
+                mixed = attend(heads, heads, heads, mask, 1.0)
+            return self.out(self.dropout(mixed.transpose(1, 2).flatten(2)))
+
+    def run(layout):
+        with counting_graphs() as graphs:
+            trainer = make_trainer(task, layout=layout, **SHORT | {"duration": "1 step"})
             trainer.fit()
         return trainer.weights(), len(graphs)
 
-    weights, graphs = on_layout("tp=2", run)[0]
-    torch.testing.assert_close(weights, train(dropping_task(), **SHORT).weights, atol=1e-12, rtol=0)
-    assert graphs == 1
+    task = dataclasses.replace(dropping_task(), model=lambda: nn.Sequential(Packed()))
+    torch.testing.assert_close(on_layout("tp=2", lambda: run("tp=2"))[0], run("single"), atol=1e-12, rtol=0)
 
 
 @pytest.mark.slow

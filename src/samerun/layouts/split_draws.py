@@ -2,12 +2,12 @@
 
 Between a layer that splits its output and one that joins it, each rank has a plain tensor with its part, and all
 ranks have the same generator. So each would draw the same mask. Instead it draws for the whole, as one process does,
-and keeps its part.
+and keeps its part. The compiler cannot trace the marks by which parts are told, so such a module is not compiled.
 """
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,8 @@ class _Following(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # a function that the module compiles itself
+            return func(*args, **kwargs)
         given = _tensors_in([*args[:1]] if func in _CASTS else [*args, *kwargs.values()])
         marks = [getattr(tensor, _MARK) for tensor in given if getattr(tensor, _MARK, None) is not None]
         if not marks or any(isinstance(tensor, DTensor) for tensor in given):  # which has its own way to draw
@@ -115,7 +117,7 @@ def _following(rank: int, ranks: int, forward: Forward) -> Forward:
         with _Following(rank, ranks):
             return forward(*args, **kwargs)
 
-    return followed_forward
+    return cast(Forward, torch.compiler.disable(followed_forward))
 
 
 def _mark(dim: int | None, _module: nn.Module, _inputs: object, output: object) -> None:

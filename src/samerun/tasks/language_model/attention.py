@@ -56,8 +56,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, 
         return attend_by_document(query, key, value, mask, scale, cap)[0]
     if torch.compiler.is_compiling():
         return _flex_attention(query, key, value, mask, scale, cap)
+    return _flex_attention_alone(query, key, value, mask, scale, cap)
+
+
+@torch.overrides.wrap_torch_function(lambda query, *_: (query,))
+def _flex_attention_alone(*args: Any) -> Tensor:
+    """One operator to a torch function mode, such as the one that follows split activations under `tp`."""
     # A zero-bubble pipeline goes through its graph twice.
-    return without_donated_buffers(_flex_attention, query, key, value, mask, scale, cap)
+    return without_donated_buffers(_flex_attention, *args)
 
 
 @always_compiled
