@@ -165,7 +165,8 @@ def test_transformers_hooks_and_growing_rotary_tables_survive_a_resume(tmp_path)
 
     def loss(model, tokens):
         length = 9 if samerun.current().step < 3 else 6
-        return model(tokens[:, :length], output_hidden_states=True).hidden_states[1].square().mean()
+        _, first, _ = model(tokens[:, :length], output_hidden_states=True).hidden_states  # more if hooked twice
+        return first.square().mean()
 
     tokens = torch.randint(9, (24, 9), generator=torch.Generator().manual_seed(0))
     task = samerun.Task(model=model, train_data=tokens, val_data=tokens[:4], loss=loss)

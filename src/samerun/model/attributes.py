@@ -170,7 +170,8 @@ class Attributes:
             for slot in self._histories
             if slot in self._loaded or not values.equal(self._latest[slot], self._built.get(slot, ABSENT))
         ]
-        caches, entries = self._caches(changed), {}
+        caches = self._caches(changed)
+        entries: dict[str, dict[str, Any]] = {}
         for slot in changed:
             value = self._latest[slot]
             if slot in caches and torch.is_tensor(value):
@@ -201,7 +202,7 @@ class Attributes:
             )
             if entry["in_place"] and values.is_alike(slot.value, value):
                 values.overwrite(slot.value, value)
-            elif entry["is_buffer"] and slot.value is ABSENT and value is not ABSENT:
+            elif entry["is_buffer"] and slot.value is ABSENT and isinstance(value, torch.Tensor | None):
                 slot.module.register_buffer(key, value, persistent=slot.module in self._outside)
             else:
                 slot.assign(value)

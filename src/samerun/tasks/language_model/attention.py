@@ -59,7 +59,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, 
     return _flex_attention_alone(query, key, value, mask, scale, cap)
 
 
-@torch.overrides.wrap_torch_function(lambda query, *_: (query,))
+@torch.overrides.wrap_torch_function(lambda *args: args[:1])
 def _flex_attention_alone(*args: Any) -> Tensor:
     """One operator to a torch function mode, such as the one that follows split activations under `tp`."""
     # A zero-bubble pipeline goes through its graph twice.

@@ -81,7 +81,7 @@ class DryStrategy:
             _compute_in(dtype, model)
         if self._context.dims.tp:
             with self._fakes:
-                tp.Plan(self._task.tensor_plan, model.module, model.catalog, self._mesh).apply(model.module)
+                tp.Plan(self._task.tensor_plan, model, self._mesh, is_compiled=False).apply(model.module)
 
     def shard(self, model: Model) -> None:
         if self._context.dims.fsdp and self._context.precision.autocasts:
