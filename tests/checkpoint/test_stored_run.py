@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from samerun.checkpoint.format import write_manifest
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
 from samerun.cli.train import train
@@ -105,3 +106,15 @@ def test_a_run_keeps_the_split_and_the_defaults_of_its_release(version, name, tm
     for line, wanted in zip(logged(run), expected["lines"], strict=True):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, abs=tolerance, rel=0)
     assert set(entries(run)) - {"step-00000004"} == set(expected["checkpoints"]) - {"step-00000004"}
+
+
+def test_a_duration_that_would_now_be_refused_opens_as_its_release_read_it(project, capsys):
+    for path in (project / "run/checkpoints").iterdir():
+        saved = json.loads((path / "manifest.json").read_text())
+        del saved["checksum"], saved["format_version"]
+        saved["settings"]["duration"], saved["settings"]["checkpoint"]["every"] = "8.000 steps", "2.000 steps"
+        write_manifest(path, saved)
+    evaluate(project / "run", best=True)
+    assert "val/loss" in json.loads(capsys.readouterr().out)
+    train(project / "train.yaml", layout="single")
+    assert logged(project / "run")[-1]["step"] == 8

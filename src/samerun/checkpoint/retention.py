@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samerun.config import schema
+from samerun.config.changes import with_defaults
 
 Scores = Mapping[str, float | None]
 
@@ -22,7 +23,7 @@ class Retention:
     @classmethod
     def of(cls, manifest: Mapping[str, Any], scores: Mapping[int, Scores]) -> "Retention":
         """As it was when this checkpoint was written."""
-        settings = schema.Checkpoint(**manifest["settings"]["checkpoint"])
+        settings = schema.Checkpoint(**with_defaults(manifest["settings"])["checkpoint"])
         return cls(settings, dict(scores), **manifest.get("retention", {}))
 
     def saved(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from samerun.config.duration import Duration
+from samerun.config.duration import Duration, two_readings
 from samerun.config.schema import Config
 from samerun.config.secrets import public
 from samerun.config.section import Section
@@ -73,7 +73,7 @@ def is_accepted(key: str, accepted: bool | list[str]) -> bool:
 
 
 def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
-    """Saved settings, with the default of each key that a later release has added."""
+    """Saved settings, as today's release takes them: with the default of each key that was added since."""
     if not isinstance(saved, Mapping):
         return [with_defaults(item, section) for item in saved] if isinstance(saved, list) else saved
     filled = dict(saved)
@@ -82,6 +82,8 @@ def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
     for name, field in section.model_fields.items():
         if name not in filled and not field.is_required():
             filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+        if isinstance(text := saved.get(name), str) and (readings := two_readings(text)):
+            filled[name] = readings[1]  # as release 0.1 read it
         for kind in (field.annotation, *get_args(field.annotation)):
             if name in saved and isinstance(kind, type) and issubclass(kind, Section):
                 if get_origin(field.annotation) is dict:

@@ -42,18 +42,24 @@ class Duration:
 
 
 def refuse_ambiguous(text: str) -> None:
-    """In much of the world, 10.000 is ten thousand. A ValueError completes the sentence "<key> ..."."""
+    """A ValueError completes the sentence "<key> ..."."""
+    if readings := two_readings(text):
+        raise ValueError(
+            f'is {text!r}, in which the point may mark thousands or decimals. Write "{readings[0]}" or "{readings[1]}".'
+        )
+
+
+def two_readings(text: str) -> tuple[str, str] | None:
+    """With the point for thousands, and for decimals. In much of the world, 10.000 is ten thousand."""
     match = re.fullmatch(r"([1-9]\d{0,2})\.(\d{3})\s*([a-z]+)", text.strip().lower())
-    if not match or (unit := Duration.parse(text).unit) == "%":
-        return
+    if not match or match[3] == "percent":
+        return None
     whole, decimals, word = match.groups()
     # 1.125 epochs is a likely fraction. 1.125 steps is not, and nor is one that ends in a zero.
-    if unit in ("step", "sample", "token") or decimals.endswith("0"):
-        fraction = f"{whole}.{decimals}".rstrip("0").rstrip(".") if decimals.endswith("0") else f"{whole}.{decimals}0"
-        raise ValueError(
-            f"is {text!r}, in which the point may mark thousands or decimals. "
-            f'Write "{whole}{decimals} {word}" or "{fraction} {word}".'
-        )
+    if not (word.removesuffix("s") in ("step", "sample", "token") or decimals.endswith("0")):
+        return None
+    fraction = f"{whole}.{decimals}".rstrip("0").rstrip(".") if decimals.endswith("0") else f"{whole}.{decimals}0"
+    return f"{whole}{decimals} {word}", f"{fraction} {word}"
 
 
 def plural(units: tuple[str, ...]) -> list[str]:
