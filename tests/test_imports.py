@@ -12,7 +12,19 @@ FILES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in SOURCE.glob("samerun/**/*.py")
 }
-FOR_TASKS = {"device", "compat", "internals", "disk", "errors", "pretrained", "blanks", "stored", "shards", "releases"}
+FOR_TASKS = {
+    "device",
+    "compat",
+    "internals",
+    "disk",
+    "errors",
+    "spelling",
+    "pretrained",
+    "blanks",
+    "stored",
+    "shards",
+    "releases",
+}
 
 
 def imports_of(module):

@@ -18,9 +18,9 @@ from typing_extensions import TypedDict
 from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
 from samerun.config.messages import complaint
-from samerun.config.spelling import respelled
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
+from samerun.spelling import respelled
 
 if TYPE_CHECKING:
     from samerun.hooks import Hook
