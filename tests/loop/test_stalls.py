@@ -73,7 +73,7 @@ def stop_while_hung(folder, ranks, step, datasets, **settings):
         (folder / "armed").touch()
         with pytest.raises(samerun.Stopped) as stop:
             trainer.fit()
-        return stop.value.code, trainer.step, psutil.Process().children()
+        return stop.value.code, trainer.step, [*map(str, psutil.Process().children())]
 
     job = Job(ranks, run)
     wait_until(lambda: (folder / "hung").exists() and len(list(folder.glob(f"step-{step}-*"))) == ranks, 60)

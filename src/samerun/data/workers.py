@@ -126,6 +126,8 @@ def _stop_within(seconds: float, results: Any, processes: Iterable[BaseProcess])
     finally:
         timer.cancel()
         timer.join()
+        for process in processes if is_late.is_set() else ():  # that report may have cut PyTorch's own wait short
+            process.join(_SECONDS_FOR_WORKERS_TO_END)
 
 
 def _unchanged(result: Any) -> Any:
