@@ -13,17 +13,8 @@ FILES = {
     for path in SOURCE.glob("samerun/**/*.py")
 }
 FOR_TASKS = {
-    "device",
-    "compat",
-    "internals",
-    "disk",
-    "errors",
-    "spelling",
-    "pretrained",
-    "blanks",
-    "stored",
-    "shards",
-    "releases",
+    *("device", "compat", "internals", "disk", "errors", "spelling", "shards", "releases"),
+    *("pretrained", "blanks", "stored", "model_files", "outputs"),
 }
 
 

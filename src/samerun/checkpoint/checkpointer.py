@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun import disk
-from samerun.checkpoint import frozen
+from samerun.checkpoint import frozen, model_copy
 from samerun.checkpoint.arithmetic import Arithmetic
 from samerun.checkpoint.changes import (
     BatchChanges,
@@ -24,7 +24,6 @@ from samerun.checkpoint.folder import CONFIG, Claim
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.init import start_weights
 from samerun.checkpoint.log_file import METRICS, LogFile
-from samerun.checkpoint.model_files import ModelFiles
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
@@ -37,6 +36,7 @@ from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.model.filling import Blanks
 from samerun.model.weights import Weights
+from samerun.model_files import ModelFiles
 from samerun.paths import is_url
 from samerun.pretrained import describe
 
@@ -256,6 +256,6 @@ class Checkpointer:
         text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._record.task.get("Task.optimizer")))
         with disk.writing(path := self._store.run_dir / CONFIG):
             self._store.storage.replace(path, text.encode())
-        if self._model_files and self._record.model_files:
-            self._model_files.keep(self._store.run_dir, self._record.model_files)
+        if self._model_files:
+            model_copy.write(self._model_files, self._store.run_dir)
         self.log_file.rewind(step, owes_evaluation)

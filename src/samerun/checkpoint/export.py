@@ -9,8 +9,8 @@ import torch
 from samerun import pretrained
 from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.model_files import ModelFiles
-from samerun.checkpoint.outputs import RUN_KEY, Output
+from samerun.model_files import ModelFiles
+from samerun.outputs import RUN_KEY, Output
 from samerun.stored import Stored, as_dtype, write_safetensors
 
 logger = logging.getLogger("samerun")

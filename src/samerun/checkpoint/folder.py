@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from samerun import disk
-from samerun.checkpoint import model_files
+from samerun.checkpoint import model_copy
 from samerun.checkpoint.format import MANIFEST, SHARED
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.store import Store
@@ -110,7 +110,7 @@ def _require_ours(run_dir: Path) -> None:
         problem = f"holds a {CONFIG} that no samerun run wrote. A run would overwrite it"
     elif _is_marked(store) or not any(storage.is_file_system or storage.exists(run_dir / name) for name in names):
         return
-    elif _has_checkpoint(store) and (config or set(names) <= {store.folder.name, METRICS, model_files.FOLDER}):
+    elif _has_checkpoint(store) and (config or set(names) <= {store.folder.name, METRICS, model_copy.FOLDER}):
         return  # a run that was copied without its dot files, or its checkpoints alone
     else:
         problem = f"is no samerun run but holds {listing(sorted(names), 4)}"

@@ -1,6 +1,7 @@
 """`samerun export`."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -38,12 +39,12 @@ def export(
     import torch
 
     from samerun.checkpoint import export as exporting
+    from samerun.checkpoint import model_copy
     from samerun.checkpoint.choice import Choice
-    from samerun.checkpoint.model_files import ModelFiles
-    from samerun.checkpoint.outputs import Output
     from samerun.checkpoint.record import Record
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
+    from samerun.outputs import Output
 
     choice, is_file = Choice(run, best, step, average), out.suffix.lower() == ".safetensors"
 
@@ -66,10 +67,10 @@ def export(
         elif task_args.get("model"):
             from samerun.tasks.language_model.hugging_face.export import write_folder
 
-            with ModelFiles.kept(record, checkpoints[0].run_dir).in_use():
-                write_folder(task_args, tensors, output, kind, adapter, record)
+            with model_copy.read(record, checkpoints[0].run_dir).in_use():
+                write_folder(task_args, tensors, output, kind, adapter, partial(model_copy.require_unchanged, record))
         elif "transformers" in manifest:
-            files = ModelFiles.kept(record, checkpoints[0].run_dir)
+            files = model_copy.read(record, checkpoints[0].run_dir)
             exporting.export_described(manifest["transformers"], tensors, files, output, kind)
         else:
             raise InputError(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from samerun.checkpoint import model_copy
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.model_files import ModelFiles
 from samerun.checkpoint.record import Record
 from samerun.config import FileConfig
 from samerun.config.changes import differences
@@ -21,7 +21,7 @@ def as_stored(
     using: AbstractContextManager[None] = nullcontext()
     if checkpoint and (model := _same_model(config, source, checkpoint)):
         config = config.model_copy(update={"task_args": config.task_args | {"model": model}})
-        using = ModelFiles.kept(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use()
+        using = model_copy.read(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use()
     with using:
         yield config
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from samerun.checkpoint.model_files import ModelFiles
 from samerun.checkpoint.record import Data, Record
 from samerun.data.fingerprints import sums_of
 from samerun.data.mixture import Mixture
@@ -15,6 +14,7 @@ from samerun.data.sources import DataSource
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError
 from samerun.model.build import Model
+from samerun.model_files import ModelFiles
 
 _LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft"
 

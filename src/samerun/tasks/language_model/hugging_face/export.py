@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from samerun import InputError, pretrained
-from samerun.checkpoint.outputs import Output
-from samerun.checkpoint.record import Record
+from samerun.model_files import ModelFiles
+from samerun.outputs import Output
 from samerun.releases import naming_missing_names
 from samerun.stored import Stored
 from samerun.tasks.language_model.hugging_face.chats import NO_STOP, Template
@@ -37,7 +37,7 @@ def export_folder(
     `task_args` are the run's saved ones, and `tensors` its whole weights by name, tied names included.
     The config and the tokenizer are read again from `task_args["model"]`; its weights are not.
     """
-    write_folder(task_args, tensors, Output(Path(folder)), dtype, adapter, Record())
+    write_folder(task_args, tensors, Output(Path(folder)), dtype, adapter)
 
 
 @naming_missing_names()
@@ -47,8 +47,9 @@ def write_folder(
     output: Output,
     dtype: torch.dtype | None,
     adapter: bool,
-    record: Record,
+    check: Callable[[str, ModelFiles, dict[str, Any] | None], None] | None = None,
 ) -> None:
+    """`check` gets the model's name, files and description before anything is kept."""
     if task_args.get("model") is None:
         raise InputError(
             f"The output is the folder {output.path}, but only a run with task_args.model can be exported as one. "
@@ -67,7 +68,8 @@ def write_folder(
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):
             model = source.fresh()
-        _require_unchanged(record, source, model)
+        if check:
+            check(source.name, source.files, pretrained.describe(model))
         if lora and adapter:
             lora.write_adapter(model, stored, dtype, partial, source)
             if changes := task_args.get("model_config"):
@@ -98,15 +100,3 @@ def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:
         # With this key, Transformers would make the settings anew from config.json.
         settings.pop("_from_model_config", None)
         file.write_text(json.dumps(settings | {"eos_token_id": stops + more}, indent=2) + "\n")
-
-
-def _require_unchanged(record: Record, source: ModelSource, model: Any) -> None:
-    """For a checkpoint that has no copy of the model's files beside it."""
-    change = record.differences(Record(transformers=pretrained.describe(model))).get("model")
-    if record.model_files and record.model_files != source.files.checksums():
-        change = change or "its config or its tokenizer"
-    if change:
-        raise InputError(
-            f"{source.name} has changed since the run read it: {change.removeprefix('model: ')}.\n"
-            "Restore it, or export to a .safetensors file."
-        )

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import InputError, compat
+from samerun import InputError, compat, model_files
 from samerun.blanks import is_planning, parameters_on_meta
-from samerun.checkpoint import model_files
-from samerun.checkpoint.model_files import ModelFiles
 from samerun.errors import listing, missing_extra, suggest
+from samerun.model_files import ModelFiles
 from samerun.pretrained import as_the_model_has_them, public_settings
 from samerun.releases import ReleaseError, naming_missing_names
 from samerun.stored import INDEX, WEIGHTS, Stored, is_same, open_safetensors, open_shards

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from samerun import disk
-from samerun.checkpoint import model_files
-from samerun.checkpoint.format import MANIFEST
+from samerun import disk, model_files
 from samerun.errors import InputError
 
 RUN_KEY = "samerun_run"
@@ -67,7 +65,7 @@ class Output:
 
     def _require_replaceable(self) -> None:
         for folder in (path := self.path.resolve(), *path.parents):
-            if folder.name.startswith("step-") and (folder / MANIFEST).exists():
+            if folder.name.startswith("step-") and (folder / "manifest.json").exists():
                 raise InputError(f"The output is {self.path}, which lies inside a checkpoint. Choose another folder.")
         if not (self.overwrites or self._is_free() or (self.run_id and self._owner() == self.run_id)):
             remedy = "Choose another name, or give --overwrite" if self.run_id else "Remove it, or choose another"
