@@ -174,6 +174,21 @@ def test_transformers_hooks_and_growing_rotary_tables_survive_a_resume(tmp_path)
     assert "model.rotary_emb.inv_freq" in saved_names(tmp_path)
 
 
+def test_first_step_that_is_run_again_does_not_hook_transformers_layers_twice():
+    from transformers import LlamaConfig, LlamaModel
+
+    def loss(model, tokens):
+        _, states = model(tokens, output_hidden_states=True).hidden_states
+        calls.append(samerun.current().step)
+        targets = tokens, tokens.where(tokens > 2, -100)  # whose counts are known only after a first try
+        return sum(functional.cross_entropy(states.mT, target) for target in targets)
+
+    config = LlamaConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
+    tokens, calls = torch.arange(8).repeat(9, 1).T, []
+    train(samerun.Task(model=lambda: LlamaModel(config), train_data=tokens, loss=loss), **EVEN)
+    assert calls.count(1) >= 4
+
+
 class Centring(nn.Linear):
     def __init__(self, kind="buffer", start=1):
         super().__init__(5, 5)

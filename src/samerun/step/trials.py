@@ -26,6 +26,8 @@ def mark_state(roots: Iterable[nn.Module]) -> Callable[[], None]:
     attributes = [value for module in modules for key, value in vars(module).items() if key not in _MODULES_OWN]
     containers: list[Any] = [*map(vars, modules), *map(buffer_slots, modules)]
     containers += [value for value in attributes if type(value) in (list, dict, set)]
+    # Transformers hooks its layers in a forward, and notes that in a flag. Without the flag it would hook them twice.
+    containers += [vars(module)["_forward_hooks"] for module in modules]
     contents = [container.copy() for container in containers]
     buffers = [value for module in modules for value in buffer_slots(module).values()]
     tensors = {value: value.detach().clone() for value in (*attributes, *buffers) if _is_ordinary(value)}
