@@ -31,7 +31,8 @@ _MEAN = 1
 class Addend(NamedTuple):
     key: str
     """Names the call that has counted it, alike in all micro-batches and on all ranks."""
-    count: Tensor | float | None
+    divisor: Tensor | float | None
+    """Its count, or None for the number of samples."""
     value: Callable[[], Any]
     """Computed only if it is needed."""
 
@@ -105,7 +106,7 @@ class CountWatcher:
         count = count_of(target, weight, ignored)
         if weight is not None and not target.is_floating_point():
             # If all its classes weigh nothing, the gradient would be 0 / 0.
-            target = torch.where(count != 0, target, torch.full_like(target, ignored))
+            target = torch.where(torch.as_tensor(count != 0), target, torch.full_like(target, ignored))
         value = original(scores, target, weight, _MEAN, ignored, *rest)
         if type(value) is not Tensor:
             return value
@@ -126,7 +127,7 @@ def count_of(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | fl
     if target.is_floating_point():  # class probabilities
         return target.numel() // target.shape[min(1, target.ndim - 1)]
     if weight is None and target.is_cpu and type(target) is Tensor:
-        return np.count_nonzero(target.numpy() != ignored)  # quicker than two operators
+        return int(np.count_nonzero(target.numpy() != ignored))  # quicker than two operators
     counts = target != ignored
     return counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
 

@@ -25,7 +25,7 @@ class Guards:
     def __init__(self, model: Model, dims: ParallelDims, gathered: Collection[str], world: World) -> None:
         """`gathered` are the parameters of which a forward gets a copy."""
         self._model, self._writes, self._dims, self._world = model, model.writes, dims, world
-        self._gathered, entries = gathered, model.catalog.entries
+        self._gathered, self._data_ranks, entries = gathered, dims.data_ranks, model.catalog.entries
         self._own = {name: t for name, t in model.module.named_parameters() if name in entries and not t.is_meta}
         self._frozen = [(name, tensor) for name, tensor in self._own.items() if not entries[name].is_trainable]
         self._split = [(name, t, storage_id(t)) for name, t in self._own.items() if hasattr(t, "device_mesh")]
@@ -62,7 +62,7 @@ class Guards:
         self._allowed_collectives += self._collectives() - before
 
     def _collectives(self) -> int:
-        return collectives_so_far(dist.group.WORLD) if self._dims.data_ranks > 1 else 0
+        return collectives_so_far(dist.group.WORLD) if self._data_ranks > 1 else 0
 
     def reachable(self) -> list[tuple[str, Tensor]]:
         """The parameters, and the gathered copies that now stand for them. Touching a stand-in would gather it."""
@@ -76,7 +76,7 @@ class Guards:
 
     @contextmanager
     def _watching_writes(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
-        if self._dims.data_ranks == 1 and not (self._dims.fsdp or self._dims.deepspeed):
+        if self._data_ranks == 1 and not (self._dims.fsdp or self._dims.deepspeed):
             yield
             return
         self._writes.is_on, self._writes.is_thorough = True, is_thorough
@@ -85,7 +85,7 @@ class Guards:
                 yield
         finally:
             self._writes.is_on = False
-        if (changed := self._judge_writes(is_thorough)) and self._dims.data_ranks > 1 and not has_old_defaults:
+        if (changed := self._judge_writes(is_thorough)) and self._data_ranks > 1 and not has_old_defaults:
             self._require_no_further_change(changed, repeat)
         self._replicas |= changed.keys()
 

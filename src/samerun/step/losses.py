@@ -107,7 +107,7 @@ def _as_mean(name: str, value: Any, samples: int, addends: list[Addend] | None) 
 
 
 def _count(addend: Addend, samples: int) -> Tensor | float:
-    count = samples if addend.count is None else addend.count
+    count = samples if addend.divisor is None else addend.divisor
     return count.double() if isinstance(count, Tensor) else float(count)
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def mark_state(roots: Iterable[nn.Module]) -> Callable[[], None]:
     return undo
 
 
-def _is_ordinary(value: object) -> bool:
+def _is_ordinary(value: object) -> TypeGuard[Tensor]:
     if not (isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter)):
         return False
     return value.layout == torch.strided and not (value.is_meta or value.is_quantized)
@@ -103,7 +103,7 @@ class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, storages: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.dtypes: set[torch.dtype] = set()
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._storages, self._draws = storages, 0
