@@ -243,7 +243,8 @@ class Counting(nn.Identity):
 def test_a_rank_holds_only_its_stage_and_fillers_reach_no_hook_or_buffer():
     def run(layout):
         watcher = Watcher()
-        trainer = make_trainer(task, [watcher], layout=layout, duration="1 step", batch={"size": 20, "micro": 4})
+        settings = {"duration": "1 step", "batch": {"size": 20, "micro": 4}, "buffers": "first-rank"}
+        trainer = make_trainer(task, [watcher], layout=layout, **settings)
         trainer.fit()
         held = {
             name.split(".")[0] for name, tensor in trainer._placed.model.module.named_parameters() if not tensor.is_meta
@@ -259,8 +260,8 @@ def test_a_rank_holds_only_its_stage_and_fillers_reach_no_hook_or_buffer():
         assert watcher.calls == {(point, index): 1 for point in points for index in mine}
         assert watcher.totals == pytest.approx({index: single.totals[index] for index in mine}, rel=1e-12)
         assert held == [{"0", "1"}, {"2", "3"}][stage]
-        assert weights["1.1.num_batches_tracked"] == 5
-        assert weights["4.seen"] == weights["4._extra_state"] == 3
+        assert weights["1.1.num_batches_tracked"] == weights["4.seen"] == 3
+        assert weights["4._extra_state"] == (len(mine) if stage else 3)  # the first stage is given data rank 0's
 
 
 def test_evaluation_alone_needs_one_micro_batch_a_process():
