@@ -97,11 +97,11 @@ class CountWatcher:
     def _call(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if kwargs or len(args) < 5 or args[3] != _MEAN or is_transformed():
             return original(*args, **kwargs)
-        if torch.compiler.is_compiling() and may_break_graph():
-            self._stay_uncompiled()
-            raise NotImplementedError("samerun counts this loss outside the graph")  # at which the compiler breaks it
         scores, target, weight, _, ignored, *rest = args
-        if torch.compiler.is_compiling() or type(scores) not in (Tensor, torch.nn.Parameter):
+        if type(scores) not in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
+            if may_break_graph():  # which the compiler does at this error
+                self._stay_uncompiled()
+                raise NotImplementedError("samerun counts this loss outside the graph")
             return original(*args)
         count = count_of(target, weight, ignored)
         if weight is not None and not target.is_floating_point():
