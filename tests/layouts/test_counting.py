@@ -245,6 +245,13 @@ def test_counts_with_compile(fields):
         assert_as_plain_loop(tied_task(**fields), compile=True)
 
 
+@pytest.mark.slow
+def test_cross_entropy_in_one_compiled_graph_is_not_seen_and_so_refused():
+    criterion = torch.compile(lambda output, target: cross_entropy(output, target), fullgraph=True, backend="aot_eager")
+    with pytest.raises(samerun.InputError, match="no mean over samples"):
+        train(toys.tied_task(criterion=criterion), **SETTINGS)
+
+
 # Scalars that are no means
 
 

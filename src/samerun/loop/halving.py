@@ -40,7 +40,7 @@ def check_by_halving(run: Run, phase: StepPhase, origin: Origin, feed: Feed) -> 
     objective, votes, step = phase.objective, run.runtime.world.votes, run.counters.step + 1
     if objective.has_old_training:
         return True
-    is_scalar = bool(votes.cast(objective.has_scalar_loss)[0])
+    is_scalar, objective.has_counted_loss = map(bool, votes.cast(objective.has_scalar_loss, objective.has_counted_loss))
     # A Mean is the user's word on how micro-batches add up. For a batch that they have left whole, it says nothing.
     if not (is_scalar or (run.config.batch.follows_layout and not run.task.batch_loss)):
         return True

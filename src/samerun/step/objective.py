@@ -84,20 +84,22 @@ class Objective:
         """For the step that is being trained."""
         self.has_scalar_loss = False
         """Whether a training step's loss has been a scalar on this rank, and not a `Mean`."""
+        self.has_counted_loss = False
+        """Whether a cross-entropy has counted it. In code that is compiled as one graph, none is seen."""
         self.readings: list[Reading | None] | None = None
         """Only a trial has them: one for each forward that has ended on this rank, or None where it has raised."""
-        self._autocasts = True
+        self._autocasts, self._watches_training = True, not self.has_old_training
 
     @property
     def modules(self) -> list[nn.Module]:
         """Those outside the model that a forward may change."""
         return [part for part in (self._loss, self.criterion) if isinstance(part, nn.Module)]
 
-    def trial(self, autocasts: bool = True) -> Self:
+    def trial(self, autocasts: bool = True, watches: bool = True) -> Self:
         """A copy for forwards that are no part of the run. It keeps their losses, and raises nothing."""
         trial = copy.copy(self)
         trial.is_scored, trial.listener, trial.shares, trial.readings = False, None, None, []
-        trial._autocasts = autocasts
+        trial._autocasts, trial._watches_training = autocasts, watches
         return trial
 
     @contextmanager
@@ -113,8 +115,8 @@ class Objective:
 
     def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
         """Is entered for a forward, up to the end of `finish`."""
-        counts_samples = self.has_old_defaults if micro.step is None else self.has_old_training
-        return nullcontext() if counts_samples else self.counts
+        watches = not self.has_old_defaults if micro.step is None else self._watches_training
+        return self.counts if watches else nullcontext()
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         """Is called with a step's micro-batches, before their passes."""
@@ -193,6 +195,7 @@ class Objective:
         if micro.step is None:
             return terms
         self.has_scalar_loss |= isinstance(values["loss"], Tensor)
+        self.has_counted_loss |= bool(addends["loss"])
         if self.readings is not None:
             self.readings.append(_reading(terms["loss"], addends["loss"]))
         if self.shares is not None:

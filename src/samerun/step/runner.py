@@ -140,7 +140,7 @@ class StepRunner:
 
         All ranks give it the same micro-batch. If the forward raises on any, there is no loss.
         """
-        trial, undo_state = objective.trial(autocasts), self._mark_state(objective)
+        trial, undo_state = objective.trial(autocasts, watches=objective.has_counted_loss), self._mark_state(objective)
         try:
             with self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
                 self._forward_only(trial, [micro])
