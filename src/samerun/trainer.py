@@ -315,6 +315,7 @@ class Trainer:
                 if follow_up.is_owed:
                     follow_up.carry_out(is_time_to_save=False)
                 if self._origin.is_branch and self.step < run.cadences.last_step:
+                    run.checkpointer.outdate()
                     follow_up.save()  # at once, as the run that it comes from may go on and delete that step
                     self._session.wait_for_save()
             stack.callback(self._feed.close)

@@ -72,7 +72,7 @@ def test_any_flipped_bit_at_the_head_or_tail_of_a_manifest_is_damage(run_dir):
     """The head holds the checksum and the format version, whose flips must not pass for a newer release's work."""
     path = checkpoint(run_dir, 4) / "manifest.json"
     raw = path.read_bytes()
-    assert b'"format_version": 1,' in raw[:110]
+    assert b'"format_version": 3,' in raw[:110]
     with path.open("r+b", buffering=0) as file:
         for place in [*range(110), *range(len(raw) - 4, len(raw))]:
             for mask in 1, 2, 4, 8, 16, 32, 64, 128, 0:
@@ -105,7 +105,7 @@ def test_no_sound_checkpoint_is_an_error_every_time(run_dir):
 @pytest.mark.parametrize("is_sealed_alike", [True, False])
 def test_newer_format_is_refused_and_left_alone(run_dir, is_sealed_alike):
     path = checkpoint(run_dir, 4) / "manifest.json"
-    body = "\n" + path.read_text().partition("\n")[2].replace('"format_version": 1', '"format_version": 99')
+    body = "\n" + path.read_text().partition("\n")[2].replace('"format_version": 3', '"format_version": 99')
     seal = f'"checksum": "{hashlib.sha256(body.encode()).hexdigest()}",' if is_sealed_alike else ""
     path.write_text("{" + seal + body)
     before = contents(run_dir)

@@ -146,7 +146,7 @@ def test_finished_run_goes_on_with_a_longer_duration(runs, tmp_path):
         ({"precision": "fp64"}, 'precision: "fp32" -> "fp64"'),
         ({"data": {"shuffle": False}}, "data.shuffle: true -> false"),
         ({"parallel": {"sync_batchnorm": True}}, "parallel.sync_batchnorm: false -> true"),
-        ({"task": toys.batchnorm_task(0.2, size=51)}, "length of train_data: 50 -> 51"),
+        ({"task": toys.batchnorm_task(0.2, size=51)}, "train_data: 50 samples -> 51"),
     ],
 )
 def test_change_is_refused_with_the_difference_until_it_is_accepted(change, shown, half):

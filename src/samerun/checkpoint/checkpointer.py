@@ -123,7 +123,6 @@ class Checkpointer:
                 if self.log_file and checkpoint.run_dir:
                     self.log_file.inherited = checkpoint.run_dir / METRICS
                 origin = self._resume(checkpoint, config.resume.optimizer)
-                self.outdate()  # this run has no checkpoint of that step yet
                 return replace(origin, is_branch=True)
             loaded = self._load_initial_weights()
             if config.init.path and (source := ranks.on_first(partial(checkpoint_at, config.init.path))):

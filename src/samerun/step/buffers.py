@@ -151,8 +151,6 @@ class BufferUpdates:
             self._settle(skipped)
         if self._steps.bit_count() == 1 or now.current().step == now.current().total_steps:
             self._require_agreement()
-        elif self._must_agree and self._has_any and self._world.device.type == "cpu":
-            self._require_same_buffers()
 
     def checked(self) -> AbstractContextManager[None]:
         """For a save, which must not hold a step in which updates were dropped."""
@@ -254,7 +252,7 @@ class BufferUpdates:
         """All ranks call it. It waits for the device."""
         if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
             return
-        self._require_same_buffers()
+        self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
         carried = {name: (getattr(v, "shape", ()), values.digest(v)) for name, v in self._attributes.carried().items()}
         moving = [] if self._rules.is_averaged else sorted(self._attributes.moving_buffers() & carried.keys())
         if not self._world.votes.cast(bool(carried))[0]:
@@ -271,9 +269,6 @@ class BufferUpdates:
         advice = "It must be a buffer, of the shape that it will keep, for averaged or first-rank to merge it.\n"
         names = self._on_any_rank(parted + moving)
         self._refuse(names, advice * bool(self._rules.is_averaged or set(names) - self._attributes.buffers().keys()))
-
-    def _require_same_buffers(self) -> None:
-        self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
 
     def _on_any_rank(self, names: list[str]) -> list[str]:
         is_any = self._world.votes.cast(bool(names))[0]
