@@ -316,6 +316,8 @@ class Trainer:
                     follow_up.carry_out(is_time_to_save=False)
                 if self._origin.is_branch and self.step < run.cadences.last_step:
                     run.checkpointer.outdate()
+                    if self._origin.manifest and not self._origin.other_data:
+                        run.log.scores = self._origin.manifest["scores"]  # so that it can be the branch's best
                     follow_up.save()  # at once, as the run that it comes from may go on and delete that step
                     self._session.wait_for_save()
             stack.callback(self._feed.close)

@@ -44,3 +44,18 @@ def test_a_branch_that_ends_before_its_first_save_starts_from_the_same_step_agai
     branch = train(task, **settings)
     assert branch.lines[0]["step"] == 4
     assert_weights(branch.weights, train(task, stop_after="5 steps").weights)
+
+
+def test_a_diverged_run_names_the_checkpoint_to_go_back_to_which_stays_the_branchs_best(tmp_path):
+    class Ruin(samerun.Hook):
+        def after_step(self, event):
+            if event.step == 9:
+                event.model.head.weight.data.fill_(float("nan"))
+
+    checkpoint = {"every": "2 steps", "keep": 1, "best": {"metric": "val/loss"}}
+    task, settings = toys.tied_task(), {"checkpoint": checkpoint, "eval": {"every": "2 steps"}, "max_skipped": 4}
+    with pytest.raises(samerun.TrainingError, match=r"choose a new run_dir and set resume.path=.*00000008") as error:
+        train(task, hooks=[Ruin()], run_dir=tmp_path / "run", **settings)
+    resume = {"path": str(error.value).rpartition("=")[2], "accept_changes": True}
+    train(task, run_dir=tmp_path / "branch", resume=resume, optimizer={"lr": 10.0}, stop_after="10 steps", **settings)
+    assert steps_in(tmp_path / "branch") == [8, 10]

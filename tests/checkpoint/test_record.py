@@ -43,11 +43,17 @@ def with_one_label(label):
     return TensorDataset(inputs, targets)
 
 
+def with_y(label):
+    data = Opaque(toys.points(5000))
+    data.y = with_one_label(label).tensors[1].numpy()
+    return data
+
+
 def split(seed):
     return random_split(toys.points(50), [40, 10], torch.Generator().manual_seed(seed))[0]
 
 
-@pytest.mark.parametrize("data", [fold, split, with_one_label, lambda number: Opaque(fold(number))])
+@pytest.mark.parametrize("data", [fold, split, with_one_label, with_y, lambda number: Opaque(fold(number))])
 def test_other_data_of_the_same_length_is_refused(tmp_path, data):
     def launch(number, run_dir=tmp_path / "run", **settings):
         return fit(run_dir, toys.batchnorm_task(train_data=data(number)), **settings)

@@ -447,3 +447,14 @@ def test_block_that_cannot_run_half_a_micro_batch_trains_all_the_same(layout):
     settings = SETTINGS | {"precision": "fp32"}
     more = {"parallel": {"deepspeed_stage": 3}} if layout.startswith("deepspeed") else {}
     assert_same_run(train(task, layout, **settings | more), train(task, **settings), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_count_of_something_rare_is_found(seed):
+    def loss(model, batch):
+        output, is_rare = model(batch[0]), batch[0][:, 4] > 1.5  # 7%
+        return cross_entropy(output, batch[1]) + (output[:, 0].exp() * is_rare).sum() / is_rare.sum().clamp(min=1)
+
+    task = toys.batchnorm_task(model=lambda: nn.Linear(5, 3), loss=loss, size=500)
+    with pytest.raises(samerun.InputError, match="no mean over samples"):
+        train(task, batch={"size": 32, "micro": 8}, seed=seed, duration="1 step")

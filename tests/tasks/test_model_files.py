@@ -131,3 +131,27 @@ def test_a_config_that_transformers_itself_edits_is_no_change(launch, tmp_path, 
     save_model(tmp_path / "gemma", "gemma3_text")
     export(launch("run", f"task_args.model={tmp_path}/gemma"), tmp_path / "out")
     assert warnings_in(caplog) == []
+
+
+def test_an_adapter_is_not_exported_for_a_base_that_it_was_not_trained_on(launch, tmp_path):
+    lora = "task_args.lora={rank: 2}"
+    first, other = launch("first", lora), save_model(tmp_path / "other", initializer_range=0.1)
+    second = launch("second", lora, f"init.path={first}", f"task_args.model={other}")
+    export(first, tmp_path / "adapter", adapter=True)
+    shutil.copy(other / "model.safetensors", tmp_path / "base")
+    for run in first, second:
+        with pytest.raises(samerun.InputError, match=r"trained on other weights .*\nExport without --adapter"):
+            export(run, tmp_path / "refused", adapter=True)
+        export(run, tmp_path / "whole", overwrite=True)
+    assert not (tmp_path / "refused").exists()
+
+
+def test_lora_is_dropped_by_way_of_an_export(launch, tmp_path):
+    first = launch("first", "task_args.lora={rank: 2}")
+    with pytest.raises(samerun.InputError, match=r"remove init.path, and name the source's export"):
+        launch("second", f"init.path={first}")
+    with pytest.raises(samerun.InputError, match=r"must be a file that ends in .safetensors, or a folder"):
+        export(first, tmp_path / "out.pt")
+    export(first, tmp_path / "out")
+    second = launch("second", f"task_args.model={tmp_path}/out", "optimizer.lr=0")
+    assert logged(second)[-1]["val/loss"] == pytest.approx(logged(first)[-1]["val/loss"], abs=1e-5)

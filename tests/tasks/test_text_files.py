@@ -214,7 +214,7 @@ def test_text_field_is_not_ignored(tmp_path):
         documents(readme, text_field="body")
 
 
-SIDE_FILES = "README.md", "LICENSE", "get.py", "logs/run.log", "requirements.txt"
+SIDE_FILES = "README.md", "LICENSE", "get.py", "logs/run.log", "requirements.txt", "dataset_info.json"
 PAGE = "A page of the corpus, which is longer than any script."
 
 

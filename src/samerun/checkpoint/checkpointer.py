@@ -144,6 +144,11 @@ class Checkpointer:
             self._world.votes.cast()
             self._world.cpu_group.on_first(self._state.require_savable)
 
+    def last_before(self, step: int) -> Path | None:
+        """The newest checkpoint of an earlier step."""
+        earlier = [saved for saved in self._retention.scores if saved < step]
+        return self._store.path(max(earlier)) if self._store and earlier else None
+
     def outdate(self) -> None:
         """The state is about to change though no step is made, so this step may be saved again."""
         self._saved_step = -1

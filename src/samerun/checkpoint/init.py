@@ -101,8 +101,8 @@ def _load(
         raise InputError(
             "\n".join([f"init.path is {path}, which does not fit the model.", *lines])
             + "\nLeave tensors out with init.exclude, or map prefixes with init.rename."
-            + " To put adapters on another base, name that in task_args.model."
-            * any(".base_layer." in n for n in faults["Missing"]),
+            + "\nTo add or drop LoRA, remove init.path, and name the source's export to a folder in task_args.model."
+            * any(".base_layer." in name for name in (*faults["Missing"], *faults["Not in the model"])),
             "init.path",
         )
     for name, shard in weights.shards().items():

@@ -50,6 +50,9 @@ def export(
 
     kind = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, None: None}[dtype]
 
+    if out.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".gguf"):
+        raise InputError(f"The output is {out}, but must be a file that ends in .safetensors, or a folder.")
+
     def write() -> str:
         checkpoints = choice.checkpoints(CpuGroup())
         manifest, tensors = checkpoints[0].manifest, exporting.tensors_of(checkpoints, ema)
@@ -68,7 +71,8 @@ def export(
             from samerun.tasks.language_model.hugging_face.export import write_folder
 
             with model_copy.read(record, checkpoints[0].run_dir).in_use():
-                write_folder(task_args, tensors, output, kind, adapter, partial(model_copy.require_unchanged, record))
+                check, has_init = partial(model_copy.require_unchanged, record), manifest["settings"]["init"]["path"]
+                write_folder(task_args, tensors, output, kind, adapter, check, bool(has_init))
         elif "transformers" in manifest:
             files = model_copy.read(record, checkpoints[0].run_dir)
             exporting.export_described(manifest["transformers"], tensors, files, output, kind)

@@ -124,7 +124,7 @@ def _stride(size: int, most: int) -> int:
 
 
 def _arrays_of(dataset: Any) -> Iterator[Any]:
-    """Of PyTorch's containers, and the labels where torchvision's datasets keep them."""
+    """Of PyTorch's containers, and the labels under their usual names."""
     match dataset:
         case _ if isinstance(told := getattr(dataset, "samerun_fingerprint", None), str):
             yield told
@@ -141,7 +141,7 @@ def _arrays_of(dataset: Any) -> Iterator[Any]:
             for part in dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets:
                 yield from _arrays_of(part)
         case _:
-            yield from _attributes(dataset, "targets", "labels")
+            yield from _attributes(dataset, "targets", "labels", "target", "label", "y", "Y")
 
 
 def _attributes(owner: Any, *names: str) -> Iterator[Any]:

@@ -7,7 +7,7 @@ counted, the halves give the value of the whole. All ranks run the same samples,
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -27,6 +27,8 @@ from samerun.step.phases import StepPhase
 _SAMPLES = 8
 _LARGEST_GROUP = 4
 """In a larger one, the differences between the samples would average out."""
+_MOST_WIDE_GROUPS, _WIDEST_GROUP, _PARAMETERS_OF_WIDE_GROUPS = 8, 32, 2**28
+"""More samples find a count of something rare. A larger model gets fewer such groups, as each delays the start."""
 _LEAST_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
 """Relative to the loss. A GPU may multiply in TF32."""
 _LEAST_SCALE = 0.01
@@ -71,16 +73,16 @@ class _Halving:
         # Without autocast the check is finer. A sharded model has to be run as it always is.
         self._autocasts = not run.placed.layout.ownership.is_whole
         self._tolerance = _LEAST_TOLERANCE.get(self._world.device.type, 0.0)
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()
+        """Those of the batches that were read, without their first dimension."""
         self.has_failed = False
         """Whether a forward has raised."""
 
     def check(self, refuses: bool) -> None:
         """Even if it `refuses` nothing, the objective gets to see two sizes, and so learns of loops over samples."""
-        samples = self._samples()
-        size = min(max(2, self._run.placed.cutting.micro_size), _LARGEST_GROUP, len(samples))
         with suppress(_Inconclusive):
-            for first in range(0, len(samples) - size + 1, size) if size > 1 else ():
-                group = samples[first : first + size]
+            for group in self._groups():
+                size = len(group)
                 if (values := self._mismatch(group[: size // 2], group[size // 2 :])) and refuses:
                     if self._is_scalar:
                         raise InputError(self._refusal(size, *values))
@@ -88,9 +90,21 @@ class _Halving:
                 if not refuses:
                     return
 
+    def _groups(self) -> Iterator[list[Any]]:
+        cutting, catalog = self._run.placed.cutting, self._run.placed.model.catalog
+        samples = self._samples(min(_SAMPLES, cutting.size))
+        yield from _in_groups(samples, min(max(2, cutting.micro_size), _LARGEST_GROUP, len(samples)))
+        size = min(cutting.micro_size, _WIDEST_GROUP)
+        parameters = sum(math.prod(catalog.entries[name].shape) for name in catalog.parameters)
+        count = min(_MOST_WIDE_GROUPS, _PARAMETERS_OF_WIDE_GROUPS // parameters, 4 * cutting.size // size)
+        if count and size > _LARGEST_GROUP:
+            yield from _in_groups(self._samples(count * size), size)
+
     def _mismatch(self, one: list[Any], other: list[Any]) -> tuple[float, float] | None:
         """The loss of the whole and that from its halves, if neither rounding, noise nor padding explains the gap."""
+        self._shapes.clear()
         whole, halves = self._read(one + other), [self._read(one), self._read(other)]
+        is_padded_alike = len(self._shapes) == 1 and () not in self._shapes  # the loss may pad text itself
         auxiliaries = [] if self._follows_layout else _auxiliaries(whole, halves)
         if not (gap := _gap(whole, halves, auxiliaries)) > self._tolerance * _scale(whole):
             return None
@@ -99,10 +113,11 @@ class _Halving:
         noise = max(repeats) - min(repeats)
         if noise > self._tolerance / 20 * _scale(whole) and not gap > max(_REPEATS * noise, _scale(whole) / 4):
             return None
-        # A half may be padded to another length. These two are padded as the whole is, but show less of a gap.
-        uneven = [self._read(one + other + one), self._read(one + other + other)]
-        if not _gap(whole, uneven, auxiliaries) > self._tolerance / 20 * _scale(whole):
-            return None
+        if not is_padded_alike:
+            # A half is padded to another length. These two are padded as the whole is, but show less of a gap.
+            uneven = [self._read(one + other + one), self._read(one + other + other)]
+            if not _gap(whole, uneven, auxiliaries) > self._tolerance / 20 * _scale(whole):
+                return None
         return _value([whole]), _value(halves)
 
     def _read(self, samples: list[Any], seed: int = 0) -> Reading:
@@ -111,6 +126,7 @@ class _Halving:
             micro = self._run.loader.source.micro_batch(self._step + seed, 0, copy.deepcopy(samples), is_padding=True)
         if self._world.votes.cast(micro is None)[0] or micro is None:
             raise _Inconclusive
+        self._shapes.add(tuple(shape[1:] for shape in micro.shapes()))
         reading, dtypes = self._run.placed.runner.read_apart(self._objective, micro, self._autocasts)
         if reading is None:
             self.has_failed = True
@@ -122,10 +138,9 @@ class _Halving:
         self._tolerance = max([self._tolerance, *roundings])
         return reading
 
-    def _samples(self) -> list[Any]:
+    def _samples(self, count: int) -> list[Any]:
         """Not collated. An error in loading is left for the run itself to meet."""
         loader, samples = self._run.loader, []
-        count = min(_SAMPLES, self._run.placed.cutting.size)
         with suppress(Exception):
             source = replace(loader.source, workers=0, collate=list, sampler=None, shuffle=True)
             if source.is_stream:  # which reading might move on
@@ -156,6 +171,10 @@ class _Halving:
             "n samples."
         )
         return "\n".join(lines)
+
+
+def _in_groups(samples: list[Any], size: int) -> list[list[Any]]:
+    return [samples[first : first + size] for first in range(0, len(samples) - size + 1, size)] if size > 1 else []
 
 
 def _means(readings: Sequence[Reading], by_place: bool) -> dict[object, float]:

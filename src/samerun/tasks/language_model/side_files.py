@@ -19,6 +19,7 @@ _ABOUT = re.compile(
     r"(read_?me([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e(-\w+)?|copying|notice|changelog|citation|requirements"
     r"|data_?(set_?)?card|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?"
 )
+_OF_DATASETS = "dataset_info.json", "dataset_infos.json", "dataset_dict.json"
 _LOG = re.compile(r"(.*[-_.])?log\.txt|.*\.(log(\.\d+)?|err)|(nohup|slurm-[\d_]+)\.out")
 _CODE = re.compile(
     r".*\.(py|pyi|ipynb|sh|bash|zsh|bat|ps1|sbatch|slurm|r|pl|rb|js|ts|sql|c|h|cc|cpp|hpp|cu|rs|go|java"
@@ -57,6 +58,8 @@ def _data(by_kind: dict[_Kind, list[Path]], setting: str) -> list[Path]:
 
 def _kind(path: Path, given: Format | None) -> _Kind:
     name = re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())
+    if name in _OF_DATASETS:
+        return "log"
     if format_by_name(name) or name.endswith(".jl"):
         return "code" if given == "text" else "records"
     if _ABOUT.fullmatch(name):

@@ -48,6 +48,7 @@ def write_folder(
     dtype: torch.dtype | None,
     adapter: bool,
     check: Callable[[str, ModelFiles, dict[str, Any] | None], None] | None = None,
+    has_init_path: bool = False,
 ) -> None:
     """`check` gets the model's name, files and description before anything is kept."""
     if task_args.get("model") is None:
@@ -71,6 +72,8 @@ def write_folder(
         if check:
             check(source.name, source.files, pretrained.describe(model))
         if lora and adapter:
+            if has_init_path or not source.files.commit:  # else the run's base is that commit's
+                _require_own_base(source, stored)
             lora.write_adapter(model, stored, dtype, partial, source)
             if changes := task_args.get("model_config"):
                 logger.warning("The adapter was trained on a base with these changes. Load it with them: %s", changes)
@@ -85,6 +88,23 @@ def write_folder(
         else:
             model.generation_config.save_pretrained(partial)
         _stop_at_end_of_turn(partial / _GENERATION, tokenizer)
+
+
+def _require_own_base(source: ModelSource, stored: Mapping[str, Stored]) -> None:
+    """An adapter names its base, so that must have the weights that it was trained on. One row of each tells."""
+    try:
+        named = source.weights()
+    except InputError:  # it has moved, and whoever loads the adapter has to say where to
+        return
+    for name, own in stored.items():
+        other = named.get(name.replace(".base_layer.", "."))
+        if name.endswith(".base_layer.weight") and other and other.shape == own.shape:
+            rounding = max(torch.finfo(tensor.dtype).eps for tensor in (own, other))
+            if not torch.allclose(*(t.read_rows(0, 1).double() for t in (own, other)), rtol=2 * rounding, atol=1e-7):
+                raise InputError(
+                    f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
+                    "has replaced them.\nExport without --adapter, which gives the whole model."
+                )
 
 
 def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:
