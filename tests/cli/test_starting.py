@@ -41,7 +41,7 @@ def test_the_image_classifier_trains(tmp_path):
     assert "val/top1" in logged(tmp_path / "runs/run")[-1]
 
 
-def test_the_language_model_trains_and_eval_takes_a_test_set(tmp_path, capsys, caplog):
+def test_the_language_model_trains_and_eval_takes_a_test_set(tmp_path, capsys):
     (tmp_path / "train.txt").write_text("to be or not to be " * 99)
     (tmp_path / "test.txt").write_text("that is the question " * 30)
     config = tmp_path / "run.yaml"
@@ -55,8 +55,8 @@ def test_the_language_model_trains_and_eval_takes_a_test_set(tmp_path, capsys, c
         scores = json.loads(command.stdout)
     evaluate(run, [f"task_args.val_data={{a: [{tmp_path}/test.txt], b: {corpus}}}"])
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["val/a/loss"] == pytest.approx(scores["val/loss"])
-    evaluate(run, [f"task_args.data={corpus}"])
-    assert caplog.text.count("To score other files, give task_args.val_data") == 1
+    evaluate(run, [f"task_args.data={corpus}"])  # which says where the run's own has moved
+    assert json.loads(capsys.readouterr().out)["val/loss"] == pytest.approx(logged(run)[-1]["val/loss"])
     corpus.rename(tmp_path / "train.txt")
 
     settings = [*given, test_set, f"init.path={run}", "optimizer.lr=0", f"run_dir={tmp_path}/frozen"]

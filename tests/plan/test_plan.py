@@ -137,7 +137,8 @@ def test_command_plans_seven_billion_parameters_on_512_ranks_and_writes_nothing(
     )
     with Command("plan", tmp_path / "7b.yaml", "--layout", "ddp=64,fsdp=8") as command:
         assert command.finish() == 0
-        assert "7,251,025,920 parameters" in command.stdout and "steps  954 " in command.stdout
+        # 5,600 tokens fill 3 rows, and the padding of the last does not count: 1e9 / (512 * 5600 / 3) steps.
+        assert "7,251,025,920 parameters" in command.stdout and "steps  1,047 " in command.stdout
         assert "all      3.6 GB      3.6 GB      7.3 GB" in command.stdout
     assert not (tmp_path / "runs").exists()
 

@@ -360,8 +360,8 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path, l
     task_args, weights = {"model": str(llama)}, model.state_dict()
     (tmp_path / "mine.txt").write_text("mine")
     for arguments, message in [
-        ((task_args, weights, tmp_path), "no empty folder"),
-        ((task_args, weights, tmp_path / "mine.txt"), "no empty folder"),
+        ((task_args, weights, tmp_path), "which exists"),
+        ((task_args, weights, tmp_path / "mine.txt"), "which exists"),
         (({}, weights, tmp_path / "out"), "only a run with task_args.model"),
         ((task_args | {"lora": {"rank": 1}}, weights, tmp_path / "out"), "do not fit"),
     ]:

@@ -126,9 +126,9 @@ def count_of(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | fl
     """What PyTorch divides the sum of a cross-entropy or NLL by."""
     if target.is_floating_point():  # class probabilities
         return target.numel() // target.shape[min(1, target.ndim - 1)]
-    if weight is None and target.is_cpu and type(target) is Tensor:
-        return int(np.count_nonzero(target.numpy() != ignored))  # quicker than two operators
     counts = target != ignored
+    if weight is None and counts.is_cpu and type(counts) is Tensor:
+        return int(np.count_nonzero(counts.numpy()))  # a number is cheaper than a tensor in the sums that follow
     return counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
 
 
