@@ -70,10 +70,11 @@ def test_it_resumes(project, layout, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["zero=2", "single"])
-def test_version_2_exports_does_what_it_owes_and_resumes(layout, tmp_path, monkeypatch, capsys):
-    project = shutil.copytree(STORED.with_name("run-v2"), tmp_path / "project")
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_version_exports_does_what_it_owes_and_resumes(version, layout, tmp_path, monkeypatch, capsys):
+    project = shutil.copytree(STORED.with_name(f"run-v{version}"), tmp_path / "project")
     run, expected = project / "run", json.loads((project / "expected.json").read_text())
-    assert manifest(run, 4)["format_version"] == 2
+    assert manifest(run, 4)["format_version"] == version
     assert set(re.findall(rb'[" ](/[\w-]+)/', b"".join(contents(run).values()))) == {b"/samerun-fixture"}
     assert_exports(run, expected["stored"], 0)
 
