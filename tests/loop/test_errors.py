@@ -37,6 +37,7 @@ FAULTS = [
     ("after_eval", 4, 4),
     ("val_data", 6, 6),
 ]
+WITHOUT_OWN_CLIP = "pp=2", "tp=2"  # which refuse Task.clip
 # Step 4 is then evaluated, but saved only for an error.
 SELDOM = {"every": "6 steps", "keep": 1}
 
@@ -102,7 +103,8 @@ class Fault(samerun.Hook):
 
 
 def start(run_dir, layout, fault, *hooks, **more):
-    return make_trainer(fault.task(), [fault, LossSum(), *hooks], layout=layout, run_dir=run_dir, **SETTINGS | more)
+    task = replace(fault.task(), clip=None) if layout in WITHOUT_OWN_CLIP else fault.task()
+    return make_trainer(task, [fault, LossSum(), *hooks], layout=layout, run_dir=run_dir, **SETTINGS | more)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +125,7 @@ def cases():
     for layout, rank in ("single", 0), ("ddp=2", 1), ("fsdp=2", 1), *slow:
         for place, step, saved in FAULTS:
             is_in_sharded_pass = place.endswith("loss") and layout[:2] in ("fs", "pp", "tp")
-            if not is_in_sharded_pass:
+            if not (is_in_sharded_pass or (place == "clip" and layout in WITHOUT_OWN_CLIP)):
                 marks = [pytest.mark.slow] * ((layout, rank) in slow)
                 yield pytest.param(layout, rank, place, step, saved, marks=marks)
 

@@ -46,6 +46,8 @@ class Idiom:
     optimizer: Callable = lambda parameters: torch.optim.SGD(parameters, lr=0.1)
     says: dict = field(default_factory=dict)
     """For layouts, a pattern that their refusal has."""
+    couples_samples: bool = False
+    """Whether the loss is meant for each micro-batch by itself, which a task says with a Mean."""
 
 
 def on(layouts, pattern):
@@ -412,7 +414,7 @@ IDIOMS = {
     "two forwards": Idiom(twice),
     "no_grad first": Idiom(no_grad_first),
     "detached block": Idiom(detached),
-    "skipped blocks": Idiom(skipping),
+    "skipped blocks": Idiom(skipping, couples_samples=True),
     "reentrant checkpoint": Idiom(reentrant),
     "reentrant checkpoint of a repeated block": Idiom(reentrant_twice, says={"deepspeed 2": "second gradient"}),
     "reentrant checkpoint in a block": Idiom(model=net(block=Recomputing)),

@@ -49,7 +49,11 @@ def trained(idiom, layout, **settings):
         def after_step(self, event):
             idiom.after_step(event.model, optimizers[-1])
 
-    task = samerun.Task(model=idiom.model, train_data=SAMPLES, loss=idiom.loss, optimizer=optimizer)
+    def as_mean(model, batch):
+        return samerun.Mean(idiom.loss(model, batch) * len(batch), len(batch))
+
+    loss = as_mean if idiom.couples_samples else idiom.loss
+    task = samerun.Task(model=idiom.model, train_data=SAMPLES, loss=loss, optimizer=optimizer)
     settings |= {"duration": "3 steps", "batch": {"size": 8, "micro": 2}, "data": {"shuffle": False}, "optimizer": {}}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
