@@ -12,11 +12,10 @@ from torch.utils.data import DataLoader
 import samerun
 from samerun import InputError, pretrained
 from samerun.cli.export import export
-from samerun.cli.plan import plan
 from samerun.cli.train import train
 from samerun.tasks.language_model import export_folder, make_task
 from samerun.tasks.language_model.hugging_face.families import PACKABLE
-from tests.commands import Command
+from tests.commands import Command, output_of
 from tests.ranks import on_kept_ranks
 from tests.runs import assert_weights, logged, make_trainer, on_layout
 from tests.tasks.test_hugging_face import RUN, data, load, own_loss, save_model, sentences  # noqa: F401
@@ -214,7 +213,7 @@ def test_mixture_of_experts_passes_verify_in_bf16(tmp_path, data):
 
 
 @pytest.mark.slow
-def test_plan_needs_only_the_config_of_a_70b_model(tmp_path, data, capsys):
+def test_plan_needs_only_the_config_of_a_70b_model(tmp_path, data):
     from transformers import LlamaConfig
 
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "dtype": "bfloat16", "vocab_size": 128256}
@@ -222,8 +221,9 @@ def test_plan_needs_only_the_config_of_a_70b_model(tmp_path, data, capsys):
         tmp_path / "m"
     )
     task_args = {"model": tmp_path / "m", "data": data, "context": 16, "lora": {"rank": 8, "targets": ["q_proj"]}}
-    plan(write_config(tmp_path, task_args, precision="bf16", batch={"size": 8, "micro": 1}), layout="fsdp=8")
-    text = capsys.readouterr().out
+    config = write_config(tmp_path, task_args, precision="bf16", batch={"size": 8, "micro": 1})
+    # In a process that has trained, the heap would keep this model's address space, and then be too large to fork.
+    text = output_of("plan", config, "--layout", "fsdp=8")
     assert f"{70_553_706_496 + 80 * 8 * 2 * 8192:,} parameters" in text
     assert "At the start: up to 2.1 GB for each of its ranks" in text
     assert "While saving: 17.7 GB for each" in text
