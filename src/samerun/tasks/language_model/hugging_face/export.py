@@ -100,7 +100,8 @@ def _require_own_base(source: ModelSource, stored: Mapping[str, Stored]) -> None
         other = named.get(name.replace(".base_layer.", "."))
         if name.endswith(".base_layer.weight") and other and other.shape == own.shape:
             rounding = max(torch.finfo(tensor.dtype).eps for tensor in (own, other))
-            if not torch.allclose(*(t.read_rows(0, 1).double() for t in (own, other)), rtol=2 * rounding, atol=1e-7):
+            row, other_row = (tensor.read_rows(0, 1).double() for tensor in (own, other))
+            if not torch.allclose(row, other_row, rtol=2 * rounding, atol=1e-7):
                 raise InputError(
                     f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
                     "has replaced them.\nExport without --adapter, which gives the whole model."
