@@ -93,7 +93,8 @@ def tangled_layers(model):
         return self.shared(self.shared(hidden[0])), hidden[1]
 
     def score(self, hidden, batch):
-        return nn.functional.cross_entropy(self.shared(hidden[0])[:, :3] * self.scale, batch[1])
+        logits = self.shared(hidden[0])[:, :3] * self.scale
+        return samerun.Mean(nn.functional.cross_entropy(logits, batch[1], reduction="sum"), len(logits))
 
     reads = [pipeline_toys.Layer(read, block=block) for block in model.blocks]
     first = pipeline_toys.Layer(start, stem=model.stem, shared=model.shared, rare=model.rare)

@@ -443,7 +443,9 @@ IDIOMS = {
         writes_through_data, says=COUPLED | on(PARALLEL, "changes the parameter blocks.0.up.bias")
     ),
     "clamped temperature": Idiom(clamped_temperature, net(with_temperature), says=on(SHARDED, "log_scale")),
-    "embedding with max_norm": Idiom(looks_up, net(with_lookup), says=on(PARALLEL, "changes the parameter table")),
+    "embedding with max_norm": Idiom(
+        looks_up, net(with_lookup), says=on(PARALLEL, "changes the parameter table"), couples_samples=True
+    ),
     "own all-reduce": Idiom(synchronised, says=COUPLED | on(PARALLEL, "calls a collective")),
     "teacher by assignment": Idiom(after_step=follow, says=EMPTY),
     "teacher in place": Idiom(after_step=follow_in_place, says=EMPTY),

@@ -214,7 +214,7 @@ def test_text_field_is_not_ignored(tmp_path):
         documents(readme, text_field="body")
 
 
-SIDE_FILES = "README.md", "LICENSE", "get.py", "logs/run.log", "requirements.txt", "dataset_info.json"
+SIDE_FILES = "README.md", "LICENSE", "get.py", "logs/run.log", "requirements.txt"
 PAGE = "A page of the corpus, which is longer than any script."
 
 
@@ -228,6 +228,8 @@ def test_a_readme_a_script_and_a_log_are_left_out(tmp_path, caplog, name):
     assert documents([data, data.parent / "get.py"]) == [PAGE, "TOKEN=secret"]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert documents(data.parent, defaults="v0.1").count("TOKEN=secret") == len(SIDE_FILES)
+    write(data.parent / "dataset_info.json", '{"description": "What datasets writes beside the data"}')
+    assert documents(data.parent) == [PAGE]
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,9 @@ def test_parameter_that_no_micro_batch_used_is_not_updated(layout, name):
     def build():
         return nn.ModuleList(nn.Linear(5, 3) for _ in range(4))
 
+    def per_micro_batch(experts, batch):
+        return samerun.Mean(loss(experts, batch) * 4, 4)
+
     def loss(experts, batch):
         inputs, targets, expert = batch
         return functional.cross_entropy(experts[expert[0]](inputs), targets)
@@ -142,7 +145,8 @@ def test_parameter_that_no_micro_batch_used_is_not_updated(layout, name):
         (sum(loss(model, (inputs[micro].double(), targets[micro], choices[micro])) for micro in rows) / 2).backward()
         optimizer.step()
 
-    task = samerun.Task(model=build, train_data=torch.utils.data.TensorDataset(inputs, targets, choices), loss=loss)
+    data = torch.utils.data.TensorDataset(inputs, targets, choices)
+    task = samerun.Task(model=build, train_data=data, loss=per_micro_batch)
     settings = {"name": name, "lr": 0.01, "weight_decay": 0.1}
     run = train(task, layout, duration="6 steps", optimizer=settings, **IN_ORDER)
 
