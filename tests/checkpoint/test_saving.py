@@ -59,7 +59,7 @@ def test_kill_at_each_write_of_a_save_loses_nothing_that_was_saved(ranks, victim
 
     assert len(killed) >= 10
     assert starts == sorted(starts)
-    assert set(starts) == ({2, 4} if victim == 0 else {2})  # without one rank's files, there is no commit
+    assert set(starts) == {2, 4}  # the last step is saved before its evaluation, and again after it
     for run_dir in killed:
         assert saved_bits(run_dir) == saved_bits(tmp_path / "unbroken")
         assert logged(run_dir) == logged(tmp_path / "unbroken")

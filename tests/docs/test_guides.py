@@ -17,8 +17,9 @@ pytestmark = pytest.mark.slow
 @runs(PAGE, config="SmolLM2", commands="chat.yaml", code="pipeline")
 def test_a_chat_model_is_tuned_and_answers(config, commands, code, tmp_path, monkeypatch):
     save_model(tmp_path / "tiny")
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "the cat"}]
-    write_records(tmp_path / "chats.jsonl", [{"messages": turns}] * 200)
+    answer = {"role": "assistant", "content": "the cat"}
+    chats = [{"messages": [{"role": "user", "content": f"Hello {n}"}, answer]} for n in range(200)]
+    write_records(tmp_path / "chats.jsonl", chats)
     config = config.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "./tiny")
     (tmp_path / "chat.yaml").write_text(config.replace("context: 512", "context: 32"))
     follow(commands, tmp_path)

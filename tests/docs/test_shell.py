@@ -72,7 +72,7 @@ def test_a_plan_for_512_ranks_and_a_run_on_8(plan, train, tmp_path):
 @runs("docs/hugging-face.md", config="distilgpt2", commands="samerun export", code="AutoTokenizer")
 def test_a_transformers_model_is_tuned_and_loaded(config, commands, code, tmp_path, monkeypatch):
     save_model(tmp_path / "tiny")
-    write_records(tmp_path / "train.jsonl", [{"prompt": "the", "completion": " cat"}] * 200)
+    write_records(tmp_path / "train.jsonl", [{"prompt": f"the {n}", "completion": " cat"} for n in range(200)])
     (tmp_path / "tune.yaml").write_text(config.replace("distilbert/distilgpt2", "./tiny").replace("256", "32"))
     follow(commands, tmp_path)
     monkeypatch.chdir(tmp_path)
