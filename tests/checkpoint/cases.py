@@ -69,7 +69,7 @@ def contents(folder, pattern="**/*"):
 
 
 def saved_bits(run_dir, step=4):
-    """Weights, EMA, optimizer state and hook state, byte for byte. A step that is saved anew may tag its files' names."""
+    """Weights, EMA, optimizer state and hook state, byte for byte. A second save may tag the names."""
     on_disk, listed = contents(checkpoint(run_dir, step), "*.safetensors"), manifest(run_dir, step)["files"]
     files = {name.partition(".")[0]: on_disk[name] for name in listed}
     assert {name.partition("-")[0] for name in files} == {"weights", "ema", "optimizer", "state"}

@@ -458,3 +458,11 @@ def test_a_count_of_something_rare_is_found(seed):
     task = toys.batchnorm_task(model=lambda: nn.Linear(5, 3), loss=loss, size=500)
     with pytest.raises(samerun.InputError, match="no mean over samples"):
         train(task, batch={"size": 32, "micro": 8}, seed=seed, duration="1 step")
+
+
+def test_class_weights_from_the_batch_itself_are_found():
+    def loss(model, batch):
+        return cross_entropy(model(batch[0]), batch[1], weight=1 / (batch[1].bincount(minlength=3).double() + 1))
+
+    with pytest.raises(samerun.InputError, match="no mean over samples"):
+        train(toys.batchnorm_task(model=lambda: nn.Linear(5, 3), loss=loss), batch={"size": 32, "micro": 8})

@@ -21,6 +21,7 @@ from samerun.data.order import DataRank
 from samerun.errors import InputError
 from samerun.loop.feed import Feed
 from samerun.loop.run import Run
+from samerun.step.counting import SAMPLES
 from samerun.step.objective import Objective, Reading
 from samerun.step.phases import StepPhase
 
@@ -75,6 +76,8 @@ class _Halving:
         self._tolerance = _LEAST_TOLERANCE.get(self._world.device.type, 0.0)
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
         """Those of the batches that were read, without their first dimension."""
+        self._has_uncounted_addend = False
+        """Whether a part of the loss is no cross-entropy, and so may have a count of its own."""
         self.has_failed = False
         """Whether a forward has raised."""
 
@@ -97,7 +100,7 @@ class _Halving:
         size = min(cutting.micro_size, _WIDEST_GROUP)
         parameters = sum(math.prod(catalog.entries[name].shape) for name in catalog.parameters)
         count = min(_MOST_WIDE_GROUPS, _PARAMETERS_OF_WIDE_GROUPS // parameters, 4 * cutting.size // size)
-        if count and size > _LARGEST_GROUP:
+        if count and size > _LARGEST_GROUP and self._has_uncounted_addend:
             yield from _in_groups(self._samples(count * size), size)
 
     def _mismatch(self, one: list[Any], other: list[Any]) -> tuple[float, float] | None:
@@ -134,6 +137,7 @@ class _Halving:
                 raise _Inconclusive
             self._autocasts = True
             return self._read(samples, seed)
+        self._has_uncounted_addend |= any(key == SAMPLES for key, _, _ in reading)
         roundings = [2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
         self._tolerance = max([self._tolerance, *roundings])
         return reading
