@@ -178,7 +178,7 @@ class FollowUp:
         self._run.speed.share_peak_memory()
         streak, step = self._run.log.flush()
         if streak >= (most := self._run.config.max_skipped):
-            good = self._run.checkpointer.last_before(min(self._run.log.blow_up.calm_steps, default=step))
+            good = self._run.checkpointer.last_before(self._run.log.blow_up.calm_step or step)
             way_back = f"\nThe weights may be ruined. To go back, choose a new run_dir and set resume.path={good}"
             raise TrainingError(
                 f"The loss or its gradients were not finite in {streak} steps in a row, up to step {step}; "

@@ -140,24 +140,18 @@ class StepRunner:
 
         All ranks give it the same micro-batch. If the forward raises on any, there is no loss.
         """
-        trial, undo_state = objective.trial(autocasts, watches=objective.has_counted_loss), self._mark_state(objective)
-        try:
-            with self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
-                self._forward_only(trial, [micro])
-        finally:
-            undo_state()
+        trial = objective.trial(autocasts, watches=objective.has_counted_loss)
+        with self._state_kept(objective), self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
+            self._forward_only(trial, [micro])
         everyone = self._gather((trial.readings or [], dtypes))
         readings = [reading for own, _ in everyone for reading in own]
         return None if None in readings else readings[0], set().union(*(own for _, own in everyone))
 
     def _foresee_shares(self, objective: Objective, micro_batches: Sequence[MicroBatch]) -> Shares | None:
         """The step's counts must be known before its first backward pass, so its forwards are run ahead."""
-        trial, undo_state = objective.trial(), self._mark_state(objective)
-        try:
-            with self._running():
-                self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
-        finally:
-            undo_state()
+        trial = objective.trial()
+        with self._state_kept(objective), self._running():
+            self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
         mine = {
             micro.index: {key: count for key, _, count in reading}
             for micro, reading in zip(micro_batches, trial.readings or (), strict=False)
@@ -168,11 +162,16 @@ class StepRunner:
 
     def _repeat(self, objective: Objective, micro: MicroBatch, look: Callable[[], T]) -> T:
         """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""
+        with self._state_kept(objective), self._model_running(), samples_apart(self._model.module), torch.enable_grad():
+            objective.stand_alone(self._model.module, micro.as_padding())
+            return look()
+
+    @contextmanager
+    def _state_kept(self, objective: Objective) -> Iterator[None]:
+        """Undoes what the forwards inside it do to buffers and attributes."""
         undo_state = self._mark_state(objective)
         try:
-            with self._model_running(), samples_apart(self._model.module), torch.enable_grad():
-                objective.stand_alone(self._model.module, micro.as_padding())
-                return look()
+            yield
         finally:
             undo_state()
 
