@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samerun.tasks.language_model.files import standard_library
+from samerun.text.files import standard_library
 
 Chat = dict[str, list[dict[str, str]]]
 

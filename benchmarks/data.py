@@ -30,7 +30,7 @@ from samerun.data.loading import Loader
 from samerun.data.order import DataRank
 from samerun.data.sources import describe
 from samerun.tasks.language_model import make_task
-from samerun.tasks.language_model.files import standard_library
+from samerun.text.files import standard_library
 
 ROUNDS = 3
 RECORD = 2000

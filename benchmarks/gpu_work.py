@@ -10,10 +10,10 @@ from torch.utils.data import Dataset
 
 import samerun
 from benchmarks.loops import device
+from samerun.hf import attention
+from samerun.hf.lora import Lora
+from samerun.hf.loss import causal_loss
 from samerun.tasks.language_model import GPT, next_token_loss
-from samerun.tasks.language_model.hugging_face import attention
-from samerun.tasks.language_model.hugging_face.lora import Lora
-from samerun.tasks.language_model.hugging_face.loss import causal_loss
 
 Sample = dict[str, Tensor]
 

@@ -292,8 +292,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     context = multiprocessing.get_context("forkserver")
-    layouts = ["samerun.layouts.ddp", "samerun.layouts.split"]
-    context.set_forkserver_preload(["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.trainer", *layouts])
+    layouts = ["samerun.parallel.ddp", "samerun.parallel.split"]
+    context.set_forkserver_preload(
+        ["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.engine.trainer", *layouts]
+    )
     started = time.monotonic()
     with s3.server(), tempfile.TemporaryDirectory() as folder:
         counts = measure(context, Path(folder), options.faults, options.seed)

@@ -26,7 +26,7 @@ from samerun.cli.code import load_task
 from samerun.cli.export import export
 from samerun.config.files import ConfigSource
 from samerun.distributed.launch import STORE_VARIABLE
-from samerun.loop.runtime import Runtime
+from samerun.engine.runtime import Runtime
 
 RANKS = 4
 SHAPE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
@@ -90,7 +90,7 @@ def train_as_rank(folder: Path, rank: int, last_step: int) -> tuple[int, float]:
     torch.set_num_threads(1)
     source = ConfigSource(folder / "train.json", [f"stop_after={last_step} steps"])
     task, config = load_task(source.load(), source)
-    Runtime.join(config).world.votes.cast()
+    Runtime.join(config).world.error_sync.check()
     trainer, memory, seconds = measured(lambda: samerun.Trainer(task, config, [samerun.Progress(quiet=True)]))
     assert trainer.step == last_step - 1
     trainer.fit()
@@ -107,7 +107,12 @@ def main() -> None:
     layers = parser.parse_args().layers
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     context = multiprocessing.get_context("forkserver")
-    ours = ["torch.distributed.tensor", "samerun.trainer", "samerun.layouts.split", "samerun.tasks.language_model"]
+    ours = [
+        "torch.distributed.tensor",
+        "samerun.engine.trainer",
+        "samerun.parallel.split",
+        "samerun.tasks.language_model",
+    ]
     context.set_forkserver_preload(["__main__", "transformers.models.llama.modeling_llama", "peft", *ours])
 
     def in_new_processes(work: Callable[..., object], *calls: tuple[object, ...]) -> list:

@@ -14,7 +14,7 @@ import samerun
 from benchmarks import race
 from benchmarks.workload import Workload
 from samerun.config.layout import ParallelDims
-from samerun.loop.runtime import Runtime
+from samerun.engine.runtime import Runtime
 from samerun.tools.plan.activations import trace
 from samerun.tools.plan.dry_run import start_dry_run
 from samerun.tools.plan.memory import estimate

@@ -28,7 +28,7 @@ from samerun.distributed.processes import exit_with_parent
 
 _WARM_UP_STEPS = 4
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "samerun.trainer"])
+CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "samerun.engine.trainer"])
 
 
 @dataclass(frozen=True)

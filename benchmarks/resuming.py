@@ -25,10 +25,10 @@ from samerun.checkpoint.format import write_manifest
 from samerun.checkpoint.store import verified
 from samerun.device.memory import peak_bytes
 from samerun.distributed.cpu_group import CpuGroup
-from samerun.loop.run import build_run
-from samerun.loop.runtime import Runtime
-from samerun.shards import Shard
+from samerun.engine.run import build_run
+from samerun.engine.runtime import Runtime
 from samerun.storage.local import LocalFile
+from samerun.tensors.shards import Shard
 
 ROUNDS, RANKS = 5, 256
 KINDS = {"weights/{}": "weights", "optimizer/main/{}/exp_avg": "optimizer", "optimizer/main/{}/exp_avg_sq": "optimizer"}

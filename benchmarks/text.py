@@ -17,7 +17,7 @@ from benchmarks import loops
 from benchmarks.race import Contender, Pacer, print_table, race
 from benchmarks.workload import LR, MAX_NORM, Workload
 from samerun.tasks.language_model import GPT, make_task, next_token_loss
-from samerun.tasks.language_model.files import standard_library
+from samerun.text.files import standard_library
 
 _BATCH, _CONTEXT, _STEPS_A_ROUND = 8, 512, 2
 _SHAPE = {"width": 256, "depth": 4, "heads": 4}

@@ -13,7 +13,7 @@ for name in (
     "torch.distributed.tensor.parallel",
     "timm.optim",
     "samerun.cli.app",
-    "samerun.trainer",
+    "samerun.engine.trainer",
 ):
     import_module(name)
 

@@ -12,10 +12,7 @@ FILES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in SOURCE.glob("samerun/**/*.py")
 }
-FOR_TASKS = {
-    *("device", "compat", "internals", "disk", "errors", "spelling", "shards", "releases"),
-    *("pretrained", "blanks", "stored", "model_files", "outputs"),
-}
+FOR_TASKS = {"hf", "text", "data", "device", "tensors", "storage", "config", "internals", "errors"}
 
 
 def imports_of(module):
@@ -70,7 +67,7 @@ def test_tasks_tools_and_commands_use_no_private_name_of_the_trainer():
     def private_attributes(module):
         return [n for n in ast.walk(FILES[module]) if isinstance(n, ast.Attribute) and re.match("_[^_]", n.attr)]
 
-    trainers = {node.attr for node in private_attributes("samerun.trainer")}
+    trainers = {node.attr for node in private_attributes("samerun.engine.trainer")}
     assert "_run" in trainers
     assert not [
         (module, ast.unparse(node))

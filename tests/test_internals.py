@@ -10,35 +10,35 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from samerun import internals
 from samerun.distributed.world import World
+from samerun.internals import core
 from tests.ranks import on_ranks
 
 
 def test_workers_can_be_stopped_early():
     batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
     (worker,) = batches._workers
-    internals.stop_workers(batches)
+    core.stop_workers(batches)
     assert not worker.is_alive()
 
 
 def test_a_dtensor_tells_where_its_part_starts():
     def offset():
         World.join(60)
-        return internals.offset_of(distribute_tensor(torch.ones(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]))
+        return core.offset_of(distribute_tensor(torch.ones(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]))
 
     assert on_ranks(2, offset) == [(0, 0), (0, 3)]
 
 
 def test_saved_tensor_hooks_are_seen():
     with torch.autograd.graph.save_on_cpu():
-        assert internals.has_saved_tensor_hooks()
-    assert not internals.has_saved_tensor_hooks()
+        assert core.has_saved_tensor_hooks()
+    assert not core.has_saved_tensor_hooks()
 
 
 def test_a_backward_pass_tells_whether_it_is_the_last():
     leaf, answers = torch.ones((), requires_grad=True), []
-    leaf.register_hook(lambda _: answers.append(internals.is_last_backward()))
+    leaf.register_hook(lambda _: answers.append(core.is_last_backward()))
     total = leaf * 2
     total.backward(retain_graph=True)
     total.backward()
@@ -46,76 +46,76 @@ def test_a_backward_pass_tells_whether_it_is_the_last():
 
 
 def test_a_backward_pass_is_seen():
-    leaf, answers = torch.ones((), requires_grad=True), [internals.is_backward()]
-    leaf.register_hook(lambda _: answers.append(internals.is_backward()))
+    leaf, answers = torch.ones((), requires_grad=True), [core.is_backward()]
+    leaf.register_hook(lambda _: answers.append(core.is_backward()))
     leaf.backward()
     assert answers == [False, True]
 
 
 def test_a_profiler_is_seen():
     with torch.profiler.profile():
-        assert internals.is_profiling()
-    assert not internals.is_profiling()
+        assert core.is_profiling()
+    assert not core.is_profiling()
 
 
 def test_a_view_leads_to_its_base():
     base = torch.ones(2, 3)
-    assert internals.base_of(base.T[0]) is internals.base_of(base) is base
+    assert core.base_of(base.T[0]) is core.base_of(base) is base
 
 
 def test_a_parameters_slot_takes_any_object():
     module = nn.Linear(1, 1)
-    internals.parameter_slots(module)["weight"] = "stand-in"
+    core.parameter_slots(module)["weight"] = "stand-in"
     assert module.weight == "stand-in"
 
 
 def test_a_tree_is_mapped_by_type():
-    assert internals.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
+    assert core.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
 
 
 def test_saved_tensors_may_be_hooked_only_where_nothing_else_does_or_forbids_it():
-    assert internals.may_hook_saved_tensors()
+    assert core.may_hook_saved_tensors()
     with torch.autograd.graph.save_on_cpu():
-        assert not internals.may_hook_saved_tensors()
+        assert not core.may_hook_saved_tensors()
     with torch.autograd.graph.disable_saved_tensors_hooks("as torch.func does"):
-        assert not internals.may_hook_saved_tensors()
+        assert not core.may_hook_saved_tensors()
 
 
 def test_a_change_in_place_is_counted():
     tensor = torch.ones(2)
-    before = internals.version_of(tensor.detach())
-    assert internals.version_of(tensor.add_(1).detach()) == before + 1
+    before = core.version_of(tensor.detach())
+    assert core.version_of(tensor.add_(1).detach()) == before + 1
 
 
 def test_buffers_outside_the_state_dict_are_named():
     module = nn.BatchNorm1d(2)
     module.register_buffer("table", torch.ones(2), persistent=False)
-    assert internals.unsaved_buffers(module) == {"table"}
+    assert core.unsaved_buffers(module) == {"table"}
 
 
 def test_a_buffers_slot_is_there_while_it_is_none():
-    assert internals.buffer_slots(nn.BatchNorm1d(2, track_running_stats=False))["running_mean"] is None
+    assert core.buffer_slots(nn.BatchNorm1d(2, track_running_stats=False))["running_mean"] is None
 
 
 def test_a_tensors_gradient_hooks_are_found():
     leaf = torch.ones(2, requires_grad=True)
     leaf.register_hook(abs), leaf.register_post_accumulate_grad_hook(print)
-    assert internals.gradient_hooks(leaf) == ([abs], [print])
+    assert core.gradient_hooks(leaf) == ([abs], [print])
 
 
 def test_other_data_is_another_storage():
     tensor = torch.ones(2)
-    before, kept = internals.storage_id(tensor), tensor.add_(1).data
-    assert internals.storage_id(tensor) == before
+    before, kept = core.storage_id(tensor), tensor.add_(1).data
+    assert core.storage_id(tensor) == before
     tensor.data = kept + 1
-    assert internals.storage_id(tensor) != before
+    assert core.storage_id(tensor) != before
 
 
 def test_nodes_are_counted_and_a_callback_ends_the_backward_pass():
-    leaf, events, before = torch.ones((), requires_grad=True), [], internals.graph_nodes_so_far()
+    leaf, events, before = torch.ones((), requires_grad=True), [], core.graph_nodes_so_far()
     total = leaf * 2
-    assert internals.graph_nodes_so_far() == before + 1
-    total.register_hook(lambda _: internals.after_backward(lambda: events.append(leaf.grad.item())))
+    assert core.graph_nodes_so_far() == before + 1
+    total.register_hook(lambda _: core.after_backward(lambda: events.append(leaf.grad.item())))
     total.backward()
     assert events == [2]
 
@@ -124,9 +124,9 @@ def test_a_transform_is_seen_and_can_be_left():
     answers = []
 
     def function(x):
-        with internals.outside_transforms():
-            answers.append(internals.is_transformed())
-        answers.append(internals.is_transformed())
+        with core.outside_transforms():
+            answers.append(core.is_transformed())
+        answers.append(core.is_transformed())
         return x
 
     torch.func.grad(function)(torch.ones(()))
@@ -136,8 +136,8 @@ def test_a_transform_is_seen_and_can_be_left():
 def test_a_groups_collectives_are_counted():
     def count():
         World.join(60)
-        before = internals.collectives_so_far(torch.distributed.group.WORLD)
+        before = core.collectives_so_far(torch.distributed.group.WORLD)
         torch.distributed.all_reduce(torch.ones(1))
-        return internals.collectives_so_far(torch.distributed.group.WORLD) - before
+        return core.collectives_so_far(torch.distributed.group.WORLD) - before
 
     assert on_ranks(2, count) == [1, 1]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from samerun.randomness import Generators
+from samerun.device.randomness import Generators
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samerun
-from samerun.releases import TESTED
+from samerun.internals.releases import TESTED
 from samerun.tasks.language_model import make_task
 from tests import toys
 from tests.commands import ROOT

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from samerun.checkpoint.format import Checkpoint, write_manifest
 from samerun.checkpoint.snapshot import Index, Snapshot
 from samerun.errors import CheckpointError
-from samerun.shards import Shard
+from samerun.tensors.shards import Shard
 
 SHAPES = st.lists(st.integers(0, 4), max_size=4).map(tuple)
 

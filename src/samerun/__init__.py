@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from samerun.data.lanes import Shards
     from samerun.data.mixture import Mixture
     from samerun.data.packing import Packer
+    from samerun.engine.trainer import Trainer
     from samerun.hooks import EarlyStopping, Event, Hook, Profiler, Progress, Step, TensorBoard
-    from samerun.now import current
+    from samerun.model.step_context import current
     from samerun.task import Mean, Phase, Task
-    from samerun.trainer import Trainer
 
 __all__ = [
     "CheckpointError",
@@ -55,8 +55,8 @@ _MODULES = {
     "Step": "hooks",
     "Task": "task",
     "TensorBoard": "hooks",
-    "Trainer": "trainer",
-    "current": "now",
+    "Trainer": "engine.trainer",
+    "current": "model.step_context",
 }
 
 

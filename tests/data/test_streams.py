@@ -19,8 +19,8 @@ import samerun
 from samerun.data.batches import Position
 from samerun.data.lanes import Cursor, Lane
 from samerun.data.loading import Loader
+from samerun.data.messages import Pickled
 from samerun.data.order import DataRank
-from samerun.data.parcels import Pickled
 from samerun.data.sources import describe
 from tests.data.test_feeding import Indexed, Seen, StateInIterator, Stream, indices, rows, sample, seen_here, task_of
 from tests.runs import make_trainer, on_layout

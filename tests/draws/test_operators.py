@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import samerun
 from samerun.device.compiling import Compiler
-from samerun.model.draws.fused import unfused_attention_dropout
-from samerun.model.draws.operators import SampleDraws
-from samerun.model.draws.pcg import seeded_generator
-from samerun.model.draws.streams import Samples
+from samerun.model.random.fused import unfused_attention_dropout
+from samerun.model.random.operators import SampleDraws
+from samerun.model.random.pcg import seeded_generator
+from samerun.model.random.streams import Samples
 from tests.runs import make_trainer
 
 

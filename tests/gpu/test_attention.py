@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from samerun.device import toolchain
 from samerun.device.compiling import Compiler, always_compiled
-from samerun.internals import without_donated_buffers
-from samerun.tasks.language_model import attention
+from samerun.internals.core import without_donated_buffers
+from samerun.text import attention
 from tests.gpu import DEVICE
 from tests.layouts import pipeline_toys
 from tests.ranks import on_ranks

@@ -8,8 +8,9 @@ from torch import nn
 
 import samerun
 from samerun.device import toolchain
-from samerun.tasks.language_model import attention, make_task
-from samerun.tasks.language_model.hugging_face import attention as hugging_face_attention
+from samerun.hf import attention as hugging_face_attention
+from samerun.tasks.language_model import make_task
+from samerun.text import attention
 from tests import toys
 from tests.gpu import ON_GPU
 from tests.ranks import on_ranks

@@ -21,7 +21,7 @@ from samerun.checkpoint import optimizer_state, trees
 from samerun.data.batches import MicroBatch, Position, StepBatch
 from samerun.device import scalars
 from samerun.distributed.world import World
-from samerun.shards import Shard as Part
+from samerun.tensors.shards import Shard as Part
 from tests import toys
 from tests.gpu import DEVICE
 from tests.layouts import pipeline_toys

@@ -11,11 +11,11 @@ from torch.utils.data import default_collate
 from samerun import Mean
 from samerun.config.layout import ParallelDims
 from samerun.device.precision import is_cast_only
-from samerun.layouts.fsdp import gathering, half_gather
+from samerun.hf.families import KNOWN_HEAD
 from samerun.model.formats import autocast_experts
 from samerun.model.forwards import Forwards
+from samerun.parallel.fsdp import gathering, half_gather
 from samerun.tasks.language_model import make_task
-from samerun.tasks.language_model.hugging_face.families import KNOWN_HEAD
 from tests.gpu import DEVICE
 from tests.ranks import on_ranks
 from tests.runs import make_trainer

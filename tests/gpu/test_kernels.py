@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from samerun import Config
 from samerun.device.kernels import KernelFlags
 from samerun.device.memory import Staging
-from samerun.shards import Shard
-from samerun.update.ema import Ema
+from samerun.optim.ema import Ema
+from samerun.tensors.shards import Shard
 from tests.gpu import DEVICE
 
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from samerun.device.compiling import Compiler
-from samerun.tasks.language_model import loss
+from samerun.text import loss
 from tests.gpu import DEVICE
 from tests.ranks import on_ranks
 

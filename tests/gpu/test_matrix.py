@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from samerun.config.layout import ParallelDims
-from samerun.layouts import split
+from samerun.parallel import split
 from tests import toys
 from tests.gpu import DEVICE
 from tests.layouts.pipeline_toys import Layer, chained, token_loss

@@ -11,7 +11,7 @@ from torch import nn
 
 import samerun
 from samerun.data.order import DataRank
-from samerun.layouts.exact.tree import NodeSum, sum_node
+from samerun.parallel.exact.tree import NodeSum, sum_node
 from tests import toys
 from tests.layouts import pipeline_toys
 from tests.runs import allocated_peak, assert_same_run, logged, make_trainer, on_layout, train

@@ -88,7 +88,7 @@ def test_flex_attention_compiles_between_split_layers():
     """As on a GPU with packing. The CPU has only its forward pass."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    from samerun.tasks.language_model.attention import attend
+    from samerun.text.attention import attend
 
     class Packed(Dropping):
         def forward(self, x):
@@ -114,7 +114,7 @@ def test_attention_dropout_of_a_transformers_model_with_lora(attention):
     from peft import LoraConfig, inject_adapter_in_model
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
-    from samerun.tasks.language_model.hugging_face.parallel import tensor_plan
+    from samerun.hf.parallel import tensor_plan
 
     def model():
         sizes = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1, "vocab_size": 9}

@@ -22,7 +22,7 @@ from samerun.checkpoint.snapshot import Snapshot
 from samerun.distributed import rendezvous
 from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import STOP_SIGNALS
-from samerun.loop import cadences
+from samerun.engine import cadences
 from tests.commands import Command, wait_until
 from tests.ranks import Job, on_ranks
 from tests.runs import assert_weights, logged, make_trainer, train

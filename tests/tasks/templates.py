@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-from samerun.tasks.language_model.conversion import as_document
-from samerun.tasks.language_model.hugging_face.tokenizer import ModelTokenizer
-from samerun.tasks.language_model.notes import Notes
+from samerun.hf.tokenizer import ModelTokenizer
+from samerun.text.conversion import as_document
+from samerun.text.notes import Notes
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from samerun import InputError
-from samerun.tasks.language_model import export_folder, make_task, opening
-from samerun.tasks.language_model.hugging_face.families import PACKABLE
+from samerun.hf.families import PACKABLE
+from samerun.tasks.language_model import export_folder, make_task
+from samerun.text import opening
 from tests.commands import Command
 from tests.ranks import on_ranks
 from tests.runs import assert_weights, make_trainer

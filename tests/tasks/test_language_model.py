@@ -15,10 +15,10 @@ from torch.utils.data import default_collate
 from samerun import InputError
 from samerun.data.packing import Packer
 from samerun.tasks.language_model import GPT, generate, next_token_loss
-from samerun.tasks.language_model.attention import block_mask, first_keys
-from samerun.tasks.language_model.loss import head_loss
 from samerun.tasks.language_model.model import BlockArguments
 from samerun.tasks.language_model.parallel import layers, tensor_plan
+from samerun.text.attention import block_mask, first_keys
+from samerun.text.loss import head_loss
 
 EXACT = {"atol": 1e-12, "rtol": 0}
 VOCABULARIES = [257, 3000]

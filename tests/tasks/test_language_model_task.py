@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from samerun import InputError
 from samerun.tasks.language_model import make_task
-from samerun.tasks.language_model.files import standard_library
+from samerun.text.files import standard_library
 from tests.runs import make_trainer
 
 

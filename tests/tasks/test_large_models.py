@@ -10,11 +10,12 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import samerun
-from samerun import InputError, pretrained
+from samerun import InputError
 from samerun.cli.export import export
 from samerun.cli.train import train
+from samerun.hf import pretrained
+from samerun.hf.families import PACKABLE
 from samerun.tasks.language_model import export_folder, make_task
-from samerun.tasks.language_model.hugging_face.families import PACKABLE
 from tests.commands import Command, output_of
 from tests.ranks import on_kept_ranks
 from tests.runs import assert_weights, logged, make_trainer, on_layout

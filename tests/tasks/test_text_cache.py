@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 from samerun import InputError
-from samerun.tasks.language_model import digests, make_task, tokenising
+from samerun.tasks.language_model import make_task
+from samerun.text import digests, tokenising
 
 FORK = multiprocessing.get_context("fork")
 

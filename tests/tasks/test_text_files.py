@@ -15,7 +15,8 @@ import pyarrow.parquet
 import pytest
 
 from samerun import InputError
-from samerun.tasks.language_model import make_task, opening
+from samerun.tasks.language_model import make_task
+from samerun.text import opening
 from tests.commands import output_of
 
 TEXTS = ["plain", 'a "quote", a comma; a\ttab', "two\n\nparagraphs\n", " naïve 日本語 🙂\u2028 ", "NaN"]

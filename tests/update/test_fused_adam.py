@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from samerun.update.fused_adam import FusedAdam
+from samerun.optim.fused_adam import FusedAdam
 from tests.runs import train
 from tests.update.probes import net_task
 

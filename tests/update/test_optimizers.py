@@ -7,11 +7,11 @@ import torch
 from timm.optim import create_optimizer_v2
 
 import samerun
-from samerun.shards import Shard
-from samerun.update.groups import Group
-from samerun.update.optimizers import Builder
-from samerun.update.splitting import needs_whole_tensors
-from samerun.update.trainable import Trainable
+from samerun.optim.groups import Group
+from samerun.optim.optimizers import Builder
+from samerun.optim.splitting import needs_whole_tensors
+from samerun.optim.trainable import Trainable
+from samerun.tensors.shards import Shard
 from tests import toys
 from tests.layouts import pipeline_toys
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train

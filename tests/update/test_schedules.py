@@ -12,7 +12,7 @@ from timm.scheduler import create_scheduler_v2
 import samerun
 from samerun.config import recipe
 from samerun.config.duration import Clock
-from samerun.update.schedules import make_curve
+from samerun.optim.schedules import make_curve
 from tests.update.probes import logged_values, tiny_task
 
 FALLING = ["cosine", "linear", "exponential", "cos", "lin", "lin0", "lin00", "lin0.3", "exp"]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import samerun
-from samerun.update.loss_scale import LossScale
+from samerun.optim.loss_scale import LossScale
 from tests import toys
 from tests.runs import assert_weights, logged, make_trainer, on_layout, train
 from tests.update.probes import logged_values, net_task, tiny_task

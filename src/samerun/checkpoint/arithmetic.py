@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from samerun.caveats import Caveat, CaveatKind
 from samerun.config.changes import with_defaults
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
+from samerun.device.caveats import Caveat, CaveatKind
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samerun import disk
 from samerun.checkpoint import frozen, model_copy
 from samerun.checkpoint.arithmetic import Arithmetic
 from samerun.checkpoint.changes import (
@@ -34,11 +33,12 @@ from samerun.config.directions import is_misspelt
 from samerun.config.files import as_data, as_yaml
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
-from samerun.model.filling import Blanks
+from samerun.hf.model_files import ModelFiles
+from samerun.hf.pretrained import describe
+from samerun.model.filling import MetaParameters
 from samerun.model.weights import Weights
-from samerun.model_files import ModelFiles
 from samerun.paths import is_url
-from samerun.pretrained import describe
+from samerun.storage import disk
 
 logger = logging.getLogger("samerun")
 
@@ -68,7 +68,7 @@ class Checkpointer:
         world: World,
         state: Registry,
         weights: Weights,
-        blanks: Blanks,
+        blanks: MetaParameters,
         arithmetic: Arithmetic,
         batch_changes: BatchChanges,
         last_step: int,
@@ -141,7 +141,7 @@ class Checkpointer:
     def try_out(self, step: int) -> None:
         """After a launch's first step, refuse state that no save could hold, before many more are spent."""
         if self._store and step == self._first_step + 1:
-            self._world.votes.cast()
+            self._world.error_sync.check()
             self._world.cpu_group.on_first(self._state.require_savable)
 
     def last_before(self, step: int) -> Path | None:
@@ -177,7 +177,7 @@ class Checkpointer:
             return None
         self.wait()
         snapshot = self._state.snapshot()
-        self._world.votes.cast()
+        self._world.error_sync.check()
         self._before_save = self._newest_step, self._saved_step, copy.deepcopy(self._retention)
         header = {
             "step": step,

@@ -15,9 +15,9 @@ from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.model.weights import Weights
-from samerun.shards import Shard
-from samerun.stored import Stored
-from samerun.update.ema import Ema
+from samerun.optim.ema import Ema
+from samerun.tensors.lazy import LazyTensor
+from samerun.tensors.shards import Shard
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def names_of_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
     return names | {alias: names[name] for alias, name in checkpoint.manifest["aliases"].items()}
 
 
-def average_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Stored]:
+def average_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, LazyTensor]:
     """The mean of their weights, or of their EMAs. Integers, such as counters, come from the first."""
     sources = [{n: c.stored(saved) for n, saved in names_of_weights(c, ema).items()} for c in checkpoints]
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from samerun import pretrained
 from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
-from samerun.model_files import ModelFiles
-from samerun.outputs import RUN_KEY, Output
-from samerun.stored import Stored, as_dtype, write_safetensors
+from samerun.hf import pretrained
+from samerun.hf.model_files import ModelFiles
+from samerun.storage.outputs import RUN_KEY, Output
+from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
 
 logger = logging.getLogger("samerun")
 
 
-def tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Stored]:
+def tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, LazyTensor]:
     """A tied tensor is there under each of its names, so that a file of them loads strictly."""
     tensors = average_of(checkpoints, ema)
     for name, value in checkpoints[0].manifest["state"].items():
@@ -28,7 +28,7 @@ def tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, Stored
 
 
 def export_file(
-    tensors: Mapping[str, Stored], steps: Sequence[int], out: Output, ema: bool, dtype: torch.dtype | None
+    tensors: Mapping[str, LazyTensor], steps: Sequence[int], out: Output, ema: bool, dtype: torch.dtype | None
 ) -> None:
     metadata = {"format": "pt", "samerun_steps": ",".join(map(str, steps)), "samerun_ema": str(ema).lower()}
     metadata |= {RUN_KEY: out.run_id} if out.run_id else {}
@@ -38,7 +38,7 @@ def export_file(
 
 def export_described(
     described: Mapping[str, Any],
-    tensors: Mapping[str, Stored],
+    tensors: Mapping[str, LazyTensor],
     files: ModelFiles,
     out: Output,
     dtype: torch.dtype | None,

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from samerun import disk
 from samerun.checkpoint import model_copy
 from samerun.checkpoint.format import MANIFEST, SHARED
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 from samerun.storage.protocol import LEASES, LOCK, Locked
 
 CONFIG = "config.yaml"

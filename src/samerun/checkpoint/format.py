@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import disk
 from samerun.checkpoint import trees
 from samerun.errors import CheckpointError
-from samerun.shards import Shard
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 from samerun.storage.protocol import File
-from samerun.stored import Stored, overlap, read_header, read_part
+from samerun.tensors.lazy import LazyTensor, overlap, read_header, read_part
+from samerun.tensors.shards import Shard
 
 VERSION = 3
 MANIFEST = "manifest.json"
@@ -144,8 +143,10 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         return self.stored(name).read()
 
-    def stored(self, name: str) -> Stored:
-        return Stored(tuple(self.manifest["tensors"][name]["shape"]), self.dtype(name), partial(self.read_into, name))
+    def stored(self, name: str) -> LazyTensor:
+        return LazyTensor(
+            tuple(self.manifest["tensors"][name]["shape"]), self.dtype(name), partial(self.read_into, name)
+        )
 
     def read_into(self, name: str, shard: Shard) -> None:
         """Fill a shard from the saved chunks that overlap it, however the tensor was split then."""

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import disk
 from samerun.checkpoint.format import SHARED, Checkpoint
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.model.weights import Weights
-from samerun.shards import region
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
+from samerun.tensors.shards import region
 
 logger = logging.getLogger("samerun")
 

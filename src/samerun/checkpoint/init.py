@@ -14,18 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import disk
 from samerun.checkpoint.choice import names_of_weights
 from samerun.checkpoint.format import MANIFEST
 from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
-from samerun.model.filling import Blanks
+from samerun.hf.pretrained import as_the_model_has_them, class_of
+from samerun.model.filling import MetaParameters
 from samerun.model.weights import Weights
-from samerun.pretrained import as_the_model_has_them, class_of
-from samerun.storage import storage_of
-from samerun.stored import INDEX, WEIGHTS, Stored, is_same, open_safetensors, open_shards
+from samerun.storage import disk, storage_of
+from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OUTER_WRAPPERS = [outer + inner for outer in ("", "module.", "model.") for inner in ("", "module.", "model.")]
@@ -35,7 +34,7 @@ _WEIGHT_KEYS = "state_dict", "model_state_dict", "model", "module", "net"
 _EMA_KEYS = "state_dict_ema", "model_ema", "ema_state_dict", "ema"
 
 
-def start_weights(config: schema.Config, weights: Weights, blanks: Blanks, ranks: CpuGroup) -> frozenset[str]:
+def start_weights(config: schema.Config, weights: Weights, blanks: MetaParameters, ranks: CpuGroup) -> frozenset[str]:
     """Give the model its weights of step 0. Returns the names of those that came from `init.path`."""
     prefixes = tuple(f"{entry.teacher}." for entry in config.teachers)
     optional = {name for name in weights.catalog.entries if name.startswith(prefixes)} | blanks.copies.keys()
@@ -50,7 +49,7 @@ def start_weights(config: schema.Config, weights: Weights, blanks: Blanks, ranks
 
 @torch.no_grad()
 def _load(
-    stored: dict[str, Stored],
+    stored: dict[str, LazyTensor],
     settings: schema.Init,
     weights: Weights,
     optional: Collection[str],
@@ -112,7 +111,9 @@ def _load(
     return set(sources)
 
 
-def _adapt_names(stored: dict[str, Stored], rename: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, Stored]:
+def _adapt_names(
+    stored: dict[str, LazyTensor], rename: Mapping[str, str], wanted: Mapping[str, str]
+) -> dict[str, LazyTensor]:
     # A module's extra state is no weight, and only some kinds of file hold it.
     keys = [key for key in stored if key.rpartition(".")[2] != "_extra_state"]
     prefixes = {old.removesuffix("*").rstrip("."): new.removesuffix("*").rstrip(".") for old, new in rename.items()}
@@ -144,7 +145,7 @@ def _adapt_names(stored: dict[str, Stored], rename: Mapping[str, str], wanted: M
     return {name: stored[key] for name, key in adapted.items()}
 
 
-def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitStack) -> dict[str, Stored]:
+def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitStack) -> dict[str, LazyTensor]:
     storage = storage_of(path)
     with disk.reading(path):
         names = storage.names(path)
@@ -182,7 +183,7 @@ def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitS
     return stored
 
 
-def _open_torch(path: Path, ema: bool) -> dict[str, Stored]:
+def _open_torch(path: Path, ema: bool) -> dict[str, LazyTensor]:
     try:
         # timm's checkpoints hold their command line as a Namespace, which is plain data.
         with torch.serialization.safe_globals([argparse.Namespace]):
@@ -199,7 +200,7 @@ def _open_torch(path: Path, ema: bool) -> dict[str, Stored]:
     keys = _EMA_KEYS if ema else _WEIGHT_KEYS
     for part in [*map(content.get, keys), None if ema else content]:
         items = part.items() if isinstance(part, Mapping) else ()
-        if tensors := {str(name): Stored.of(t) for name, t in items if isinstance(t, Tensor)}:
+        if tensors := {str(name): LazyTensor.of(t) for name, t in items if isinstance(t, Tensor)}:
             return tensors
     raise InputError(
         f"init.path is {path}, which holds no {'EMA' if ema else 'state dict, by itself or'} under {listing(keys)}. "

@@ -15,8 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from samerun import disk
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 
 METRICS = "metrics.jsonl"
 

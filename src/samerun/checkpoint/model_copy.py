@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samerun import disk
 from samerun.checkpoint.record import Record
 from samerun.errors import CheckpointError, InputError
-from samerun.model_files import ModelFiles
-from samerun.storage import storage_of
+from samerun.hf.model_files import ModelFiles
+from samerun.storage import disk, storage_of
 
 FOLDER = "model"
 

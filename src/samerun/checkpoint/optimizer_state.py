@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.snapshot import Snapshot
-from samerun.shards import Shard
-from samerun.update.optimizers import describe, innermost
+from samerun.optim.optimizers import describe, innermost
+from samerun.tensors.shards import Shard
 
 logger = logging.getLogger("samerun")
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samerun import disk
 from samerun.checkpoint import frozen
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.log_file import LogFile
@@ -15,6 +14,7 @@ from samerun.checkpoint.snapshot import Index, Snapshot
 from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError
+from samerun.storage import disk
 
 logger = logging.getLogger("samerun")
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from samerun.checkpoint import frozen, trees
 from samerun.device.memory import Staging
-from samerun.shards import Shard
 from samerun.storage import storage_of
+from samerun.tensors.shards import Shard
 
 
 @dataclass

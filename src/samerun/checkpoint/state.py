@@ -18,8 +18,8 @@ from samerun.model import values
 from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
 from samerun.model.weights import Weights
-from samerun.update.ema import Ema
-from samerun.update.eval_point import EvalPoint
+from samerun.optim.ema import Ema
+from samerun.optim.eval_point import EvalPoint
 
 _RESHAPED = "reshaped_buffers"
 
@@ -134,7 +134,7 @@ class AttributesState:
 
     def save(self, name: str, snapshot: Snapshot) -> None:
         entries = self.attributes.state()
-        if not self.world.votes.cast(bool(entries))[0]:
+        if not self.world.error_sync.check(bool(entries))[0]:
             return
         mine = {key: values.digest(entry) for key, entry in entries.items()}, self.attributes.inherited()
         digests, inherited = zip(*self.world.cpu_group.gather(mine), strict=True)

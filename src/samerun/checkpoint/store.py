@@ -13,12 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samerun import disk
 from samerun.checkpoint.format import MANIFEST, SHARED, Checkpoint, Damaged, Vanished, marker_of, write_manifest
 from samerun.checkpoint.retention import Scores
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import CheckpointError, InputError
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 
 logger = logging.getLogger("samerun")
 

@@ -17,8 +17,8 @@ from samerun.cli.train import train
 from samerun.cli.verify import verify
 from samerun.distributed.launch import Launch
 from samerun.errors import out_of_memory
-from samerun.printing import forgiving
-from samerun.releases import naming_missing_names
+from samerun.internals.releases import naming_missing_names
+from samerun.log.printing import forgiving
 
 app = typer.Typer(
     help="Train PyTorch models with the same result on any layout.",

@@ -18,9 +18,9 @@ from typing_extensions import TypedDict
 from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
 from samerun.config.messages import complaint
+from samerun.config.spelling import respelled
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
-from samerun.spelling import respelled
 
 if TYPE_CHECKING:
     from samerun.hooks import Hook
@@ -43,7 +43,7 @@ def check_references(config: FileConfig, source: ConfigSource) -> None:
 def load_task(config: FileConfig, source: ConfigSource) -> tuple["Task", FileConfig]:
     """The task, and the config with the paths among its arguments resolved."""
     from samerun.device.kernels import KernelFlags
-    from samerun.randomness import Generators
+    from samerun.device.randomness import Generators
     from samerun.task import Task
 
     with KernelFlags(config.deterministic, config.exact, config.tf32, autotunes=False).applied():

@@ -12,7 +12,7 @@ from samerun.cli.train import train_from
 from samerun.config.files import ConfigSource
 
 if TYPE_CHECKING:
-    from samerun.trainer import Trainer
+    from samerun.engine.trainer import Trainer
 
 _PROMPT = "def "
 

@@ -170,15 +170,15 @@ def _exists(reference: str) -> bool:
 def _evaluate(
     config: FileConfig, source: ConfigSource, choice: "Choice", first: "Checkpoint", micro: int, only_ema: bool
 ) -> None:
-    from samerun import now
     from samerun.checkpoint.choice import load_average
     from samerun.cli.stored import as_stored
     from samerun.device.threads import sharing_cores
-    from samerun.loop.evaluation import required
-    from samerun.loop.placing import place_model
-    from samerun.loop.recording import model_record
-    from samerun.loop.run import time_run
-    from samerun.loop.runtime import Runtime
+    from samerun.engine.evaluation import required
+    from samerun.engine.placing import place_model
+    from samerun.engine.recording import model_record
+    from samerun.engine.run import time_run
+    from samerun.engine.runtime import Runtime
+    from samerun.model import step_context
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         runtime = Runtime.join(config)
@@ -193,7 +193,7 @@ def _evaluate(
             placed.cutting.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
             steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)
-            with now.at(max(steps), total_steps or max(steps)):
+            with step_context.at(max(steps), total_steps or max(steps)):
                 scores = required(placed.evaluator).evaluate()
     if runtime.world.rank == 0:
         prefix = "val_ema/" if only_ema else ""

@@ -44,7 +44,7 @@ def export(
     from samerun.checkpoint.record import Record
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
-    from samerun.outputs import Output
+    from samerun.storage.outputs import Output
 
     choice, is_file = Choice(run, best, step, average), out.suffix.lower() == ".safetensors"
 
@@ -68,7 +68,7 @@ def export(
             if task_args.get("lora"):
                 logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
         elif task_args.get("model"):
-            from samerun.tasks.language_model.hugging_face.export import write_folder
+            from samerun.hf.export import write_folder
 
             with model_copy.read(record, checkpoints[0].run_dir).in_use():
                 check, has_init = partial(model_copy.require_unchanged, record), manifest["settings"]["init"]["path"]

@@ -26,8 +26,8 @@ from samerun.distributed.processes import (
     last_words,
     signals_to_handle,
 )
+from samerun.engine.stopping import announce_interrupt
 from samerun.errors import AnotherRankFailed, InputError, SamerunError, Stopped, out_of_memory
-from samerun.loop.stopping import announce_interrupt
 
 _GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.1
@@ -67,7 +67,7 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
     import torch._dynamo
     import torch.multiprocessing
 
-    import samerun.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
+    import samerun.engine.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
 
     gc.freeze()  # a rank's collector would copy every page that it shares with this process
     with ExitStack() as stack:

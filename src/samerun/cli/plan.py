@@ -2,7 +2,7 @@
 
 from samerun.cli import code, options
 from samerun.config.files import ConfigSource
-from samerun.environment import variables
+from samerun.device.environment import variables
 
 
 def plan(config: options.ConfigFile, overrides: options.Overrides = None, layout: options.Layout = None) -> None:
@@ -11,7 +11,7 @@ def plan(config: options.ConfigFile, overrides: options.Overrides = None, layout
     settings = source.load()
     with source.locating_errors(), variables({"CUDA_VISIBLE_DEVICES": ""}):  # a login node's GPU may be someone else's
         code.check_references(settings, source)
-        from samerun.blanks import planning
+        from samerun.tensors.meta import planning
         from samerun.tools.plan.text import describe_plan
 
         with planning():

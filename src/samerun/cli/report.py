@@ -23,7 +23,7 @@ def report(
         raise missing_extra("plots", "samerun report")
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output is {out}, but must be a file that ends in .html.")
-    from samerun import disk
+    from samerun.storage import disk
     from samerun.tools.report.curves import Run
     from samerun.tools.report.page import render
 

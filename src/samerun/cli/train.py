@@ -10,7 +10,7 @@ from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
 
 if TYPE_CHECKING:
-    from samerun.trainer import Trainer
+    from samerun.engine.trainer import Trainer
 
 
 def train(config: options.ConfigFile, overrides: options.Overrides = None, layout: options.Layout = None) -> None:
@@ -28,8 +28,8 @@ def train_from(source: ConfigSource, then: Callable[["Trainer"], None] | None = 
 def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"], None] | None) -> None:
     from samerun.checkpoint.changes import coming_checkpoint
     from samerun.cli.stored import as_stored
-    from samerun.loop.runtime import Runtime
-    from samerun.trainer import Trainer
+    from samerun.engine.runtime import Runtime
+    from samerun.engine.trainer import Trainer
 
     with source.locating_errors():
         config.on_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected

@@ -14,8 +14,8 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
 from samerun.config.schema import FileConfig
+from samerun.config.spelling import refuse_thousands, undotted
 from samerun.errors import InputError
-from samerun.spelling import refuse_thousands, undotted
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

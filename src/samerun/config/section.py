@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural, refuse_ambiguous
+from samerun.config.spelling import respelled, with_flags
 from samerun.paths import is_url, reachable
-from samerun.spelling import respelled, with_flags
 
 
 class Section(BaseModel):

@@ -21,7 +21,7 @@ from samerun.data import workers
 from samerun.data.checksums import checksum
 from samerun.data.mixture import Mixture
 from samerun.data.sources import DataSource
-from samerun.randomness import Generators
+from samerun.device.randomness import Generators
 
 Sums = dict[str, list[Any]]
 """By what was summed up: the checksum, projection and squared norm of a `_Sum`."""

@@ -14,8 +14,8 @@ from samerun.data.cutting import Cutting
 from samerun.data.mixture import Draw, Mixture
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
+from samerun.device.randomness import Generators, digest
 from samerun.errors import InputError
-from samerun.randomness import Generators, digest
 
 _SPARES = 16
 

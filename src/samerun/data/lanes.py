@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from samerun.data.order import Permutation
+from samerun.device.randomness import Generators, digest
 from samerun.errors import InputError
-from samerun.randomness import Generators, digest
 
 _MOST_EMPTY_SHARDS = 64
 

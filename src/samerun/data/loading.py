@@ -10,8 +10,8 @@ from typing import Any
 from samerun.data import indexed, stalls, streams, workers
 from samerun.data.batches import Position, StepBatch
 from samerun.data.cutting import Cutting
+from samerun.data.messages import Collator, Message
 from samerun.data.order import DataRank
-from samerun.data.parcels import Collator, Parcel
 from samerun.data.sharded import Haul, OwnLanes
 from samerun.data.sources import DataSource
 
@@ -68,7 +68,7 @@ class Loader:
         return map(StepBatch.pin_memory, parts) if self.pin_memory else parts
 
     def _from_stream(
-        self, stack: ExitStack, parcels: Callable[[DataSource], Iterator[Parcel]], ahead: int
+        self, stack: ExitStack, parcels: Callable[[DataSource], Iterator[Message]], ahead: int
     ) -> Iterator[StepBatch]:
         """One process reads, as several would each take a part, in an order set by their number. All collate."""
         source = self.source
@@ -88,7 +88,7 @@ class Loader:
         return self._done(stack, lanes.parcels(hauls), Collator(source), ahead)
 
 
-def _read_parcels(parcels: Callable[[DataSource], Iterator[Parcel]], source: DataSource, _: int) -> Iterator[Any]:
+def _read_parcels(parcels: Callable[[DataSource], Iterator[Message]], source: DataSource, _: int) -> Iterator[Any]:
     collator = Collator(source)
     return map(collator.__getitem__ if source.workers == 1 else collator.for_sending, parcels(source))
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypedDict
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from samerun.data.order import Permutation
+from samerun.device.randomness import digest
 from samerun.errors import InputError
-from samerun.randomness import digest
 
 _MOST_PARTS = 100_000
 """The sources take turns in a pattern that repeats. It is held in memory, so finer shares are rounded."""

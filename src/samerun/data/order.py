@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from samerun.randomness import digest
+from samerun.device.randomness import digest
 
 _ROUNDS = 8
 _MASK = 2**64 - 1

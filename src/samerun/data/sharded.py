@@ -8,8 +8,8 @@ from typing import Any
 from samerun.data.batches import Position
 from samerun.data.cutting import Cutting
 from samerun.data.lanes import Cursor, Lane, cursors_of
+from samerun.data.messages import Message, Pickled
 from samerun.data.order import DataRank
-from samerun.data.parcels import Parcel, Pickled
 from samerun.data.sources import DataSource
 
 _NOT_READ_HERE = Cursor(-1, -1, -1)
@@ -51,7 +51,7 @@ class OwnLanes:
                         runs.setdefault(max(first, place - place % self._batch.micro_size), []).append(sample)
             yield Haul(runs, {number: lane.cursor for number, lane in lanes.items()})
 
-    def parcels(self, hauls: Iterator[Haul]) -> Iterator[Parcel]:
+    def parcels(self, hauls: Iterator[Haul]) -> Iterator[Message]:
         """`hauls` come from the readers in turn. A position has -1 for the lanes that only other ranks know."""
         size = self._batch.size
         for step, done in enumerate(itertools.count(self._position.samples + size, size), self._step + 1):
@@ -63,4 +63,4 @@ class OwnLanes:
             for place in sorted(runs):
                 samples[place // self._batch.micro_size] += runs[place]
             position = Position(done, stream_state=[number for cursor in cursors.values() for number in cursor])
-            yield from (Parcel(step, index, own, position) for index, own in samples.items())
+            yield from (Message(step, index, own, position) for index, own in samples.items())

@@ -12,8 +12,8 @@ from samerun.config.schema import Data
 from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
+from samerun.device.randomness import Generators, digest, host_positions
 from samerun.errors import InputError
-from samerun.randomness import Generators, digest, host_positions
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any
 from samerun.data.batches import Position
 from samerun.data.checksums import checksum
 from samerun.data.cutting import Cutting
+from samerun.data.messages import Message
 from samerun.data.order import DataRank
-from samerun.data.parcels import Parcel
 from samerun.data.sources import DataSource
+from samerun.device.randomness import Generators
 from samerun.errors import InputError
-from samerun.internals import stages_of_datasets
-from samerun.randomness import Generators
+from samerun.internals.core import stages_of_datasets
 
 logger = logging.getLogger("samerun")
 
@@ -121,7 +121,7 @@ def _repeats_itself(source: DataSource) -> bool:
 
 def training_parcels(
     source: DataSource, batch: Cutting, data_rank: DataRank, step: int, position: Position
-) -> Iterator[Parcel]:
+) -> Iterator[Message]:
     """For the steps after `step`, without end. Each step's position has the stream's state as of its last sample."""
     epoch = _resumed(source, position)
     mine = [index for index, is_padding in data_rank.share(batch.micro_batches) if not is_padding]
@@ -134,14 +134,14 @@ def training_parcels(
                 epoch = _Epoch(source, epoch.epoch + 1)
                 samples += epoch.take(batch.micro_size - len(samples))
             if index in mine:
-                parcel = Parcel(number, index, samples, Position())
+                parcel = Message(number, index, samples, Position())
                 if index != mine[-1]:
                     yield parcel
         after = Position(start + batch.size, epoch.epoch, epoch.place, epoch.state(), epoch.checksum)
         yield replace(parcel, position=after)
 
 
-def evaluation_parcels(source: DataSource, batch: Cutting, data_rank: DataRank) -> Iterator[Parcel]:
+def evaluation_parcels(source: DataSource, batch: Cutting, data_rank: DataRank) -> Iterator[Message]:
     """One pass in rounds. Every rank gets a parcel in each, perhaps an empty one, and one more at the end."""
     epoch, size = _Epoch(source, 0), batch.evaluation_size
     for first in itertools.count(0, data_rank.ranks):
@@ -152,9 +152,9 @@ def evaluation_parcels(source: DataSource, batch: Cutting, data_rank: DataRank) 
         position = Position(epoch=int(has_ended), place=epoch.place, checksum=epoch.checksum)
         mine = samples[data_rank.rank * size : (data_rank.rank + 1) * size]
         if mine or not data_rank.lockstep:
-            yield Parcel(None, first + data_rank.rank, mine, position)
+            yield Message(None, first + data_rank.rank, mine, position)
         else:
-            yield Parcel(None, first, samples[:size], position, is_padding=True)
+            yield Message(None, first, samples[:size], position, is_padding=True)
         if has_ended:
             return
 

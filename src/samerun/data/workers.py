@@ -16,7 +16,7 @@ from samerun.data.sources import DataSource
 from samerun.data.stalls import Interrupt
 from samerun.distributed.processes import holding_stop_signals, leave_stopping_to_parent
 from samerun.errors import InputError
-from samerun.internals import pass_for_the_main_process, stages_of_datasets, stop_workers
+from samerun.internals.core import pass_for_the_main_process, stages_of_datasets, stop_workers
 
 T = TypeVar("T")
 

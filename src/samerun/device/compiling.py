@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from samerun.internals import compiler_settings
+from samerun.internals.core import compiler_settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,7 +105,7 @@ def always_compiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _new_caller() -> Callable[..., Any]:
-    from samerun.device.inductor import inductor_options
+    from samerun.internals.inductor import inductor_options
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from samerun.internals import TorchDispatchMode, has_saved_tensor_hooks, is_backward
+from samerun.internals.core import TorchDispatchMode, has_saved_tensor_hooks, is_backward
 
 _PEAK_TERAFLOPS = {
     "B200": 2250,

@@ -9,8 +9,8 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from samerun.environment import variables
-from samerun.internals import tree_leaves
+from samerun.device.environment import variables
+from samerun.internals.core import tree_leaves
 
 _MOST_SHAPES = 8
 """cuDNN times all its kernels for each new shape. With more kinds of batch than this, that costs more than it saves."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from samerun.errors import InputError
-from samerun.internals import has_triton
+from samerun.internals.core import has_triton
 
 _CPU_COMPILER = "clang++" if sys.platform == "darwin" else "g++"
 """Inductor looks for no other."""

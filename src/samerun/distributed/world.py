@@ -18,9 +18,9 @@ from samerun.distributed import rendezvous
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.cpu_group import CpuGroup, is_lost_connection
 from samerun.distributed.devices import choose_device
+from samerun.distributed.error_sync import ErrorSync
 from samerun.distributed.launch import Launch
 from samerun.distributed.processes import exit_with
-from samerun.distributed.votes import Votes
 from samerun.distributed.watchdog import watch_device
 from samerun.errors import TrainingError, listing
 
@@ -41,7 +41,7 @@ class World:
     cpu_group: CpuGroup = field(default_factory=CpuGroup)
     background: CpuGroup = field(default_factory=CpuGroup)
     """For the thread that saves."""
-    votes: Votes = field(default_factory=Votes)
+    error_sync: ErrorSync = field(default_factory=ErrorSync)
 
     @classmethod
     def join(cls, timeout_seconds: float, needs_group: bool = False) -> "World":
@@ -61,11 +61,11 @@ class World:
                 timeout=timeout,
             )
             atexit.register(_leave)
-        group, cpu_group, background, votes = _groups(dist.group.WORLD, device_type, timeout)
+        group, cpu_group, background, error_sync = _groups(dist.group.WORLD, device_type, timeout)
         # NCCL takes up a GPU only at its first collective.
         device, local_rank = choose_device(cpu_group, launch.local_rank, keeps_current=not launch.is_external)
         rank, size = dist.get_rank(), dist.get_world_size()
-        world = cls(device, timeout, rank, size, local_rank, group, cpu_group, background, votes)
+        world = cls(device, timeout, rank, size, local_rank, group, cpu_group, background, error_sync)
         if device.type == "cuda" and size > 1:
             _watch_gpu(world)
         return world
@@ -147,7 +147,7 @@ def group_timeout(timeout: timedelta, device_type: str) -> timedelta:
 
 
 @cache
-def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any, CpuGroup, CpuGroup, Votes]:
+def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any, CpuGroup, CpuGroup, ErrorSync]:
     """Groups with our timeout, made once for each default group."""
     cpu_group: Any = dist.new_group(backend="gloo", timeout=timeout)
     # One rank may have much more to write than another, and a slow disk is no hang.
@@ -157,8 +157,8 @@ def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any,
         if device_type == "cuda"
         else cpu_group
     )
-    votes: Any = dist.new_group(backend="gloo", timeout=timeout)  # so that a vote never meets another collective
-    return devices, CpuGroup(cpu_group), CpuGroup(background), Votes(CpuGroup(votes))
+    error_sync: Any = dist.new_group(backend="gloo", timeout=timeout)  # so that a vote never meets another collective
+    return devices, CpuGroup(cpu_group), CpuGroup(background), ErrorSync(CpuGroup(error_sync))
 
 
 @cache

@@ -15,8 +15,8 @@ from samerun.checkpoint.choice import retention_in
 from samerun.checkpoint.store import Store
 from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
+from samerun.log.printing import forgiving
 from samerun.paths import without_secrets
-from samerun.printing import forgiving
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_DRAWS = 0.1

@@ -19,14 +19,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
-from samerun import disk
 from samerun.checkpoint.log_file import METRICS
 from samerun.config.files import as_data
 from samerun.config.schema import Log
 from samerun.errors import InputError, missing_extra, suggest
 from samerun.hooks.base import Event, Hook
 from samerun.paths import is_url
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 
 logger = logging.getLogger("samerun")
 
@@ -114,7 +113,7 @@ class Tracker(Hook):
                 shutil.copyfileobj(earlier, spool)
         spool.flush()
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "samerun.trackers.sender", str(spool.fileno())],
+            [sys.executable, "-P", "-m", "samerun.log.trackers.sender", str(spool.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=2,
             pass_fds=[spool.fileno()],

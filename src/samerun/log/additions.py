@@ -37,7 +37,7 @@ def taking(log: Log, point: str, device: torch.device) -> Iterator[Callable[[str
 
 def share(log: Log, world: World) -> None:
     """Give every rank the first one's values, by which all must choose the same checkpoint and lr."""
-    if world.size == 1 or not world.votes.cast(bool(log.added))[0]:
+    if world.size == 1 or not world.error_sync.check(bool(log.added))[0]:
         return
     first, *others = world.cpu_group.gather({name: log.scores[name] for name in log.added})
     if lost := sorted({name for other in others for name in other} - first.keys()):

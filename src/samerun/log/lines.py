@@ -9,10 +9,10 @@ from typing import Any
 
 from samerun.checkpoint.log_file import LogFile
 from samerun.device import scalars
+from samerun.engine.step.phases import MAIN, PhaseResult, joined
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
 from samerun.log.speed import Speed
-from samerun.step.phases import MAIN, PhaseResult, joined
 
 Line = dict[str, Any]
 

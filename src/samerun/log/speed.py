@@ -8,7 +8,7 @@ import torch
 from samerun.data.batches import MicroBatch
 from samerun.device import flops, memory
 from samerun.distributed.world import World
-from samerun.step.phases import StepPhase
+from samerun.engine.step.phases import StepPhase
 
 
 class Speed:
@@ -37,7 +37,7 @@ class Speed:
 
     def share_peak_memory(self) -> None:
         """All ranks call it. The log may also be flushed by one alone, which then gives what it last heard."""
-        (self._peak_bytes,) = self._world.votes.cast(memory.peak_bytes(self._world.device))
+        (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
 
     def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:
         """Means over several steps: the host runs ahead of the device, so one step's time says little."""

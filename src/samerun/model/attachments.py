@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import nn
 
-from samerun.internals import gradient_hooks
+from samerun.internals.core import gradient_hooks
 from samerun.model.catalog import place_of
-from samerun.model.stand_ins import redirect
+from samerun.tensors.proxies import redirect
 
 
 class Attachments:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from samerun.errors import InputError
-from samerun.internals import buffer_slots, unsaved_buffers
+from samerun.internals.core import buffer_slots, unsaved_buffers
 from samerun.model import values
 from samerun.model.values import ABSENT, OPAQUE
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from samerun.caveats import Caveat, CaveatKind
+from samerun.device.caveats import Caveat, CaveatKind
 from samerun.errors import InputError
 from samerun.model.forwards import Forward, Forwards
 

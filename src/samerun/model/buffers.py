@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from samerun.internals import buffer_slots
+from samerun.internals.core import buffer_slots
 from samerun.model.attributes import Attributes, Slot
 from samerun.model.catalog import place_of
 
@@ -56,10 +56,10 @@ class Buffers:
                 slots[key] = value
 
     @contextmanager
-    def replaced(self, stand_ins: Mapping[str, Tensor | None]) -> Iterator[None]:
+    def replaced(self, proxies: Mapping[str, Tensor | None]) -> Iterator[None]:
         """Let a forward work on stand-ins. Swapping, unlike copying back, spoils no tensor saved for backward."""
-        originals = {name: value for name, value in self.values().items() if name in stand_ins}
-        self.assign(stand_ins)
+        originals = {name: value for name, value in self.values().items() if name in proxies}
+        self.assign(proxies)
         try:
             yield
         finally:
@@ -77,22 +77,22 @@ class Buffers:
     @contextmanager
     def spared_each_time(self) -> Iterator[Callable[[], None]]:
         """As `spared`. Gives a way to undo what a forward has done to the stand-ins, in few kernels."""
-        stand_ins, undo_attributes = self.copies(), self.attributes.mark()
-        originals = {name: tensor for name, tensor in self.tensors().items() if name in stand_ins}
+        proxies, undo_attributes = self.copies(), self.attributes.mark()
+        originals = {name: tensor for name, tensor in self.tensors().items() if name in proxies}
 
         def undo() -> None:
             for name, original in originals.items():
-                stand_in = stand_ins[name]
-                if stand_in is None or (stand_in.shape, stand_in.dtype) != (original.shape, original.dtype):
-                    stand_ins[name] = original.clone()
+                proxy = proxies[name]
+                if proxy is None or (proxy.shape, proxy.dtype) != (original.shape, original.dtype):
+                    proxies[name] = original.clone()
             for dtype in {original.dtype for original in originals.values()}:
                 names = [name for name, original in originals.items() if original.dtype == dtype]
-                torch._foreach_copy_([cast(Tensor, stand_ins[n]) for n in names], [originals[n] for n in names])
-            self.assign(stand_ins)
+                torch._foreach_copy_([cast(Tensor, proxies[n]) for n in names], [originals[n] for n in names])
+            self.assign(proxies)
             undo_attributes()
 
         try:
-            with self.replaced(stand_ins):
+            with self.replaced(proxies):
                 yield undo
         finally:
             undo_attributes()

@@ -12,6 +12,7 @@ from samerun.config import recipe
 from samerun.data.order import DataRank
 from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
+from samerun.device.randomness import Generators
 from samerun.device.toolchain import require_toolchain
 from samerun.distributed.world import World
 from samerun.model import batchnorm, formats, linear
@@ -20,17 +21,16 @@ from samerun.model.attributes import Attributes
 from samerun.model.blocks import wrap_blocks
 from samerun.model.catalog import Catalog
 from samerun.model.construct import construct
-from samerun.model.draws.fused import unfuse_recurrent_dropout
-from samerun.model.draws.operators import SampleDraws
-from samerun.model.filling import Blanks
+from samerun.model.filling import MetaParameters
 from samerun.model.forwards import Forwards
 from samerun.model.inputs import part_inputs
 from samerun.model.keys import BlockKeys
+from samerun.model.random.fused import unfuse_recurrent_dropout
+from samerun.model.random.operators import SampleDraws
 from samerun.model.structure import structure_of
 from samerun.model.writes import Writes
-from samerun.randomness import Generators
+from samerun.optim.groups import Grouping
 from samerun.task import Task
-from samerun.update.groups import Grouping
 
 ModelOrBuilder = nn.Module | Callable[[], nn.Module]
 
@@ -60,7 +60,7 @@ class Model:
     """The user's own, under its own names."""
     blocks: list[nn.Module]
     catalog: Catalog
-    blanks: Blanks
+    meta_parameters: MetaParameters
     keys: BlockKeys
     compiler: Compiler
     attributes: Attributes

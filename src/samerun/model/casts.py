@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from samerun.data.batches import map_tensors
-from samerun.internals import base_of, is_last_backward, may_hook_saved_tensors, version_of
+from samerun.internals.core import base_of, is_last_backward, may_hook_saved_tensors, version_of
 from samerun.model.forwards import Forward, Forwards
 
 

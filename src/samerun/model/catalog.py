@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from samerun.internals import buffer_slots, unsaved_buffers
-from samerun.update.groups import Group
-from samerun.update.spectral import SpectralNorm, spectral_norms
+from samerun.internals.core import buffer_slots, unsaved_buffers
+from samerun.optim.groups import Group
+from samerun.optim.spectral import SpectralNorm, spectral_norms
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samerun.blanks import Deferring, Unloaded, blank, is_planning
 from samerun.config import recipe
 from samerun.device.precision import Precision
+from samerun.device.randomness import Generators
 from samerun.errors import InputError
 from samerun.model.catalog import Catalog
-from samerun.model.filling import Blanks
+from samerun.model.filling import MetaParameters
 from samerun.model.initializers import Initialize
 from samerun.model.meta import from_meta
 from samerun.model.modes import set_training_mode
 from samerun.model.teachers import start_teachers
-from samerun.randomness import Generators
-from samerun.update.groups import Grouping, freeze, make_groups
+from samerun.optim.groups import Grouping, freeze, make_groups
+from samerun.tensors.meta import Deferring, Unloaded, blank, is_planning
 
 
 def construct(
@@ -32,7 +32,7 @@ def construct(
     groupings: Mapping[str, Grouping],
     teachers: Sequence[recipe.Teacher],
     has_old_defaults: bool,
-) -> tuple[nn.Module, list[nn.Module], Catalog, Blanks]:
+) -> tuple[nn.Module, list[nn.Module], Catalog, MetaParameters]:
     """The model, still whole and where it was built, with its blocks, its catalog and what it lacks."""
     built = _build(source, initialize, seed, has_old_defaults)
     model = built.module
@@ -48,7 +48,7 @@ def construct(
     firsts = [*model.named_parameters(), *model.named_buffers()]
     names = frozenset(name for name, tensor in firsts if tensor in built.blanks and tensor not in taught)
     catalog = Catalog.of(model, make_groups(model, blocks, groupings))
-    return model, blocks, catalog, Blanks(names, built.stored, built.copies, built.passed_over)
+    return model, blocks, catalog, MetaParameters(names, built.stored, built.copies, built.passed_over)
 
 
 def _build(

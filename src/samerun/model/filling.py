@@ -8,13 +8,13 @@ import torch
 from samerun.device.allocator import release_freed_memory
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.model.weights import Weights
-from samerun.stored import Stored
+from samerun.tensors.lazy import LazyTensor
 
 
 @dataclass(frozen=True)
-class Blanks:
+class MetaParameters:
     names: frozenset[str] = frozenset()
-    stored: Callable[[], Mapping[str, Stored]] | None = None
+    stored: Callable[[], Mapping[str, LazyTensor]] | None = None
     copies: Mapping[str, str] = field(default_factory=dict)
     passed_over: Sequence[str] = ()
 

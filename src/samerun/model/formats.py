@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samerun.device.precision import declare_cast_only
 from samerun.errors import InputError
-from samerun.internals import parameter_slots
+from samerun.internals.core import parameter_slots
 from samerun.model.forwards import Forward, Forwards
 
 _ALIGNED_VALUES = 8

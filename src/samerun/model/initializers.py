@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.internals import storage_id
+from samerun.internals.core import storage_id
 
 Initialize = Callable[[nn.Module], object]
 Call = Callable[[], object]

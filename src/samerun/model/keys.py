@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from samerun.model.draws.fused import unfused_attention_dropout
-from samerun.model.draws.operators import SampleDraws
-from samerun.model.draws.streams import Samples
+from samerun.device.randomness import Generators, Key, has_numpy_drawn
 from samerun.model.forwards import Forward
-from samerun.randomness import Generators, Key, has_numpy_drawn
+from samerun.model.random.fused import unfused_attention_dropout
+from samerun.model.random.operators import SampleDraws
+from samerun.model.random.streams import Samples
 
 
 class BlockKeys:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.blanks import Unloaded, blank, make_blank, parameters_on_meta
+from samerun.device.randomness import Generators
 from samerun.errors import InputError, listing
-from samerun.internals import buffer_slots, child_slots, makes_tensors, parameter_slots, shallow_copy, version_of
+from samerun.internals.core import buffer_slots, child_slots, makes_tensors, parameter_slots, shallow_copy, version_of
 from samerun.model.attachments import Attachments
 from samerun.model.initializers import (
     Call,
@@ -23,9 +23,9 @@ from samerun.model.initializers import (
     initializers,
     reset_calls,
 )
-from samerun.randomness import Generators
-from samerun.shards import Shard
-from samerun.stored import Stored
+from samerun.tensors.lazy import LazyTensor
+from samerun.tensors.meta import Unloaded, blank, make_meta, parameters_on_meta
+from samerun.tensors.shards import Shard
 
 
 def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Initialize | None, seed: int) -> Unloaded:
@@ -48,7 +48,7 @@ def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Ini
     for name, tensor in model.named_parameters(remove_duplicate=False):
         names.setdefault(tensor, []).append(name)
     ties = {first: others for first, *others in names.values()}
-    attachments, blanks = Attachments(model), make_blank(model)
+    attachments, blanks = Attachments(model), make_meta(model)
     attachments.carry_over(model)
     return Unloaded(model, blanks, lambda: _initialized(owners, writes, ties, build, initialize, seed))
 
@@ -107,7 +107,7 @@ def _initialized(
     build: Callable[[], Any] | None,
     initialize: Initialize | None,
     seed: int,
-) -> dict[str, Stored]:
+) -> dict[str, LazyTensor]:
     """`versions` has how often the constructor wrote to each parameter, and `ties` its other names."""
     keys: dict[str, list[str]] = {}
     for name in versions:
@@ -162,9 +162,9 @@ def _initialized(
             require_constructors_way(f"{prefix}.{key}".lstrip("."), lineage)
         shard.fill_from(latest[prefix].pop(key))
 
-    def stored(prefix: str, key: str) -> Stored:
+    def stored(prefix: str, key: str) -> LazyTensor:
         tensor = getattr(skeletons[prefix], key)
-        return Stored(tuple(tensor.shape), tensor.dtype, lambda shard: read_into(prefix, key, shard))
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda shard: read_into(prefix, key, shard))
 
     return {f"{prefix}.{key}".lstrip("."): stored(prefix, key) for prefix in keys for key in keys[prefix]}
 

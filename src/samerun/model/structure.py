@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from samerun.pretrained import describe
+from samerun.hf.pretrained import describe
 
 _OF_THIS_PROCESS = re.compile(r" at 0x[0-9a-f]+|,? ?device=[\w:'\"]+")
 

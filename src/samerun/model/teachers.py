@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun.blanks import blank
 from samerun.config import recipe
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing, suggest
 from samerun.model.catalog import Catalog, place_of
 from samerun.model.weights import Weights
-from samerun.shards import Shard
-from samerun.update.averaging import Averaging
-from samerun.update.schedules import half_cosine
+from samerun.optim.averaging import Averaging
+from samerun.optim.schedules import half_cosine
+from samerun.tensors.meta import blank
+from samerun.tensors.shards import Shard
 
 
 def start_teachers(model: nn.Module, settings: Sequence[recipe.Teacher], blanks: Collection[Tensor]) -> set[Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samerun.internals import holds_values
+from samerun.internals.core import holds_values
 
 
 class _Marker(Enum):

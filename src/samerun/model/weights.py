@@ -10,7 +10,7 @@ from samerun.distributed.world import World
 from samerun.model.attributes import Attributes
 from samerun.model.buffers import Buffers
 from samerun.model.catalog import Catalog, Entry, modules_with_extra_state
-from samerun.shards import Shard, region
+from samerun.tensors.shards import Shard, region
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun.internals import parameter_slots, storage_id, version_of
+from samerun.internals.core import parameter_slots, storage_id, version_of
 from samerun.model.forwards import Forward
-from samerun.model.stand_ins import StandIn
+from samerun.tensors.proxies import Proxy
 
 Place = tuple[str, dict[str, Any], str]
 """A parameter's name, and where its module holds it."""
@@ -53,7 +53,7 @@ class Writes:
         return [
             (place, tensor, _marks(tensor), digest(tensor) if self.is_thorough or place[0] in self._idle else None)
             for place in (places if self.is_on else ())
-            if not isinstance(tensor := place[1][place[2]], StandIn)
+            if not isinstance(tensor := place[1][place[2]], Proxy)
         ]
 
     def around(self, places: list[Place], forward: Forward) -> Forward:

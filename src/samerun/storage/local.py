@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from samerun import disk
+from samerun.storage import disk
 from samerun.storage.lease import Lease
 from samerun.storage.protocol import LEASES, LOCK, Locked, Written
 
@@ -160,3 +160,6 @@ class _Lock:
             raise Locked from None
         self._stack.callback(lock.release)
         self._file = path.stat()
+
+
+LOCAL = LocalStorage()

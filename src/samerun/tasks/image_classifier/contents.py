@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from samerun import InputError
 from samerun.errors import listing
 from samerun.tasks.image_classifier.images import FULL_RANGE, peak_of, unreadable
-from samerun.tasks.language_model.cache import cached
+from samerun.text.cache import cached
 
 logger = logging.getLogger("samerun")
 

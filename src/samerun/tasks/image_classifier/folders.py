@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from samerun import InputError
+from samerun.data.ignored_files import is_ignored
 from samerun.errors import listing, suggest
 from samerun.tasks.image_classifier.batches import ToMix
 from samerun.tasks.image_classifier.contents import Contents, fingerprint, held_out, repeats_to_drop, survey
 from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_image, unreadable
 from samerun.tasks.image_classifier.splits import DataArguments, split_named
 from samerun.tasks.image_classifier.transforms import Transform
-from samerun.tasks.litter import is_litter
 
 logger = logging.getLogger("samerun")
 
@@ -264,7 +264,7 @@ def _walk(folder: Path, setting: str, above: tuple[Path, ...]) -> Iterator[str]:
 def _entries(folder: Path, setting: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not is_litter(entry.name)]
+            visible = [entry for entry in entries if not is_ignored(entry.name)]
     except OSError as error:
         raise InputError(
             f"{folder} cannot be read: {error.strerror}.\nGive a folder that has a folder of images for each class.",

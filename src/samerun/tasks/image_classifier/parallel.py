@@ -32,11 +32,11 @@ def layers(model: Any, criterion: Criterion) -> list[nn.Module]:
 
 def _part(model: nn.Module, kept: Collection[str]) -> Any:
     """A model that shares these children and parameters and lacks the rest, so timm's own methods run on it."""
-    stand_ins: dict[int, Any] = {
+    proxies: dict[int, Any] = {
         id(child): child if name in kept else nn.Sequential() for name, child in model.named_children()
     }
-    stand_ins |= {id(own): own if name in kept else None for name, own in model.named_parameters(recurse=False)}
-    return copy.deepcopy(model, stand_ins)
+    proxies |= {id(own): own if name in kept else None for name, own in model.named_parameters(recurse=False)}
+    return copy.deepcopy(model, proxies)
 
 
 class _EmbeddingLayer(nn.Module):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from samerun import InputError, Shards
+from samerun.data.ignored_files import is_ignored
 from samerun.errors import listing
 from samerun.tasks.image_classifier.batches import Encoded
 from samerun.tasks.image_classifier.contents import (
@@ -27,7 +28,6 @@ from samerun.tasks.image_classifier.contents import (
 )
 from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_system_error, unreadable
 from samerun.tasks.image_classifier.splits import DataArguments, split_named
-from samerun.tasks.litter import is_litter
 
 _ENDINGS = ".tar", ".tar.gz", ".tgz"
 _BUFFER = 128
@@ -123,7 +123,7 @@ def find(source: Path) -> list[Path]:
     """The shards in a folder, in a glob or in one file. There are none in a folder of images."""
     source = source.absolute()
     if source.is_dir():
-        paths = [path for path in source.iterdir() if not is_litter(path.name)]
+        paths = [path for path in source.iterdir() if not is_ignored(path.name)]
         if any(path.is_dir() for path in paths):  # of images, perhaps beside the archive that they came in
             return []
     else:
@@ -176,7 +176,7 @@ def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
         with tarfile.open(fileobj=file) as archive:
             for member in archive:
                 folder, slash, name = member.name.rpartition("/")
-                if (content := member.isfile() and archive.extractfile(member)) and not is_litter(name):
+                if (content := member.isfile() and archive.extractfile(member)) and not is_ignored(name):
                     stem, _, ending = name.partition(".")
                     yield folder + slash + stem, ending.lower(), content.read()
             # tarfile takes a file that stops at or in a header for one that has ended.

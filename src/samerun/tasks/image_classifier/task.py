@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from samerun import InputError, Task
-from samerun.spelling import with_flags
+from samerun.config.spelling import with_flags
 from samerun.tasks.image_classifier import folders, tars
 from samerun.tasks.image_classifier.batches import Collate, make_mixup
 from samerun.tasks.image_classifier.contents import Overlap, white_level_of

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from samerun import InputError
-from samerun.blanks import is_planning
 from samerun.device.precision import declare_linear_layers_cast_only
+from samerun.hf import parallel as hugging_face_parallel
+from samerun.hf.building import Builder
+from samerun.hf.lora import Lora
+from samerun.hf.loss import causal_loss
+from samerun.hf.preference import Dpo
+from samerun.hf.source import ModelSource
+from samerun.hf.tokenizer import ModelTokenizer
 from samerun.tasks.language_model import parallel
-from samerun.tasks.language_model.hugging_face import parallel as hugging_face_parallel
-from samerun.tasks.language_model.hugging_face.building import Builder
-from samerun.tasks.language_model.hugging_face.lora import Lora
-from samerun.tasks.language_model.hugging_face.loss import causal_loss
-from samerun.tasks.language_model.hugging_face.preference import Dpo
-from samerun.tasks.language_model.hugging_face.source import ModelSource
-from samerun.tasks.language_model.hugging_face.tokenizer import ModelTokenizer
-from samerun.tasks.language_model.loss import next_token_loss
 from samerun.tasks.language_model.model import GPT, check_shape
-from samerun.tasks.language_model.tokenizer import ByteTokenizer, Tokenizer
+from samerun.tensors.meta import is_planning
+from samerun.text.loss import next_token_loss
+from samerun.text.tokenizer import ByteTokenizer, Tokenizer
 
 logger = logging.getLogger("samerun")
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samerun import InputError
-from samerun.blanks import is_planning
 from samerun.device.memory import host_bytes
-from samerun.tasks.language_model.attention import Attention, Mask, count_flops, document_mask, first_keys
-from samerun.tasks.language_model.rotary import rotation
+from samerun.tensors.meta import is_planning
+from samerun.text.attention import Attention, Mask, count_flops, document_mask, first_keys
+from samerun.text.rotary import rotation
 
 # Fixed, because RMSNorm's default depends on the dtype, and float64 would then compute another model.
 _NORM_EPS = 1e-5

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from torch import Tensor, nn
 
 from samerun import Mean
-from samerun.tasks.language_model.loss import head_loss
 from samerun.tasks.language_model.model import GPT, BlockArguments
+from samerun.text.loss import head_loss
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle

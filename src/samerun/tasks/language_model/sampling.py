@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from samerun import InputError
-from samerun.tasks.language_model.tokenizer import ByteTokenizer
+from samerun.text.tokenizer import ByteTokenizer
 
 
 @torch.no_grad()

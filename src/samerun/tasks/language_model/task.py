@@ -10,18 +10,18 @@ from typing import Any, Literal, get_args
 
 from samerun import InputError, Mixture, Task
 from samerun.errors import listing
-from samerun.releases import naming_missing_names
+from samerun.internals.releases import naming_missing_names
 from samerun.tasks.language_model.architectures import built_in, from_hugging_face
-from samerun.tasks.language_model.corpus import Corpus
-from samerun.tasks.language_model.data_files import choose_files
-from samerun.tasks.language_model.documents import PAIR, as_fields
-from samerun.tasks.language_model.files import find_files
-from samerun.tasks.language_model.formats import Format
-from samerun.tasks.language_model.holding_out import OldSplit, Overlap, Split, hold_out, without_repeats
-from samerun.tasks.language_model.overlong import Fitting, Overlong, refuse_overlong
-from samerun.tasks.language_model.records import EmptyAnswers, Reading
-from samerun.tasks.language_model.rows import JoinedRows, Rows, collate_padded, collate_pairs, lay_out
-from samerun.tasks.language_model.tokenising import tokenise
+from samerun.text.corpus import Corpus
+from samerun.text.data_files import choose_files
+from samerun.text.documents import PAIR, as_fields
+from samerun.text.files import find_files
+from samerun.text.formats import Format
+from samerun.text.holding_out import OldSplit, Overlap, Split, hold_out, without_repeats
+from samerun.text.overlong import Fitting, Overlong, refuse_overlong
+from samerun.text.records import EmptyAnswers, Reading
+from samerun.text.rows import JoinedRows, Rows, collate_padded, collate_pairs, lay_out
+from samerun.text.tokenising import tokenise
 
 _VAL_SHARE = 0.01
 _LONGEST_CONTEXT = 2**24

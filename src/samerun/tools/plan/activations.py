@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samerun.data.batches import map_tensors
-from samerun.internals import TorchDispatchMode
-from samerun.step.phases import StepPhase
+from samerun.engine.step.phases import StepPhase
+from samerun.internals.core import TorchDispatchMode
+from samerun.internals.fake_tensors import NEEDS_VALUES, GroupedProducts
 from samerun.tools.plan.dry_run import DryRun
-from samerun.tools.plan.internals import NEEDS_VALUES, GroupedProducts
 
 
 @dataclass(frozen=True)

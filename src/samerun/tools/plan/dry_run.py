@@ -13,26 +13,26 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from samerun import now
-from samerun.blanks import Deferring, planning
 from samerun.config import Config
 from samerun.config.layout import ParallelDims
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
-from samerun.layouts import tp
-from samerun.layouts.pp.chain import layers_of
-from samerun.layouts.pp.cuts import Stage, choose_stages
-from samerun.layouts.protocol import Context, Layout
-from samerun.layouts.single import Single
-from samerun.loop.run import Run, build_run
-from samerun.loop.runtime import Runtime
+from samerun.engine.run import Run, build_run
+from samerun.engine.runtime import Runtime
+from samerun.engine.step.phases import StepPhase
+from samerun.internals.fake_tensors import FakeStore, FakeTensorMode, building_on_fakes
+from samerun.model import step_context
 from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
-from samerun.step.phases import StepPhase
+from samerun.parallel import tp
+from samerun.parallel.pipeline.chain import layers_of
+from samerun.parallel.pipeline.cuts import Stage, choose_stages
+from samerun.parallel.protocol import Context, Layout
+from samerun.parallel.single import Single
 from samerun.task import Task
-from samerun.tools.plan.internals import FakeStore, FakeTensorMode, building_on_fakes
+from samerun.tensors.meta import Deferring, planning
 
 
 class DryStrategy:
@@ -43,7 +43,7 @@ class DryStrategy:
     def __init__(self, task: Task, context: Context, fakes: Any, mesh: Any) -> None:
         self._task, self._context, self._fakes, self._mesh = task, context, fakes, mesh
         self.data_rank = DataRank(0, context.micro_batches)
-        self.starts_blank = isinstance(task.model, Deferring) and task.model.is_all_blank
+        self.starts_on_meta = isinstance(task.model, Deferring) and task.model.is_all_meta
         self.layers: list[nn.Module] = []
         self.stages: list[Stage] = []
         self.names_in_layers: list[set[str]] = []
@@ -56,7 +56,7 @@ class DryStrategy:
         def fake(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
             if parameter is None or type(parameter) is not nn.Parameter:
                 return parameter  # it is fake already, so this is a tie
-            self.starts_blank |= parameter.is_meta
+            self.starts_on_meta |= parameter.is_meta
             widened = self._context.precision.input_dtype if parameter.is_floating_point() else None
             with self._fakes:
                 return nn.Parameter(
@@ -111,7 +111,7 @@ class DryRun:
     def forward(self, micro: MicroBatch, phase: StepPhase) -> Tensor:
         """Call it, and the backward pass, with the model's forwards installed."""
         self.run.placed.model.keys.forget()
-        with now.at(phase.first_step, phase.total_steps):
+        with step_context.at(phase.first_step, phase.total_steps):
             return phase.objective.stand_alone(self.run.placed.model.module, micro)
 
     def local_tensors(self) -> dict[str, Tensor]:

@@ -8,11 +8,11 @@ import torch
 
 from samerun.checkpoint import trees
 from samerun.config.parallel import obstacle_to_splitting
-from samerun.layouts.pp.program import program
+from samerun.optim.optimizers import innermost
+from samerun.optim.updater import Updater
+from samerun.parallel.pipeline.program import program
 from samerun.tools.plan.activations import Activations
 from samerun.tools.plan.dry_run import DryRun
-from samerun.update.optimizers import innermost
-from samerun.update.updater import Updater
 
 
 @dataclass(frozen=True)

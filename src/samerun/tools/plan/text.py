@@ -5,9 +5,9 @@ from dataclasses import astuple
 
 from samerun.config import Config
 from samerun.data.mixture import Draw
-from samerun.loop.summary import describe_run, group_table
-from samerun.step.phases import StepPhase
-from samerun.tables import table
+from samerun.engine.step.phases import StepPhase
+from samerun.engine.summary import describe_run, group_table
+from samerun.log.tables import table
 from samerun.task import Task
 from samerun.tools.plan.activations import trace
 from samerun.tools.plan.dry_run import DryRun, start_dry_run
@@ -91,7 +91,7 @@ def _host(dry_run: DryRun, ranks: list[Memory]) -> list[str]:
     largest = max(math.prod(entry.shape) * entry.dtype.itemsize for entry in run.placed.model.catalog.entries.values())
     if not (dims.fsdp or dims.tp or dims.pp):
         start = f"{_size(run.model_bytes)} for each of its ranks"
-    elif dry_run.strategy.starts_blank:
+    elif dry_run.strategy.starts_on_meta:
         start = f"up to {_size(largest)} for each of its ranks, as the weights are filled in once they are sharded"
     else:
         start = f"{_size(run.model_bytes)} once, as its ranks take turns to build the model"

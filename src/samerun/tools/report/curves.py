@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samerun import disk
 from samerun.checkpoint.folder import CONFIG
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
@@ -18,7 +17,7 @@ from samerun.config.changes import flatten, with_defaults
 from samerun.config.parsing import read_settings
 from samerun.config.secrets import public
 from samerun.errors import InputError, listing
-from samerun.storage import storage_of
+from samerun.storage import disk, storage_of
 
 logger = logging.getLogger("samerun")
 

@@ -1,7 +1,7 @@
 """The ways in which a run is known to depend on its layout. They are said, and not held against the task."""
 
-from samerun.caveats import CaveatKind
 from samerun.config.layout import ParallelDims
+from samerun.device.caveats import CaveatKind
 from samerun.tools.verify.comparison import Difference
 from samerun.tools.verify.trace import Kind, Trace
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from samerun.checkpoint.checkpointer import Origin
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
+from samerun.engine.run import Run, build_run
+from samerun.engine.runtime import Runtime
+from samerun.engine.step.phases import StepPhase
+from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
-from samerun.loop.run import Run, build_run
-from samerun.loop.runtime import Runtime
-from samerun.step.phases import StepPhase
 from samerun.tools.verify.dtypes import DtypeWatch
 from samerun.tools.verify.trace import Key, Kind, Reading, Trace
 from samerun.tools.verify.trial import Load, Trial
 from samerun.tools.verify.validation import with_micro_size, with_short_validation
-from samerun.trainer import trainer_for
 
 _SCHEDULED = "lr", "lr_min", "weight_decay", "weight_decay_min", "beta2", "skipped", "loss_scale"
 

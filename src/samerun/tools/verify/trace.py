@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from samerun.caveats import Caveat
+from samerun.device.caveats import Caveat
 
 _BUCKETS = 1021  # a prime, so that no row or column of a weight falls into just a few
 _CHUNK = _BUCKETS * 1024

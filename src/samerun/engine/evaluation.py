@@ -1,0 +1,151 @@
+"""Runs the model, or its EMA, on every sample of some data once: for scores, or for predictions."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from samerun.config import Config
+from samerun.data.batches import LoadFailure, MicroBatch, StepBatch
+from samerun.data.loading import Loader
+from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
+from samerun.distributed.world import World
+from samerun.engine.skips import Skips
+from samerun.engine.step.objective import Objective
+from samerun.engine.step.phases import joined
+from samerun.engine.step.runner import StepRunner
+from samerun.engine.streams import require_same_stream
+from samerun.errors import InputError, listing
+from samerun.model.weights import Weights
+from samerun.optim.ema import Ema
+
+_ROUNDS_AHEAD = 16
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    runner: StepRunner
+    objectives: Sequence[Objective]
+    weights: Weights
+    ema: Ema | None
+    loaders: Mapping[str, Loader]
+    """By what stands before a metric's name: a set's name and a slash, or nothing."""
+    world: World
+    is_whole: bool
+    """Whether every rank holds the whole model."""
+    skips: Skips | None
+
+    def evaluate(self) -> dict[str, float]:
+        scores = self._score("val")
+        if self.ema:
+            with averaged_weights(self.weights, self.ema):
+                scores |= self._score("val_ema")
+        return scores
+
+    def predict(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """On the one set that it has. No sample is repeated for a rank that is idle, or replaced as it fails."""
+        loader, world = self.loaders[""], self.world
+        source, rank = replace(loader.source, skips_errors=False), replace(loader.data_rank, lockstep=False)
+        rounds = self._rounds(replace(loader, source=source, data_rank=rank))
+        predicting = self.runner.predicting(self.objectives[0], function)
+        with closing(rounds), predicting as predict, world.error_sync.telling(world.patience):
+            mine = {micro.index: predict(micro) for micro in self._micro_batches(rounds, [])}
+        results = {index: result for part in world.cpu_group.gather_to_first(mine) for index, result in part.items()}
+        return [results[index] for index in sorted(results)]
+
+    def try_out(self) -> None:
+        """Run one round without counting it, so that an evaluation that cannot work fails before any step is spent.
+
+        A stream is left alone, since reading a part of it may move it on.
+        """
+
+        def first_round(loader: Loader) -> Generator[StepBatch]:
+            with closing(replace(loader, source=replace(loader.source, workers=0)).once()) as rounds:
+                for batch in islice(rounds, 1):
+                    yield replace(batch, micro_batches=[micro.as_padding() for micro in batch.micro_batches])
+
+        for loader in self.loaders.values():
+            for objective in () if loader.source.is_stream else self.objectives:
+                self._means(objective, first_round(loader), [])
+
+    def _score(self, prefix: str) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for set_name, loader in self.loaders.items():
+            failures: list[LoadFailure] = []
+            means = joined({o.phase: self._means(o, self._rounds(loader), failures) for o in self.objectives})
+            scores |= {f"{prefix}/{set_name}{name}": mean for name, mean in means.items()}
+            if self.skips:
+                count = self.skips.count_evaluation(failures, loader.source.length or 0)
+                scores[f"val/{set_name}skipped_samples"] = float(count)
+        return scores
+
+    def _rounds(self, loader: Loader) -> Generator[StepBatch]:
+        with closing(loader.once()) as rounds:
+            for batch in rounds:
+                if loader.source.is_stream:
+                    require_same_stream(loader.source, batch.position, self.world)
+                yield batch
+
+    def _means(
+        self, objective: Objective, rounds: Generator[StepBatch], failures: list[LoadFailure]
+    ) -> dict[str, float]:
+        # In the middle of a sharded pass the other ranks wait for this one, and hear nothing unless they fail too.
+        patience = self.world.patience if self.is_whole else SECONDS_FOR_THE_SAME_ERROR
+        with closing(rounds), self.world.error_sync.telling(patience):
+            return self.runner.evaluate(objective, self._micro_batches(rounds, failures))
+
+    def _micro_batches(self, rounds: Iterator[StepBatch], failures: list[LoadFailure]) -> Iterator[MicroBatch]:
+        """A few rounds are loaded ahead, so that the ranks hear of a sample that fails before they need it."""
+        world = self.world
+        while True:
+            with world.error_sync.telling(world.patience):
+                ahead = list(islice(rounds, _ROUNDS_AHEAD if world.size > 1 else 1))
+            if not world.error_sync.check(bool(ahead))[0]:
+                return
+            for batch in ahead:
+                failures.extend(batch.failures)
+                yield from batch.micro_batches
+
+
+@contextmanager
+def naming_given_data() -> Iterator[None]:
+    """Data that a method is given is checked, and seeded, as `val_data` is."""
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace("Task.val_data", "data").replace("val_data", "data").replace(", or leave it out", "")
+        raise InputError(text, error.setting) from None
+
+
+def require_named_metrics(config: Config, val_data: object, hooks_may_log: bool) -> None:
+    """With named sets there is no `val/loss`, which is the default of both settings."""
+    for key, section in ("checkpoint.best", config.checkpoint.best), ("schedule.plateau", config.schedule.plateau):
+        kind, _, rest = section.metric.partition("/") if section else ("", "", "")
+        if hooks_may_log and rest.rpartition("/")[2] != "loss":
+            continue
+        if isinstance(val_data, Mapping) and kind in ("val", "val_ema") and rest.partition("/")[0] not in val_data:
+            raise InputError(
+                f"{key}.metric is {kind}/{rest}, but val_data has the named sets {listing(val_data)}. "
+                f"Choose one, as in {kind}/{next(iter(val_data))}/loss.",
+                f"{key}.metric",
+            )
+
+
+def required(evaluator: Evaluator | None) -> Evaluator:
+    if evaluator is None:
+        raise InputError("There is nothing to evaluate on, as the task has no val_data.")
+    return evaluator
+
+
+@contextmanager
+def averaged_weights(weights: Weights, ema: Ema) -> Iterator[None]:
+    """Put the EMA in the model's place for a while."""
+    ema.settle()
+    ema.swap()
+    try:
+        weights.changed()
+        yield
+    finally:
+        ema.swap()
+        weights.changed()

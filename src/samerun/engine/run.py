@@ -1,0 +1,212 @@
+"""The one way to build a run. The trainer, `eval`, `verify` and `plan` all come here, and the config ends here."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from samerun.checkpoint.arithmetic import Arithmetic
+from samerun.checkpoint.changes import BatchChanges, batch_changes_after, coming_header
+from samerun.checkpoint.checkpointer import Checkpointer, Origin
+from samerun.checkpoint.optimizer_state import OptimizerState
+from samerun.checkpoint.record import Record
+from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
+from samerun.config import Config
+from samerun.config.changes import is_accepted
+from samerun.config.defaults import settled
+from samerun.config.duration import Clock
+from samerun.data.batches import Position
+from samerun.data.loading import Loader
+from samerun.data.sources import DataSource, describe
+from samerun.data.starts import Source, is_same_stream, start_after_change
+from samerun.device.caveats import Caveat, CaveatKind
+from samerun.engine.cadences import Cadences
+from samerun.engine.evaluation import require_named_metrics
+from samerun.engine.phases import make_phases
+from samerun.engine.placing import Choose, PlacedModel, place_model
+from samerun.engine.recording import files_of, require_same_on_all, run_record
+from samerun.engine.runtime import Runtime
+from samerun.engine.step.phases import MAIN, StepPhase
+from samerun.errors import InputError
+from samerun.log.blow_up import BlowUp
+from samerun.log.lines import Log
+from samerun.log.speed import Speed
+from samerun.model import batchnorm
+from samerun.model.teachers import Teacher
+from samerun.parallel.choice import choose_strategy
+from samerun.task import Task
+
+
+@dataclass(frozen=True)
+class Run:
+    task: Task
+    config: Config
+    runtime: Runtime
+    placed: PlacedModel
+    phases: list[StepPhase]
+    teachers: list[Teacher]
+    loader: Loader
+    cadences: Cadences
+    counters: Counters
+    speed: Speed
+    log: Log
+    arithmetic: Arithmetic
+    checkpointer: Checkpointer
+
+    def restore(self) -> Origin:
+        """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""
+        record, ema = self._record(), self.placed.ema
+        require_same_on_all(record, self.runtime.world.cpu_group)
+        origin = self.checkpointer.restore(record, files_of(self.placed.model))
+        if origin.manifest:
+            self.counters.step = origin.manifest["step"]
+            if "train_data" in origin.other_data:
+                old, new = (_sources_of(one) for one in (Record.of(origin.manifest), record))
+                position = self.counters.position
+                if not self.loader.source.is_stream:
+                    start = start_after_change(position.start, position.samples, old, new)
+                    self.counters.position = Position(position.samples, start=start)
+                elif not is_same_stream(old[0], new[0]):
+                    self.counters.position = Position(position.samples)
+        elif self.config.init.path or self.placed.model.meta_parameters.names:
+            for teacher in self.teachers:
+                teacher.copy_student(origin.loaded)
+            if ema:
+                ema.restart()
+        if origin.has_changes:
+            self.speed.flops_per_sample.clear()
+        for phase in self.phases if "val_data" in origin.other_data else ():
+            if phase.updater.schedule.plateau:
+                phase.updater.schedule.plateau.forget_scores()
+        return origin
+
+    def _record(self) -> Record:
+        task, config, evaluator = self.task, self.config, self.placed.evaluator
+        of_task: dict[str, Any] = {
+            "Task.optimizer": "; ".join(filter(None, (phase.updater.own_optimizer for phase in self.phases))) or None,
+            "Task.phases": task.phases and [[name, *phase.trains] for name, phase in task.phases.items()],
+        }
+        if not isinstance(task.tokens_per_sample, float):  # a mean over the data changes with the data
+            of_task["Task.tokens_per_sample"] = task.tokens_per_sample
+        if config.randomness == "sample" and batchnorm.in_training(self.placed.model.module):
+            of_task["BatchNorm's batch.micro"] = config.batch.micro or config.batch.size
+        val = {name: loader.source for name, loader in evaluator.loaders.items()} if evaluator else {}
+        is_compared = bool(config.run_dir or config.resume.path or self.runtime.world.size > 1)
+        return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples=is_compared)
+
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """While the weights are read, and not trained. They differ only under a schedule-free optimizer."""
+        with ExitStack() as stack:
+            for phase in self.phases:
+                if phase.updater.eval_point:
+                    stack.enter_context(phase.updater.eval_point.entered())
+            yield
+
+    def caveats(self, origin: Origin) -> list[Caveat]:
+        config, is_gpu = self.config, self.runtime.world.device.type == "cuda"
+        caveats = batchnorm.caveats(self.placed.model.module, config.parallel.sync_batchnorm)
+        if is_gpu and not (config.deterministic or config.exact):
+            text = "Some GPU kernels give other bits each time. Set deterministic: true to avoid them."
+            caveats.append(Caveat(CaveatKind.ROUNDING, text))
+        if config.tf32 and not is_gpu:
+            caveats.append(Caveat(CaveatKind.ROUNDING, "tf32 acts only on GPUs, so it changes nothing in this run."))
+        return caveats + self.placed.layout.caveats + self.arithmetic.caveats(origin.manifest)
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(math.prod(e.shape) * e.dtype.itemsize for e in self.placed.model.catalog.entries.values())
+
+
+def build_run(
+    task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy, hooks_may_log: bool = True
+) -> Run:
+    """At step 0. All ranks call it."""
+    config, world = config.on_layout(runtime.dims), runtime.world
+    with runtime.in_control():
+        runtime.generators.seed("set-up")
+        coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config))
+        config = settled(config, coming and coming["settings"], is_branch)
+        batch = config.batch
+        changes = batch_changes_after(coming, batch.size) if coming else ()
+        train, clock = time_run(task, config, changes)
+        cadences = Cadences(config, clock, task.val_data is not None, list(task.phases or [None]))
+        require_named_metrics(config, task.val_data, hooks_may_log)
+        placed = place_model(task, config, runtime, choose)
+        coupling = batchnorm.in_training(placed.model.module)
+        if coupling and batch.is_auto:
+            raise InputError(
+                f"batch.micro is auto, but {coupling[0]} is a BatchNorm in training mode, whose statistics are those "
+                "of a micro-batch.\nGive a number.",
+                "batch.micro",
+            )
+        spans_the_batch = config.parallel.sync_batchnorm and batch.micro_batches == runtime.dims.data_ranks
+        if coupling and batch.follows_layout and not spans_the_batch:
+            raise batch.refusal_to_split(f"{coupling[0]} is a BatchNorm, whose statistics are those of a micro-batch")
+
+        runtime.generators.seed("optimizer")
+        teachers = [Teacher(entry, placed.weights, str(runtime.dims), world.cpu_group) for entry in config.teachers]
+        parts = placed.model.catalog, placed.layout.trainable, teachers
+        phases = make_phases(task, config, clock, placed.objectives, parts, runtime.precision.scales_loss)
+
+    counters, speed = Counters(), Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample)
+    log, state = Log(speed, BlowUp(speaks=world.rank == 0)), placed.state
+    for phase in phases:
+        _register(phase, state, world.rank)
+    state.add("position", Small(counters))
+    state.add("log", Small(log))
+    state.add("blow_up", Small(log.blow_up))
+    if placed.skips:
+        state.add("skipped_samples", Small(placed.skips))
+
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
+    arithmetic = Arithmetic(runtime.dims, config.parallel, device, placed.model.has_onednn_linear)
+    checkpointer = Checkpointer(
+        config, world, state, placed.weights, placed.model.meta_parameters, arithmetic, changes, cadences.total_steps
+    )
+    loader = placed.load(train)
+    return Run(
+        task,
+        config,
+        runtime,
+        placed,
+        phases,
+        teachers,
+        loader,
+        cadences,
+        counters,
+        speed,
+        log,
+        arithmetic,
+        checkpointer,
+    )
+
+
+def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[DataSource, Clock]:
+    train = describe("train_data", task.train_data, task.collate, config.data, config.batch, config.seed)
+    train = replace(train, may_have_changed=is_accepted("train_data", config.resume.accept_changes))
+    return train, Clock(
+        config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample, changes
+    )
+
+
+def _sources_of(record: Record) -> Sequence[Source]:
+    data = record.train_data
+    assert data is not None
+    return data.sources or [["", 1, data.length, data.fingerprint or f"{data.length} samples"]]
+
+
+def _register(phase: StepPhase, state: Registry, rank: int) -> None:
+    updater, suffix = phase.updater, "" if phase.name == MAIN else f"/{phase.name}"
+    optimizer = OptimizerState(updater.optimizer, updater.stepped, rank)
+    state.add(f"optimizer/{phase.name}", optimizer, of_optimizer=True)
+    if updater.loss_scale:
+        state.add(f"loss_scale{suffix}", Small(updater.loss_scale), of_optimizer=True)
+    if updater.schedule.plateau:
+        state.add(f"plateau{suffix}", Small(updater.schedule.plateau))
+    if updater.eval_point:
+        state.add(f"training_point/{phase.name}", TrainingPoint(updater.eval_point), of_optimizer=True)
+        state.views.append(updater.eval_point.entered)

@@ -1,0 +1,65 @@
+"""What a run works out once, at start-up, about the processes and the device that it has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from samerun.config import Config
+from samerun.config.duration import Duration
+from samerun.config.layout import ParallelDims
+from samerun.device.kernels import KernelFlags
+from samerun.device.precision import Precision
+from samerun.device.randomness import Generators
+from samerun.distributed.world import World
+from samerun.errors import MEMORY_ADVICE, InputError, is_out_of_memory
+from samerun.internals.releases import naming_missing_names
+from samerun.model.random.dtensors import whole_dtensor_draws
+
+
+@dataclass(frozen=True)
+class Runtime:
+    world: World
+    dims: ParallelDims
+    precision: Precision
+    generators: Generators
+    kernels: KernelFlags
+
+    @classmethod
+    def join(cls, config: Config) -> "Runtime":
+        """Join the launched processes, and check that they are those the layout needs."""
+        asked = ParallelDims.parse(config.layout)
+        timeout = Duration.parse(config.parallel.timeout).seconds or 0
+        world = World.join(timeout, needs_group=asked != ParallelDims() and asked.processes == 1)
+        dims = ParallelDims.parse(config.layout, world.size)
+        if dims.processes != world.size:
+            raise InputError(
+                f"layout is {dims}, which needs {dims.processes} process{'es' * (dims.processes > 1)}, "
+                f"but {world.size} {'were' if world.size > 1 else 'was'} launched.\nLaunch with "
+                f"`torchrun --nproc-per-node {dims.processes}` or `samerun train`, or set layout to auto.",
+                "layout",
+            )
+        return cls.of(config, world, dims)
+
+    @classmethod
+    def of(cls, config: Config, world: World, dims: ParallelDims) -> "Runtime":
+        precision = Precision.of(config.precision, config.parallel, dims, config.exact)
+        generators = Generators(config.seed, world.device)
+        kernels = KernelFlags(config.deterministic, config.exact, config.tf32, autotunes=world.device.type == "cuda")
+        return cls(world, dims, precision, generators, kernels)
+
+    @contextmanager
+    def in_control(self) -> Iterator[None]:
+        """While samerun, not the caller, has the thread."""
+        with (
+            naming_missing_names(),
+            self.generators.borrowed(),
+            self.kernels.applied(),
+            self.world.naming_lost_ranks(),
+            whole_dtensor_draws() if self.dims.fsdp or self.dims.tp else nullcontext(),
+        ):
+            try:
+                yield
+            except (MemoryError, RuntimeError) as error:
+                if is_out_of_memory(error) and MEMORY_ADVICE not in getattr(error, "__notes__", ()):
+                    error.add_note(MEMORY_ADVICE)
+                raise

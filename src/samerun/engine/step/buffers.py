@@ -1,0 +1,359 @@
+"""What a phase does to the buffers: the same on all data ranks or refused, and nothing if its update is skipped."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samerun.data.batches import MicroBatch
+from samerun.data.cutting import Cutting
+from samerun.data.order import DataRank
+from samerun.distributed.world import World
+from samerun.engine.step.merging import InstanceNormCalls, Mean, Merge, Rows, RunningStatistics
+from samerun.errors import InputError, listing
+from samerun.model import step_context, values
+from samerun.model.buffers import clones
+from samerun.model.catalog import saved_buffers
+from samerun.model.weights import Weights
+
+_WATCHED_FORWARDS = 2
+"""Of each of a launch's steps 1, 2, 4, 8 and so on."""
+_WAYS_ON = """Choose one of these, or a layout with one data rank:
+  For a running mean, such as a centre or a codebook's sums, a count or spectral_norm: set buffers: averaged.
+  For a queue, such as MoCo's, which averaging would ruin: update it in Task.batch_loss, which sees the whole batch.
+  To drop the other ranks' updates, as PyTorch's DDP does: set buffers: first-rank."""
+
+
+@dataclass(frozen=True)
+class BufferRules:
+    mode: Literal["sequential", "averaged", "first-rank"]
+    has_old_defaults: bool
+    is_exact: bool
+    has_sync_batchnorm: bool
+    is_pipeline: bool
+    cutting: Cutting
+    data_rank: DataRank
+    data_group: dist.ProcessGroup | None
+
+    @property
+    def is_averaged(self) -> bool:
+        return self.mode == "averaged"
+
+
+class BufferUpdates:
+    def __init__(self, weights: Weights, rules: BufferRules, world: World) -> None:
+        self._weights, self._buffers, self._rules, self._world = weights, weights.buffers, rules, world
+        self._attributes = weights.buffers.attributes
+        self._group = rules.data_group if rules.data_rank.ranks > 1 else None
+        rows = rules.cutting.micro_batches if rules.is_exact else rules.data_rank.ranks
+        self._rows = Rows(rows, self._group, rules.is_exact)
+        self._is_apart = rules.is_averaged or rules.is_exact
+        """Whether each micro-batch works on copies of the buffers that are merged."""
+        self._layers = RunningStatistics.layers_of(weights.module, self._buffers.tensors())
+        self._instance_norms = InstanceNormCalls(weights.module, self._buffers.tensors(), rules.has_old_defaults)
+        self._known = set(saved_buffers(weights.module))
+        self._was_built_with_any = bool(weights.catalog.buffers or weights.catalog.empty_buffers)
+        self._resized: set[str] = set()
+        """Unsaved buffers that have turned out to be caches, until the other ranks hear of it."""
+        self._must_agree = self._group is not None and rules.mode == "sequential" and not rules.has_old_defaults
+        self._unmerged: dict[tuple[_Kind, tuple[tuple[str, torch.Size], ...]], _Unmerged] = {}
+        self._steps = self._watched = 0
+        self._undo_attributes: Callable[[], None] = lambda: None
+        self._originals: dict[str, Tensor | None] = {}
+        self._start: dict[str, Tensor] = {}
+        self._merge: Merge | None = None
+
+    def adopt_unsaved(self) -> None:
+        """`averaged` and `first-rank` also hold for a criterion's buffers, and for those that are not persistent."""
+        if self._rules.mode != "sequential" and not self._rules.has_old_defaults:
+            for name, slot in self._attributes.buffers().items():
+                self._was_built_with_any = True
+                if slot.value.device.type == self._world.device.type:
+                    self._buffers.include(name, slot)
+
+    @property
+    def _has_any(self) -> bool:
+        """On any rank."""
+        return self._was_built_with_any or bool(self._weights.reshaped)
+
+    def begin(self) -> None:
+        self._steps += 1
+        self._watched = 0 if self._steps.bit_count() == 1 else _WATCHED_FORWARDS
+        self._undo_attributes = self._attributes.mark()
+        self._originals = self._buffers.values()
+        tensors = {name: tensor for name, tensor in self._originals.items() if tensor is not None}
+        self._packed = _Packed(tensors)
+        self._start = self._packed.unpack(self._packed.flats)
+        self._reshaped: dict[str, Tensor | None] = {}
+        self._of_whole_batch: dict[str, Tensor] = {}
+        self._merge = None
+        layers = ({} if self._rules.has_sync_batchnorm else self._layers) | self._instance_norms.layers
+        if self._rules.is_averaged and tensors:
+            self._merge = Mean(self._start, self._rules.cutting.micro_batches)
+        elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
+            self._merge = RunningStatistics(layers, self._start, self._instance_norms)
+
+    @contextmanager
+    def during(self, micro: MicroBatch, counts: bool = True) -> Iterator[None]:
+        """For a micro-batch's passes. A forward that does not count sees what the real one will."""
+        if micro.is_padding or (self._rules.is_averaged and not counts):
+            with self._buffers.spared():
+                yield
+            return
+        with ExitStack() as stack:
+            if counts and self._is_apart and self._has_any:
+                stack.enter_context(self._apart(micro))
+            if counts and isinstance(self._merge, RunningStatistics):
+                stack.enter_context(self._instance_norms.counting())
+            if counts and self._watched < _WATCHED_FORWARDS:
+                self._watched += 1
+                stack.enter_context(self._attributes.watching(every_tensor=bool(self._group) and self._steps == 1))
+            yield
+
+    @contextmanager
+    def whole_batch(self) -> Iterator[None]:
+        """For `batch_loss`, which all data ranks run alike. What it changes is changed once, at the end."""
+        held, start = self._buffers.values(), dict.fromkeys(self._originals) | clones(self._start)
+        with self._buffers.replaced({name: value for name, value in start.items() if name in held}):
+            yield
+            self._of_whole_batch = self._left(is_first=True)
+
+    def updated_in_turn(self) -> list[str]:
+        """After the passes: the buffers that end up updated once for each micro-batch. It waits for the device."""
+        if self._rules.mode != "sequential":
+            return []
+        # Of all others, several data ranks refuse a change themselves, or have merged it for `sync_batchnorm`.
+        merged = tuple(self._instance_norms.layers) if self._must_agree else ("",)
+        return [
+            name
+            for name, value in self._buffers.values().items()
+            if name.startswith(merged) and name.removesuffix(name.rpartition(".")[2]) not in self._layers
+            if _is_alike(value, start := self._start.get(name)) and not values.equal(value, start)
+        ]
+
+    def abandon(self) -> None:
+        self._restore(self._buffers.values().keys() - self._buffers.unsaved)
+        self._undo_attributes()
+        self._steps -= 1
+
+    @torch.no_grad()
+    def end(self, skipped: Tensor, is_thorough: bool) -> None:
+        """`is_thorough` allows it to wait for the device, to find changes that leave no other trace."""
+        if is_thorough:
+            self._find_new()
+        if is_thorough or self._has_any:
+            self._settle(skipped)
+        if self._steps.bit_count() == 1 or step_context.current().step == step_context.current().total_steps:
+            self._require_agreement()
+
+    def checked(self) -> AbstractContextManager[None]:
+        """For a save, which must not hold a step in which updates were dropped."""
+        self._require_agreement()
+        return nullcontext()
+
+    def _settle(self, skipped: Tensor) -> None:
+        left = self._left(is_first=True)
+        self._share_reshaped()
+        final = dict(left)
+        if self._merge:
+            if not self._is_apart:
+                self._merge.add(self._rules.data_rank.rank, left, is_first=False)
+            final |= self._merge.result(self._rows)
+        flats, packed = self._packed.pack(final), self._packed
+        once = packed.pack(self._of_whole_batch) if self._of_whole_batch else packed.flats
+        for index, (kind, before, after, whole) in enumerate(zip(packed.kinds, packed.flats, flats, once, strict=True)):
+            if self._group is not None:
+                own = after.clone() if self._must_agree else None
+                dist.broadcast(after.view(torch.uint8), group=self._group, group_src=0)
+                if own is not None:
+                    self._unmerged_of(kind).note(before, own, first_ranks=after)
+            after = after if whole is before else torch.where(whole == before, after, whole)
+            flats[index] = torch.where(skipped.to(after.device), before, after)
+        names = self._buffers.values().keys() - self._reshaped.keys()
+        kept = {name: value for name, value in packed.unpack(flats).items() if name in names}
+        if kept:
+            torch._foreach_copy_([left[name] for name in kept], list(kept.values()))
+        if self._reshaped and skipped:
+            self._restore(self._reshaped)
+        else:
+            for name, value in self._reshaped.items():
+                self._weights.reshape(name, value)
+
+    @contextmanager
+    def _apart(self, micro: MicroBatch) -> Iterator[None]:
+        names = self._originals if self._rules.is_averaged else self._merge.names if self._merge else ()
+        held = self._buffers.values()
+        with self._buffers.replaced(clones({name: self._start.get(name) for name in names if name in held})):
+            yield
+            left = self._left(is_first=micro.index == 0 or not self._rules.is_averaged)
+            if self._merge:
+                row = micro.index if self._rules.is_exact else self._rules.data_rank.rank
+                self._merge.add(row, left, is_first=micro.index == 0)
+
+    def _left(self, is_first: bool) -> dict[str, Tensor]:
+        """The buffers as they are now. Those of another shape or type are set aside, and count as unchanged."""
+        left = dict(self._start)
+        for name, value in self._buffers.values().items():
+            if _is_alike(value, self._start.get(name)):
+                if value.device != self._start[name].device:  # as after `self.seen = torch.tensor(count)` on a GPU
+                    value = value.to(self._start[name].device)
+                    self._buffers.assign({name: value})
+                left[name] = value
+            elif name in self._buffers.unsaved:  # a cache, which stays with its rank
+                self._resized.add(name)
+                self._buffers.exclude(name)
+            elif (value is not None or name in self._start) and (is_first or name not in self._reshaped):
+                self._reshaped[name] = value
+        return left
+
+    def _find_new(self) -> None:
+        for name in saved_buffers(self._weights.module):
+            if name not in self._known and name not in self._originals:
+                self._known.add(name)
+                self._buffers.add(name)
+
+    def _share_reshaped(self) -> None:
+        """Take the first rank's reshaped buffers or, of a table that grows with the input, the largest."""
+        ranks = self._world.cpu_group
+        if not ranks.largest([bool(self._reshaped or self._resized)])[0]:
+            return
+        reshaped = {name: None if value is None else value.detach().cpu() for name, value in self._reshaped.items()}
+        everyone, resized = zip(*ranks.gather((reshaped, self._resized)), strict=True)
+        for name in set().union(*resized) & self._buffers.values().keys():
+            self._buffers.exclude(name)
+        self._resized = set()
+        self._reshaped = {name: value for theirs in reversed(everyone) for name, value in theirs.items()}
+        if self._reshaped and self._rules.is_pipeline:
+            raise InputError(
+                f"The buffer {listing(self._reshaped)} got another shape or type in a forward, which pp cannot "
+                "follow.\nCall the model once in the function that builds it, or use a layout without pp.",
+                "layout",
+            )
+        if self._must_agree:
+            found = {name: [theirs[name] for theirs in everyone if name in theirs] for name in self._reshaped}
+            self._reshaped = {name: max(tensors, key=values.size_of) for name, tensors in found.items()}
+            self._refuse([n for n, whole in self._reshaped.items() if not all(_starts(whole, t) for t in found[n])])
+
+    def _unmerged_of(self, kind: "_Kind") -> "_Unmerged":
+        shapes = self._packed.kinds[kind]
+        if (key := (kind, tuple(shapes.items()))) not in self._unmerged:
+            norms = self._layers | self._instance_norms.layers
+            merged = {prefix + name for prefix in norms for name in RunningStatistics.BUFFERS}
+            self._unmerged[key] = _Unmerged(shapes, merged, kind[1])
+        return self._unmerged[key]
+
+    def _require_agreement(self) -> None:
+        """All ranks call it. It waits for the device."""
+        if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
+            return
+        self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
+        carried = {name: (getattr(v, "shape", ()), values.digest(v)) for name, v in self._attributes.carried().items()}
+        moving = [] if self._rules.is_averaged else sorted(self._attributes.moving_buffers() & carried.keys())
+        if not self._world.error_sync.check(bool(carried))[0]:
+            return
+        everyone = self._world.cpu_group.gather(carried)
+        peers = [everyone[rank] for rank in dist.get_process_group_ranks(self._group)]
+        # Tables of different lengths are caches of the ranks' own inputs.
+        parted = [
+            n
+            for n, (shape, digest) in carried.items()
+            for p in peers
+            if n in p and p[n][0] == shape and p[n][1] != digest
+        ]
+        advice = "It must be a buffer, of the shape that it will keep, for averaged or first-rank to merge it.\n"
+        names = self._on_any_rank(parted + moving)
+        self._refuse(names, advice * bool(self._rules.is_averaged or set(names) - self._attributes.buffers().keys()))
+
+    def _on_any_rank(self, names: list[str]) -> list[str]:
+        is_any = self._world.error_sync.check(bool(names))[0]
+        return sorted(set().union(*self._world.cpu_group.gather(names))) if is_any else []
+
+    def _refuse(self, names: Collection[str], advice: str = "") -> None:
+        if names:
+            raise InputError(
+                f"The forward updates {listing(names, 4)} on each data rank for its own micro-batches, and samerun "
+                f"cannot merge that into what one process would have.\n{advice}{_WAYS_ON}",
+                "buffers",
+            )
+
+    def _restore(self, names: Collection[str]) -> None:
+        for name in names:
+            original = self._originals.get(name)
+            if original is not None and _is_alike(original, self._start[name]):
+                original.detach().copy_(self._start[name])
+            elif original is not None:
+                original = self._start[name].clone()
+            self._buffers.assign({name: original})
+
+
+_Kind = tuple[torch.dtype, torch.device]
+
+
+class _Packed:
+    """Copies of tensors in one flat tensor for each type and device, so that a step takes few kernels."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        kinds: dict[_Kind, dict[str, torch.Size]] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            kinds[tensor.dtype, tensor.device][name] = tensor.shape
+        self.kinds = kinds
+        self.flats = self.pack(tensors)
+
+    def pack(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        return [
+            torch.cat([tensors[name].detach().reshape(-1) for name in shapes]).to(dtype)
+            for (dtype, _), shapes in self.kinds.items()
+        ]
+
+    def unpack(self, flats: list[Tensor]) -> dict[str, Tensor]:
+        parts = map(_split, flats, self.kinds.values())
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+class _Unmerged:
+    """Marks, without a GPU sync, the values of a flat tensor that are not what one process would have.
+
+    Those are the ones in which data ranks differ, and the ones that keep changing, such as a count of calls: one
+    process would have changed them for the other ranks' micro-batches too. A flag that all ranks set once is right.
+    """
+
+    def __init__(self, shapes: Mapping[str, torch.Size], merged: Collection[str], device: torch.device) -> None:
+        self._shapes = shapes
+        parts = [torch.full([shape.numel()], name not in merged, device=device) for name, shape in shapes.items()]
+        self._is_watched = torch.cat(parts)
+        self._has_changed, self._marks = torch.zeros_like(self._is_watched), torch.zeros_like(self._is_watched)
+
+    def note(self, before: Tensor, own: Tensor, first_ranks: Tensor) -> None:
+        changed = _differs(before, own) & self._is_watched
+        self._marks |= _differs(own, first_ranks) | (changed & self._has_changed)
+        self._has_changed |= changed
+
+    def names(self) -> list[str]:
+        parts = _split(self._marks, self._shapes) if self._marks.any() else {}
+        return [name for name, marks in parts.items() if marks.any()]
+
+
+def _differs(one: Tensor, other: Tensor) -> Tensor:
+    """NaN equals NaN."""
+    return (one != other) & ((one == one) | (other == other))
+
+
+def _split(flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    parts = flat.split([shape.numel() for shape in shapes.values()])
+    return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def _is_alike(one: Tensor | None, other: Tensor | None) -> TypeGuard[Tensor]:
+    return one is not None and other is not None and (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _starts(whole: Any, part: Any) -> bool:
+    """Whether `part` is the corner of `whole` at which all indices start."""
+    if whole is None or part is None or whole.ndim != part.ndim:
+        return whole is part
+    return values.equal(whole[tuple(map(slice, part.shape))], part)

@@ -1,0 +1,177 @@
+"""Whatever a loss returns, as totals and counts."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.data.batches import MicroBatch
+from samerun.device.compiling import compiled_with_run
+from samerun.engine.step.counting import SAMPLES, Addend, count_of
+from samerun.engine.step.measures import Measure
+from samerun.errors import InputError
+from samerun.task import Loss, Mean
+
+Terms = dict[str, Any]
+"""`loss` and the task's metrics, each as a `Mean` or, in evaluation, a `Measure`."""
+
+_LEAST_FUSED_LOGITS = 2**20
+"""Fewer are not worth compiling the criterion for."""
+_RESERVED = (
+    "step",
+    "samples",
+    "lr",
+    "lr_min",
+    "weight_decay",
+    "weight_decay_min",
+    "beta2",
+    "grad_norm",
+    "skipped",
+)
+
+
+Shares = dict[str, float]
+"""For a loss with several counts: what the total of each of its parts is multiplied by, in one step."""
+
+
+@dataclass(frozen=True)
+class Counted(Mean):
+    """A scalar that a cross-entropy has counted. It is the sum of its parts, each divided by its own count."""
+
+    parts: Mapping[str, Mean]
+
+
+def parts_of(term: Mean) -> Mapping[str, Mean]:
+    return term.parts if isinstance(term, Counted) else {SAMPLES: term}
+
+
+def shares_of(counts: Sequence[Mapping[str, float]], samples: int) -> Shares | None:
+    """From the counts of each of a step's micro-batches. None if their losses can be added up as they are."""
+    keys = {key for own in counts for key in own}
+    columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
+    if len(keys) < 2 or all(len(set(column)) == 1 for column in columns.values()):
+        return None
+    return {key: samples / total for key, column in columns.items() if (total := math.fsum(column))}
+
+
+def with_shares(loss: Mean, shares: Shares, samples: int) -> Counted:
+    """As a mean over the samples of the step."""
+    parts = parts_of(loss)
+    return Counted(sum((part.total * shares.get(key, 0.0) for key, part in parts.items()), 0.0), samples, parts)
+
+
+def values_of(result: Loss) -> Mapping[str, Any]:
+    return result if isinstance(result, Mapping) else {"loss": result}
+
+
+def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend] | None] | None = None) -> Terms:
+    """`addends` are those of the values that a `CountWatcher` has followed."""
+    values = values_of(result)
+    if "loss" not in values and (micro.step is not None or not values):
+        raise InputError(f"The loss gave a dict with the keys {list(values)}. Name the one to minimise `loss`.")
+    if "loss" in values and not isinstance(values["loss"], Mean | Tensor):
+        kind = type(values["loss"]).__name__
+        raise InputError(f"The loss is a {kind}. Return a scalar tensor or samerun.Mean(total, count).")
+    terms: Terms = {}
+    for name, value in values.items():
+        if (measure := Measure.parse(value)) is None:
+            terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name) if addends else None)
+        elif micro.step is None:  # computing one takes the host, so only evaluation does
+            terms[_check_name(name)] = measure
+    return terms
+
+
+def _check_name(name: object) -> str:
+    if not isinstance(name, str) or name in (*_RESERVED, "loss_scale") or name.startswith(("speed/", "val/")):
+        raise InputError(f"The loss gave a metric named {name!r}, which metrics.jsonl cannot hold. Rename it.")
+    return name
+
+
+def _as_mean(name: str, value: Any, samples: int, addends: list[Addend] | None) -> Mean:
+    if isinstance(value, Mean):
+        return Mean(_scalar(f"The total of {name}", value.total), _scalar(f"The count of {name}", value.count))
+    value = _scalar("The loss" if name == "loss" else f"The metric {name}", value)
+    if not addends:
+        return Mean(value * samples, samples)
+    counts = {addend.key: _count(addend, samples) for addend in addends}
+    if len(counts) == 1:
+        ((key, count),) = counts.items()
+        return Counted(total := value * count, count, {key: Mean(total, count)})
+    sums = {key: sum(_scalar(name, addend.value()) for addend in addends if addend.key == key) for key in counts}
+    return Counted(value * samples, samples, {key: Mean(sums[key] * count, count) for key, count in counts.items()})
+
+
+def _count(addend: Addend, samples: int) -> Tensor | float:
+    count = samples if addend.divisor is None else addend.divisor
+    return count.double() if isinstance(count, Tensor) else float(count)
+
+
+def _scalar(what: str, value: Any) -> Tensor | float:
+    if isinstance(value, Real):
+        return float(value)
+    if not isinstance(value, Tensor):
+        hint = " Give it with its inputs, as in (metric, output, target)." * bool(Measure.parse((value,)))
+        raise InputError(f"{what} is a {type(value).__name__}, but must be a scalar tensor or a number.{hint}")
+    if value.numel() != 1:
+        raise InputError(
+            f"{what} has the shape {tuple(value.shape)}, but must be a scalar.\n"
+            "Return its mean, or samerun.Mean(values.sum(), values.numel())."
+        )
+    return (value.reshape(()) if value.ndim else value).double()
+
+
+def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """The model's positional and keyword arguments, and the target, for `Task.criterion`."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return (), {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return tuple(batch[:-1]), {}, batch[-1]
+    found = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+    raise InputError(
+        f"Task.criterion needs batches of the form (*inputs, target), or dicts with `labels`, but got {found}.\n"
+        "Change the samples, or give Task.loss instead."
+    )
+
+
+def prepare_criterion(
+    criterion: Callable[[Any, Any], Loss], device: torch.device, float_dtype: torch.dtype | None
+) -> Callable[[Any, Any], Loss]:
+    if not isinstance(criterion, nn.Module):
+        return criterion
+    kind = type(criterion).__name__
+    if next(criterion.parameters(), None) is not None:
+        raise InputError(
+            f"Task.criterion, a {kind}, has parameters, which would be neither trained nor saved.\n"
+            "Make it a part of the model, and call it from Task.loss."
+        )
+    if getattr(criterion, "reduction", "mean") in ("sum", "none"):
+        raise InputError(
+            f"Task.criterion, a {kind}, has reduction={criterion.reduction!r}, but a loss must be a mean.\n"
+            "Use reduction='mean', or return samerun.Mean(total, count) from a function."
+        )
+    criterion = copy.deepcopy(criterion).to(device, float_dtype) if list(criterion.buffers()) else criterion
+    if type(criterion).forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
+        return _counting(criterion)
+    return criterion
+
+
+def _counting(criterion: Any) -> Callable[[Tensor, Tensor], Mean]:
+    """Cross-entropy or NLL as the sum, and what PyTorch's mean would divide it by."""
+    summing = copy.copy(criterion)
+    summing.reduction = "sum"
+
+    def counted(output: Tensor, target: Tensor) -> Mean:
+        total = _fused(summing, output, target) if output.numel() >= _LEAST_FUSED_LOGITS else summing(output, target)
+        return Mean(total, count_of(target, summing.weight, summing.ignore_index))
+
+    return counted
+
+
+@compiled_with_run
+def _fused(criterion: nn.Module, output: Tensor, target: Tensor) -> Tensor:
+    return criterion(output, target)

@@ -1,0 +1,210 @@
+"""The computation of one micro-batch, which is the same on every layout."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from samerun.data.batches import MicroBatch
+from samerun.data.cutting import Cutting
+from samerun.device.compiling import Compiler
+from samerun.device.precision import Precision
+from samerun.device.randomness import Key
+from samerun.distributed.cpu_group import is_lost_connection
+from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher
+from samerun.engine.step.loss_checks import MetricWatcher
+from samerun.engine.step.losses import (
+    Shares,
+    Terms,
+    as_terms,
+    parts_of,
+    prepare_criterion,
+    split_batch,
+    values_of,
+    with_shares,
+)
+from samerun.model.keys import BlockKeys
+from samerun.model.random.streams import Samples
+from samerun.task import Loss, Mean
+
+
+class Notify(Protocol):
+    """Calls the hooks of one point in a micro-batch."""
+
+    def __call__(self, point: str, micro: MicroBatch, **fields: Any) -> None: ...
+
+
+ForwardOnly = Callable[["Objective", Iterable[MicroBatch]], None]
+"""Runs an objective on micro-batches, on the layout and without gradients."""
+
+Reading = list[tuple[str, float, float]]
+"""The key, the total and the count of each addend of one micro-batch's loss."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every forward runs in."""
+
+    keys: BlockKeys
+    precision: Precision
+    device: torch.device
+    compiler: Compiler
+    cutting: Cutting
+    has_old_defaults: bool
+    follows_layout: bool
+
+
+class Objective:
+    """From a micro-batch to its terms: placement, keys, autocast, hooks and the task's loss."""
+
+    is_scored = True
+    """Whether its terms count."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        loss: Callable[[Any, Any], Loss] | None,
+        criterion: Callable[[Any, Any], Loss] | None = None,
+        phase: str | None = None,
+    ) -> None:
+        self.keys, self.phase = setting.keys, phase
+        self.listener: Notify | None = None
+        self._loss, self._precision, self._device = loss, setting.precision, setting.device
+        self._compiler, self._cutting = setting.compiler, setting.cutting
+        self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
+        self.has_old_defaults = setting.has_old_defaults
+        self.has_old_training = setting.has_old_defaults and not setting.follows_layout
+        """A stored run's whole batch that is now split must still give the loss of the whole."""
+        self.counts, self._metrics = CountWatcher(), MetricWatcher()
+        self.shares: Shares | None = None
+        """For the step that is being trained."""
+        self.has_scalar_loss = False
+        """Whether a training step's loss has been a scalar on this rank, and not a `Mean`."""
+        self.has_counted_loss = False
+        """Whether a cross-entropy has counted it. In code that is compiled as one graph, none is seen."""
+        self.readings: list[Reading | None] | None = None
+        """Only a trial has them: one for each forward that has ended on this rank, or None where it has raised."""
+        self._autocasts, self._watches_training = True, not self.has_old_training
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those outside the model that a forward may change."""
+        return [part for part in (self._loss, self.criterion) if isinstance(part, nn.Module)]
+
+    def trial(self, autocasts: bool = True, watches: bool = True) -> Self:
+        """A copy for forwards that are no part of the run. It keeps their losses, and raises nothing."""
+        trial = copy.copy(self)
+        trial.is_scored, trial.listener, trial.shares, trial.readings = False, None, None, []
+        trial._autocasts, trial._watches_training = autocasts, watches
+        return trial
+
+    @contextmanager
+    def tolerating(self) -> Iterator[None]:
+        """Is entered for a trial's forward."""
+        assert self.readings is not None
+        try:
+            yield
+        except Exception as error:
+            if is_lost_connection(error):
+                raise
+            self.readings.append(None)
+
+    def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
+        """Is entered for a forward, up to the end of `finish`."""
+        watches = not self.has_old_defaults if micro.step is None else self._watches_training
+        return self.counts if watches else nullcontext()
+
+    def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
+        """Is called with a step's micro-batches, before their passes."""
+
+    def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
+        run(self, micro_batches)
+
+    def stand_alone(self, model: nn.Module, micro: MicroBatch) -> Tensor:
+        """A scalar that has the activations of one micro-batch behind it, and needs no other."""
+        return torch.as_tensor(self.terms(model, micro)["loss"].total)
+
+    def for_dry_run(self) -> "Objective":
+        """One that needs the same memory, for any number of micro-batches."""
+        return self
+
+    def key_of(self, micro: MicroBatch) -> Key:
+        key: Key = ("evaluate",) if micro.step is None else ("step", micro.step)
+        key = key if self.keys.is_by_sample else (*key, micro.index)
+        return key if self.phase is None else (*key, "phase", self.phase)
+
+    def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
+        """Is entered for a forward, and for its backward pass, which may repeat a part of it."""
+        self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
+        size = self._cutting.evaluation_size if micro.step is None else self._cutting.micro_size
+        return self.keys.drawing(Samples(micro.index * size, micro.size))
+
+    def notify(self, point: str, micro: MicroBatch, **fields: Any) -> None:
+        if self.listener and micro.step is not None and not micro.is_padding:
+            self.listener(point, micro, phase=self.phase, **fields)
+
+    def place(self, micro: MicroBatch) -> Any:
+        return micro.to(self._device, self._precision.input_dtype)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._precision.autocast(self._device) if self._autocasts else nullcontext()
+
+    def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
+        if self.readings is None:
+            return self._terms(model, micro)
+        with self.tolerating():
+            self._terms(model, micro)
+        return {}
+
+    def _terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
+        batch = self.place(micro)
+        self.notify("before_forward", micro, batch=batch)
+        with self.drawing(micro), self.autocast(), self.watching(micro):
+            self.keys.begin(self.key_of(micro))
+            if self._loss:
+                result = self.call_loss(self._loss, model, batch)
+                return self.finish(micro, batch, None, None, lambda _output, _target: result)
+            assert self.criterion is not None
+            inputs, keywords, target = split_batch(batch)
+            return self.finish(micro, batch, model(*inputs, **keywords), target, self.criterion)
+
+    def finish(
+        self, micro: MicroBatch, batch: Any, output: Any, target: Any, criterion: Callable[[Any, Any], Loss]
+    ) -> Terms:
+        """Everything after the model's forward."""
+        self.notify("after_forward", micro, batch=batch, output=output)
+        self.notify("before_loss", micro, batch=batch, output=output, target=target)
+        terms = self._counted(self.call_loss(criterion, output, target), micro)
+        self.keys.look_for_draws()
+        self.notify("after_loss", micro, batch=batch, output=output, target=target, terms=terms)
+        return terms
+
+    def call_loss(self, function: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
+        return function(first, second) if self.has_old_defaults else self._metrics.call(function, first, second)
+
+    def _counted(self, result: Loss, micro: MicroBatch) -> Terms:
+        values = values_of(result)
+        self.counts.note_size(micro.size)
+        addends = {name: self.counts.addends(value) for name, value in values.items()}
+        self.counts.release()
+        terms = as_terms(values, micro, addends)
+        if micro.step is None:
+            return terms
+        self.has_scalar_loss |= isinstance(values["loss"], Tensor)
+        self.has_counted_loss |= bool(addends["loss"])
+        if self.readings is not None:
+            self.readings.append(_reading(terms["loss"], addends["loss"]))
+        if self.shares is not None:
+            terms["loss"] = with_shares(terms["loss"], self.shares, micro.size)
+        return terms
+
+
+def _reading(loss: Mean, addends: list[Addend] | None) -> Reading:
+    counts = {key: float(part.count) for key, part in parts_of(loss).items()}
+    if not addends:
+        return [(SAMPLES, float(loss.total), counts[SAMPLES])]
+    return [(key, float(value()) * counts[key], counts[key]) for key, _, value in addends]

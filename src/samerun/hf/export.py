@@ -1,0 +1,124 @@
+"""A run's weights as a folder that `from_pretrained` loads."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samerun import InputError
+from samerun.hf import pretrained
+from samerun.hf.chats import NO_STOP, Template
+from samerun.hf.lora import Lora
+from samerun.hf.model_files import ModelFiles
+from samerun.hf.preference import REFERENCE
+from samerun.hf.source import ModelSource
+from samerun.internals.releases import naming_missing_names
+from samerun.storage.outputs import Output
+from samerun.tensors.lazy import LazyTensor
+
+logger = logging.getLogger("samerun")
+
+_GENERATION = "generation_config.json"
+
+
+def export_folder(
+    task_args: Mapping[str, Any],
+    tensors: Mapping[str, Tensor | LazyTensor],
+    folder: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    adapter: bool = False,
+) -> None:
+    """Write the model with its tokenizer, and any LoRA merged in, or else the `adapter`. `folder` must be new or empty.
+
+    `task_args` are the run's saved ones, and `tensors` its whole weights by name, tied names included.
+    The config and the tokenizer are read again from `task_args["model"]`; its weights are not.
+    """
+    write_folder(task_args, tensors, Output(Path(folder)), dtype, adapter)
+
+
+@naming_missing_names()
+def write_folder(
+    task_args: Mapping[str, Any],
+    tensors: Mapping[str, Tensor | LazyTensor],
+    output: Output,
+    dtype: torch.dtype | None,
+    adapter: bool,
+    check: Callable[[str, ModelFiles, dict[str, Any] | None], None] | None = None,
+    has_init_path: bool = False,
+) -> None:
+    """`check` gets the model's name, files and description before anything is kept."""
+    if task_args.get("model") is None:
+        raise InputError(
+            f"The output is the folder {output.path}, but only a run with task_args.model can be exported as one. "
+            "Give a file that ends in .safetensors."
+        )
+    lora = None if task_args.get("lora") is None else Lora.parse(task_args["lora"])
+    if adapter and not lora:
+        raise InputError("There is no adapter to export, as the run has no task_args.lora.")
+    if adapter and task_args.get("pretrained") is False:
+        raise InputError(
+            "The run's base is not pretrained, so nothing could take its adapter. Export without --adapter."
+        )
+    stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
+    with output.folder() as partial:
+        source = ModelSource(task_args["model"], task_args.get("model_config") or {})
+        (tokenizer := source.tokenizer()).save_pretrained(partial)
+        with torch.device("meta"):
+            model = source.fresh()
+        if check:
+            check(source.name, source.files, pretrained.describe(model))
+        if lora and adapter:
+            if has_init_path or not source.files.commit:  # else the run's base is that commit's
+                _require_own_base(source, stored)
+            lora.write_adapter(model, stored, dtype, partial, source)
+            if changes := task_args.get("model_config"):
+                logger.warning("The adapter was trained on a base with these changes. Load it with them: %s", changes)
+            if lora.quantize:
+                logger.warning('The adapter was trained on a 4-bit base. Load that with bnb_4bit_quant_type="nf4".')
+            return
+        # Merged into a 16-bit base, much of a small update would be rounded away.
+        dtype = dtype or pretrained.widest(stored)
+        pretrained.write_model(model, lora.merged(model, stored) if lora else stored, dtype, partial, source.name)
+        if generation := source.files.contents.get(_GENERATION):  # a chat model's has the tokens that end a turn
+            (partial / _GENERATION).write_bytes(generation)
+        else:
+            model.generation_config.save_pretrained(partial)
+        _stop_at_end_of_turn(partial / _GENERATION, tokenizer)
+
+
+def _require_own_base(source: ModelSource, stored: Mapping[str, LazyTensor]) -> None:
+    """An adapter names its base, so that must have the weights that it was trained on. One row of each tells."""
+    try:
+        named = source.weights()
+    except InputError:  # it has moved, and whoever loads the adapter has to say where to
+        return
+    for name, own in stored.items():
+        other = named.get(name.replace(".base_layer.", "."))
+        if name.endswith(".base_layer.weight") and other and other.shape == own.shape:
+            rounding = max(torch.finfo(tensor.dtype).eps for tensor in (own, other))
+            row, other_row = (tensor.read_rows(0, 1).double() for tensor in (own, other))
+            if not torch.allclose(row, other_row, rtol=2 * rounding, atol=1e-7):
+                raise InputError(
+                    f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
+                    "has replaced them.\nExport without --adapter, which gives the whole model."
+                )
+
+
+def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:
+    """A base model that was taught a chat template has settings that know only the end of a text."""
+    settings = json.loads(file.read_bytes())
+    given = settings.get("eos_token_id", tokenizer.eos_token_id)
+    stops = given if isinstance(given, list) else [] if given is None else [given]
+    if not tokenizer.chat_template:
+        return
+    if not (tokens := Template(tokenizer).stop_tokens()):
+        logger.warning("The chat template ends an answer with no special token. %s.", NO_STOP)
+    if more := [stop for stop in dict.fromkeys(tokenizer.convert_tokens_to_ids(tokens)) if stop not in stops]:
+        # With this key, Transformers would make the settings anew from config.json.
+        settings.pop("_from_model_config", None)
+        file.write_text(json.dumps(settings | {"eos_token_id": stops + more}, indent=2) + "\n")

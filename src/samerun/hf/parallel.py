@@ -1,0 +1,149 @@
+"""How a Hugging Face model is split, by Transformers' own plans: into a chain of layers for `pp`, and for `tp`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from samerun import InputError, Mean
+from samerun.errors import listing
+from samerun.hf import attention
+from samerun.hf.families import KNOWN_HEAD
+from samerun.hf.loss import features_loss
+from samerun.hf.nf4 import Nf4Linear
+from samerun.internals.core import child_slots, shallow_copy
+from samerun.tasks.language_model.parallel import OncePerBatch
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor.parallel import ParallelStyle
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def layers(model: Any) -> list[nn.Module]:
+    """The model's own modules, as a chain that computes `causal_loss`."""
+    base, names = model.base_model, list(_plan_of(model, "pp"))
+    if getattr(model.config, "output_router_logits", False):
+        raise InputError("layout has pp, but the router loss needs all layers' routers at once. Use fsdp.", "layout")
+    rehearsal = _Rehearsal(model, names[-1])
+    calls = OncePerBatch(lambda hidden, batch: rehearsal.calls(batch, inputs_embeds=hidden.detach()))
+    blocks = [_BlockLayer(block, index, base.rotary_emb, calls) for index, block in enumerate(base.layers)]
+    entrance = [getattr(base, name) for name in names[: names.index("layers")]]
+    exit_ = _LossLayer(model.config, getattr(base, names[-1]), model.get_output_embeddings())
+    return [_EmbeddingLayer([*entrance, base.rotary_emb], rehearsal), *blocks, exit_]
+
+
+def tensor_plan(model: Any) -> dict[str, "ParallelStyle"]:
+    """Adapters are split along with their layers. The embedding, the head and a mixture's experts stay whole."""
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+
+    given, config = _plan_of(model, "tp"), model.config
+    if any(isinstance(module, Nf4Linear) for module in model.modules()):
+        raise InputError("layout has tp, which cannot split the 4-bit layers of lora.quantize. Use fsdp.", "layout")
+    styles = {
+        "colwise": ColwiseParallel,
+        "rowwise": RowwiseParallel,
+        "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+        "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+        # All heads share such a weight, so its gradient is a sum over the ranks.
+        "replicated_with_grad_allreduce": lambda: SequenceParallel(sequence_dim=2, use_local_output=True),
+    }
+    plan: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        inner = re.search(r"\blayers\.\d+\..*", name)
+        style = next((s for pattern, s in given.items() if inner and fnmatchcase(inner[0], pattern)), None)
+        if style is None or ".experts" in name:
+            continue
+        if style not in styles:
+            raise InputError(
+                f"layout has tp, but Transformers splits {name} as {style}, which samerun cannot.", "layout"
+            )
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if style == "colwise" and "Attention" in type(parent).__name__:
+            # `tp` looks here for the heads that it must not cut through; Transformers has them only in the config.
+            parent.num_key_value_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        factor = "lora_B" if style.startswith("colwise") else "lora_A"
+        adapters = [f"{name}.{factor}.{adapter}" for adapter in getattr(module, factor, ())]
+        parts = [f"{name}.base_layer", *adapters] if hasattr(module, "base_layer") else [name]
+        plan |= {part: styles[style]() for part in parts}  # type: ignore[operator]
+    return plan
+
+
+def _plan_of(model: Any, factor: str) -> Mapping[str, Any]:
+    kind = model.config.model_type
+    if kind not in KNOWN_HEAD:
+        cause = f"which can split models of the types {listing(KNOWN_HEAD, 30)}, but this one is a {kind}"
+    elif plan := getattr(model.config, f"base_model_{factor}_plan", None):
+        return plan
+    else:
+        cause = f"but Transformers has no such plan for a {kind}"
+    raise InputError(f"layout has {factor}, {cause}. Use fsdp.", "layout")
+
+
+class _Rehearsal:
+    """Runs the base model's own forward with stand-ins for its blocks, to learn what each would be given."""
+
+    def __init__(self, model: Any, norm: str) -> None:
+        self._base, self._config, self._norm = model.base_model, model.config, norm
+
+    def calls(self, batch: Mapping[str, Tensor], **inputs: Any) -> tuple[list[Call], attention.Documents | None]:
+        calls: list[Call] = []
+        base, positions, documents = shallow_copy(self._base), batch.get("positions"), None
+        proxies = nn.ModuleList(_Noting(block, calls) for block in self._base.layers)
+        child_slots(base).update({"layers": proxies, self._norm: nn.Identity()})
+        if attention.is_used(self._config, self._base.training):
+            dtype = inputs["inputs_embeds"].dtype if "inputs_embeds" in inputs else self._config.dtype
+            documents = attention.Documents(self._config, batch["tokens"], positions, dtype)
+            inputs |= documents.arguments([])
+        type(base).forward(base, position_ids=positions, use_cache=False, **inputs)
+        return calls, documents
+
+
+class _Noting(nn.Module):
+    def __init__(self, block: nn.Module, calls: list[Call]) -> None:
+        super().__init__()
+        self._calls, self.attention_type = calls, getattr(block, "attention_type", None)
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        self._calls.append((arguments, keywords))
+        return arguments[0]
+
+
+class _EmbeddingLayer(nn.Module):
+    def __init__(self, parts: Sequence[nn.Module], rehearsal: _Rehearsal) -> None:
+        super().__init__()
+        self.parts, self._rehearsal = nn.ModuleList(parts), rehearsal
+
+    def forward(self, hidden: None, batch: Mapping[str, Tensor]) -> Tensor:
+        ((hidden_state, *_), _), *_ = self._rehearsal.calls(batch, input_ids=batch["tokens"])[0]
+        return hidden_state
+
+
+class _BlockLayer(nn.Module):
+    def __init__(
+        self,
+        block: nn.Module,
+        index: int,
+        rotary: nn.Module,
+        calls: OncePerBatch[tuple[list[Call], attention.Documents | None]],
+    ) -> None:
+        super().__init__()
+        self.block, self.rotary, self._index, self._calls = block, rotary, index, calls
+
+    def forward(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        calls, documents = self._calls(hidden, batch)
+        (_, *arguments), keywords = calls[self._index]
+        masks = {"document_masks": documents.arguments([self._index])["document_masks"]} if documents else {}
+        return self.block(hidden, *arguments, **keywords | masks)
+
+
+class _LossLayer(nn.Module):
+    def __init__(self, config: Any, norm: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self._config, self.norm, self.head = config, norm, head
+
+    def forward(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Mean:
+        return features_loss(self._config, self.head, self.norm(hidden), batch["targets"])

@@ -1,0 +1,108 @@
+"""Direct preference optimization (Rafailov et al., 2023): a chosen answer is to gain on a rejected one."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from samerun import InputError
+from samerun.hf.loss import row_losses
+from samerun.tensors.meta import blank
+
+REFERENCE = "reference"
+REFERENCE_TENSORS = f"{REFERENCE}.*", f"*.lora_[AB].{REFERENCE}.*"
+_TRAINED = "default"
+"""peft's name for the adapter that trains."""
+
+
+@dataclass(frozen=True)
+class Dpo:
+    beta: float
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "Dpo":
+        for key in settings.keys() - {"beta"}:
+            raise InputError(f"dpo.{key} is no setting. It takes beta.", f"task_args.dpo.{key}")
+        if type(beta := settings.get("beta", 0.1)) not in (int, float) or not 0 < beta < float("inf"):
+            raise InputError(f"dpo.beta is {beta!r}. Set it to a number above 0, such as 0.1.", "task_args.dpo.beta")
+        return cls(beta)
+
+    def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The batch's rows are each pair's chosen answer and then its rejected one."""
+        with torch.no_grad(), _reference_of(model) as reference:
+            before = row_losses(reference, batch)
+        chosen, rejected = (self.beta * (before - row_losses(model, batch))).view(-1, 2).unbind(1)
+        margins = chosen - rejected
+        return {
+            "loss": -F.logsigmoid(margins).mean(),
+            "margin": margins.mean(),
+            "accuracy": (margins > 0).float().mean(),
+        }
+
+
+def add_reference(model: Any, blanks: set[Tensor] | None) -> dict[str, str]:
+    """Give the model a frozen copy of its adapters, or else of itself, and pair the copies' names with the originals'.
+
+    With `blanks`, the copies join those, and get their values once the run has its starting weights.
+    """
+    layers, before = _adapted_layers(model), model.state_dict().keys()
+    for layer in layers:
+        for factor in layer.lora_A, layer.lora_B:
+            factor[REFERENCE] = _frozen_copy(factor[_TRAINED], blanks)
+        layer.lora_dropout[REFERENCE], layer.scaling[REFERENCE] = nn.Identity(), layer.scaling[_TRAINED]
+    if not layers:
+        setattr(model, REFERENCE, _frozen_copy(model, blanks))
+    copies = [name for name in model.state_dict() if name not in before]
+    return {name: name.removeprefix(f"{REFERENCE}.").replace(f".{REFERENCE}.", f".{_TRAINED}.") for name in copies}
+
+
+def keep_in_eval_mode(model: nn.Module) -> None:
+    """Dropout of any kind would make the model differ from its reference before it has learned anything."""
+    model.train = partial(_stay_in_eval_mode, model.eval())  # type: ignore[method-assign]
+
+
+def _stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(model, False)
+
+
+def _frozen_copy(module: Any, blanks: set[Tensor] | None) -> nn.Module:
+    memo: dict[int, Any] = {id(module.config): module.config} if hasattr(module, "config") else {}
+    for tensor in module.parameters() if blanks is not None else ():
+        memo[id(tensor)] = nn.Parameter(blank(tensor.shape, tensor.dtype), requires_grad=False)
+    frozen = copy.deepcopy(module, memo).requires_grad_(False).eval()
+    for inner in frozen.modules():  # as a plan learns of parameters when they are registered
+        for key, parameter in list(inner.named_parameters(recurse=False)):
+            setattr(inner, key, parameter)
+    if blanks is not None:
+        blanks.update(frozen.state_dict(keep_vars=True).values())
+    return frozen
+
+
+def _adapted_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "base_layer")]
+
+
+@contextmanager
+def _reference_of(model: Any) -> Iterator[Any]:
+    """The frozen copy, or else the model with its frozen adapters. Under the defaults of v0.1 it has none of those."""
+    if hasattr(model, REFERENCE):
+        yield getattr(model, REFERENCE)
+        return
+    modes, layers = {module: module.training for module in model.modules()}, _adapted_layers(model)
+    try:
+        for module in modes:
+            module.training = False
+        for layer in layers:
+            layer._active_adapter = [REFERENCE]  # peft's own switch would also change which of them train
+        yield model
+    finally:
+        for layer in layers:
+            layer._active_adapter = [_TRAINED]
+        for module, is_training in modes.items():
+            module.training = is_training

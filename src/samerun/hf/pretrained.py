@@ -1,0 +1,153 @@
+"""Folders of Transformers models. The names and fused weights in their files differ from the model's own.
+
+Transformers' own rules convert them, here one group at a time. Nothing in this file imports it before it is needed.
+"""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.errors import InputError, listing
+from samerun.tensors.lazy import LazyTensor, as_dtype, write_shards
+
+_SHARD_BYTES = 5 * 10**9
+
+Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+
+
+def class_of(model: nn.Module) -> type | None:
+    """The Transformers model that it is. fsdp and users make classes of their own from those."""
+    own = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next(own, None) if hasattr(model, "save_pretrained") else None
+
+
+def describe(model: Any) -> dict[str, Any] | None:
+    """What a checkpoint records, so that a folder can be exported without the task's code."""
+    if (kind := class_of(model)) is None:
+        return None
+    generation = getattr(model, "generation_config", None)
+    try:
+        texts = {
+            "config": model.config.to_json_string(use_diff=False),
+            "generation": generation and generation.to_json_string(),
+        }
+    except (TypeError, ValueError):  # a task has put an object in the config, which must not cost a save
+        return None
+    return {"class": kind.__name__, **texts}
+
+
+def skeleton_of(described: Mapping[str, Any]) -> Any:
+    import transformers
+
+    kind = getattr(transformers, described["class"], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise InputError(f"This Transformers has no model {described['class']}. Export to a .safetensors file.")
+    config_class: Any = kind.config_class
+    with torch.device("meta"):
+        return kind(config_class.from_dict(public_settings(json.loads(described["config"]))))
+
+
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A private key can name an attention kernel, which Transformers would fetch from the hub and run."""
+    return {
+        key: public_settings(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key[:1] != "_" and key not in ("auto_map", "attn_implementation")
+    }
+
+
+def as_the_model_has_them(
+    stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]
+) -> dict[str, LazyTensor]:
+    """A file's tensors under the model's `names`. One that has no place there keeps its own."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamed, fused, names = {}, dict[str, dict[str, str]](), dict(names)
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name in names and pattern is not None:
+            fused.setdefault(name, {})[key] = pattern
+        else:
+            renamed[name if name in names else key] = stored[key]
+
+    def convert(name: str, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        first = next(iter(fused[name].values()))
+        converter: Any = copy.deepcopy(next(rule for rule in converters if first in rule.source_patterns))
+        for key, pattern in fused[name].items():
+            converter.add_tensor(name, key, pattern, tensors[key])
+        try:
+            results = converter.convert(name, model=model, config=model.config)
+        except RuntimeError as error:
+            raise InputError(f"{name} cannot be put together from {listing(fused[name], 3)}: {error}") from None
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    return renamed | _converted([({key: stored[key] for key in fused[name]}, partial(convert, name)) for name in fused])
+
+
+def as_its_files_have_them(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    for name, tensor in tensors.items():  # what is fused or split lies in one module, or in its children
+        modules.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor
+    return _converted(
+        [(group, lambda whole: revert_weight_conversion(model, dict(whole))) for group in modules.values()]
+    )
+
+
+def _converted(groups: Sequence[tuple[Mapping[str, LazyTensor], Conversion]]) -> dict[str, LazyTensor]:
+    """A rehearsal on meta tensors tells the results' names and shapes. Only the latest group is kept in memory."""
+    results = {}
+    latest: dict[int, Mapping[str, Tensor]] = {}
+
+    def read(number: int, name: str) -> Tensor:
+        if number not in latest:
+            latest.clear()
+            group, convert = groups[number]
+            latest[number] = convert({key: tensor.read() for key, tensor in group.items()})
+        return latest[number][name]
+
+    for number, (group, convert) in enumerate(groups):
+        metas = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in group.items()}
+        untouched = {id(meta): group[key] for key, meta in metas.items()}
+        for name, meta in convert(metas).items():
+            results[name] = untouched.get(id(meta)) or LazyTensor.made_by(
+                partial(read, number, name), meta.shape, meta.dtype
+            )
+    return results
+
+
+def write_model(model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtype, folder: Path, origin: str) -> None:
+    """The config and the weights. `model` is a skeleton, and `tensors` has its names, tied ones included."""
+    state = model.state_dict(keep_vars=True)
+    expected = {(name, tuple(tensor.shape)) for name, tensor in state.items()}
+    if differing := expected ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
+        raise InputError(
+            f"The run's weights do not fit {origin}, which may have changed since: they differ in "
+            f"{listing(sorted({name for name, _ in differing}), 3)}. Export to a .safetensors file instead."
+        )
+    targets = getattr(model, "all_tied_weights_keys", None) or {}
+    ignored = model._keys_to_ignore_on_save or ()
+    firsts: dict[Tensor, str] = {}
+    for name in sorted(state, key=lambda name: name in targets):
+        firsts.setdefault(state[name], name)
+    kept = {
+        name: as_dtype(tensors[name], dtype) for name in state if firsts[state[name]] == name and name not in ignored
+    }
+    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
+    model.config.save_pretrained(folder)
+    write_shards(folder, as_its_files_have_them(kept, model), _SHARD_BYTES)
+
+
+def widest(tensors: Mapping[str, LazyTensor]) -> torch.dtype:
+    return max((t.dtype for t in tensors.values() if t.dtype.is_floating_point), key=lambda dtype: dtype.itemsize)

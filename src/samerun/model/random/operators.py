@@ -1,0 +1,175 @@
+"""Takes over PyTorch's random operators below autograd, so the model stays as it is, compiled or not.
+
+Only those operators come through Python. `rand`, `randn_like` and their kind make an empty tensor, and fill it with one
+of them. Compiled code leaves its draws to them too.
+
+Each draw takes one number from the CPU's global generator, which all micro-batches of a step seed alike. So whatever
+puts that generator back, such as recomputation or the next stage of a pipeline, gets the same draws.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.internals.core import is_backward
+from samerun.internals.dispatcher import random_integer, register_interceptors
+from samerun.model.random.fused import has_recurrent_dropout
+from samerun.model.random.streams import Samples, Streams
+
+Arguments = dict[str, Any]
+Method = Callable[["SampleDraws", Any, Arguments], Any]
+
+
+class SampleDraws:
+    def __init__(self, model: nn.Module) -> None:
+        self.samples = Samples(0, 1)
+        self.whole_batch_seed: int | None = None
+        """While the generator has this seed, the code that draws has the whole batch, and is left alone."""
+        self.has_drawn_rows = False
+        """Whether a draw has had several values for a sample, whose places would move with padding."""
+        self._weight_shapes = {tuple(weight.shape) for weight in model.parameters()}
+        self._prefers_second = any(map(_has_batch_second, model.modules()))
+        self._thread, self._is_busy = 0, False
+        _register_kernels()
+
+    @contextmanager
+    def of(self, samples: Samples) -> Iterator[None]:
+        """While it is entered, the draws of this thread and of its backward passes are those of these samples."""
+        global _drawing
+        outer, _drawing, self.samples, self._thread = _drawing, self, samples, threading.get_ident()
+        try:
+            yield
+        finally:
+            _drawing = outer
+
+    @staticmethod
+    def intercept(method: Method, operator: Any, arguments: Arguments) -> Any:
+        draws = _drawing
+        if draws is None or draws._is_busy or not (threading.get_ident() == draws._thread or is_backward()):
+            return NotImplemented
+        seed, own = torch.default_generator.initial_seed(), arguments.get("generator")
+        if seed == draws.whole_batch_seed or (own is not None and own.initial_seed() != seed):
+            return NotImplemented
+        first = arguments["self"] if "self" in arguments else next(filter(torch.is_tensor, arguments.values()))
+        if first.is_meta or not (first.numel() or "n" in arguments) or torch.compiler.is_compiling():
+            return NotImplemented
+        draws._is_busy = True  # the methods draw with these operators too
+        try:
+            return method(draws, operator, arguments)
+        finally:
+            draws._is_busy = False
+
+    def _streams(self, shape: Sequence[int]) -> Streams:
+        streams = Streams.of(random_integer(2**62), shape, self.samples, self._prefers_second)
+        self.has_drawn_rows = self.has_drawn_rows or sum(size > 1 for size in shape) > (self.samples.size > 1)
+        return streams
+
+    def _alike(self, func: Any, arguments: Arguments) -> Tensor:
+        """All values have one distribution, so the operator itself makes them, in another shape."""
+        target = arguments["self"]
+        streams = self._streams(target.shape)
+        return target.copy_(streams.values(lambda n: func(**arguments | {"self": target.new_empty(n)}), target.device))
+
+    def _normal(self, func: Any, arguments: Arguments) -> Tensor:
+        """As the compiler takes it apart."""
+        mean, std = arguments.get("mean", 0.0), arguments.get("std", 1.0)
+        tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
+        like, streams = tensors[0], self._streams(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+        values = streams.values(lambda size: like.new_empty(size).normal_(), like.device) * std + mean
+        return _delivered(arguments, values.to(like.dtype))
+
+    def _bernoulli(self, func: Any, arguments: Arguments) -> Tensor:
+        target, share = arguments["self"], arguments.get("p", 0.5)
+        if "out" in arguments:
+            target, share = arguments["out"].resize_(target.shape), target
+        if isinstance(share, Tensor):
+            device = target.device
+            uniform = self._streams(target.shape).values(lambda size: torch.rand(size, device=device), device)
+            return target.copy_(uniform < share.to(device))
+        return target.copy_(self._mask(target, share))
+
+    def _dropout(self, func: Any, arguments: Arguments) -> tuple[Tensor, Tensor]:
+        like, share = arguments["input"], 1 - arguments["p"]
+        if arguments["train"] is False or share in (0, 1):
+            return func(**arguments)
+        mask = torch.empty_like(like, dtype=torch.bool).copy_(self._mask(like, share))
+        return (like * mask).mul_(1 / share), mask
+
+    def _mask(self, like: Tensor, share: float) -> Tensor:
+        streams = self._streams(like.shape)
+        if streams.is_shared and sum(size > 1 for size in like.shape) > 1 and like.shape not in self._weight_shapes:
+            streams = streams.unshared(self.samples)  # activations in rows of another kind, such as an expert's tokens
+        return streams.mask(share, like.device)
+
+    def _by_parameters(self, func: Any, arguments: Arguments) -> Tensor:
+        names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
+        tensors = dict(zip(names, torch.broadcast_tensors(*(arguments[name] for name in names)), strict=True))
+        like = tensors[names[0]]
+        streams = self._streams(like.shape[:-1] if "dirichlet" in func.__name__ else like.shape)
+
+        def make(number: int) -> Tensor:
+            return func(**arguments | {name: streams.part(tensor, number) for name, tensor in tensors.items()})
+
+        return streams.one_by_one(make, like.device)
+
+    def _multinomial(self, func: Any, arguments: Arguments) -> Tensor:
+        weights, count, replaces = arguments["self"], arguments["num_samples"], arguments.get("replacement", False)
+        streams = self._streams((*weights.shape[:-1], count))
+        splits_count = streams.dim == weights.ndim - 1
+        if splits_count and not (replaces or streams.is_shared or count == 1):
+            streams = streams.unshared(self.samples)  # each value depends on the others
+
+        def make(number: int) -> Tensor:
+            if splits_count:
+                return torch.multinomial(weights, count // len(streams.places), replaces)
+            return torch.multinomial(streams.part(weights, number), count, replaces)
+
+        return _delivered(arguments, streams.one_by_one(make, weights.device))
+
+    def _at_once(self, func: Any, arguments: Arguments) -> Tensor:
+        """Not made by sample. A permutation of anything but the samples is shared."""
+        streams = self._streams(())
+        if arguments.get("n", self.samples.size) == self.samples.size:
+            streams = streams.unshared(self.samples)
+        return streams.one_by_one(
+            lambda _: func(**arguments), arguments["out" if "out" in arguments else "self"].device
+        )
+
+
+_METHODS: dict[Method, str] = {
+    SampleDraws._alike: "cauchy_ exponential_ geometric_ log_normal_ normal_ random_ random_.from random_.to uniform_",
+    SampleDraws._normal: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor "
+    "normal.Tensor_Tensor_out normal.Tensor_float_out normal.float_Tensor_out",
+    SampleDraws._bernoulli: "bernoulli.out bernoulli_.Tensor bernoulli_.float",
+    SampleDraws._dropout: "native_dropout",
+    SampleDraws._by_parameters: "binomial poisson _sample_dirichlet _standard_gamma",
+    SampleDraws._multinomial: "multinomial multinomial.out",
+    SampleDraws._at_once: "randperm.generator_out rrelu_with_noise rrelu_with_noise_",
+}
+_drawing: SampleDraws | None = None
+"""No context variable, as autograd recomputes blocks on threads of its own."""
+
+
+@cache
+def _register_kernels() -> object:
+    """Once for the process. Outside `SampleDraws.of` they pass each call on."""
+    interceptors = {}
+    for method, names in _METHODS.items():
+        for name, _, overload in (name.partition(".") for name in names.split()):
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            interceptors[operator] = partial(SampleDraws.intercept, method)
+    return register_interceptors(interceptors)
+
+
+def _has_batch_second(module: nn.Module) -> bool:
+    """Between its layers, a recurrent module has it there whatever `batch_first` says."""
+    return has_recurrent_dropout(module) or getattr(module, "batch_first", None) is False
+
+
+def _delivered(arguments: Arguments, values: Tensor) -> Tensor:
+    return arguments["out"].resize_(values.shape).copy_(values) if "out" in arguments else values.contiguous()

@@ -1,0 +1,106 @@
+"""Whose numbers a draw takes, as told by its shape, and the numbers themselves.
+
+Stored runs depend on these numbers, so they must never change.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samerun.device.randomness import Key, digest, digest_bytes, torch_generators
+from samerun.model.random.pcg import seeded_generator
+
+_VALUES_IN_A_CALL = {"cpu": 2**11, "cuda": 2**22}
+"""So many take about as long as the call itself. Samples that need fewer are drawn in groups."""
+_MOST_IN_A_GROUP = 1024
+_CPU = torch.device("cpu")
+
+
+class Samples(NamedTuple):
+    """A micro-batch's places in its step's batch."""
+
+    first: int
+    size: int
+
+
+class Streams(NamedTuple):
+    """One draw. Along `dim` its shape has an equal part for each of `places`, which has its own stream."""
+
+    key: Key
+    shape: tuple[int, ...]
+    dim: int
+    places: range
+    is_shared: bool = False
+
+    @classmethod
+    def of(cls, nonce: int, shape: Sequence[int], samples: Samples, prefers_second: bool) -> Self:
+        """`nonce` stands for the step and the draw's place in the forward."""
+        shape, places = tuple(shape), range(samples.first, samples.first + samples.size)
+        if prefers_second and len(shape) == 3 and shape[1] == samples.size:
+            return cls((nonce, "sample"), shape, 1, places)
+        if shape and shape[0] % samples.size == 0:
+            return cls((nonce, "sample"), shape, 0, places)
+        if samples.size in shape:
+            return cls((nonce, "sample"), shape, shape.index(samples.size), places)
+        return cls((nonce, "shared"), shape, 0, range(1), is_shared=True)
+
+    def unshared(self, samples: Samples) -> Self:
+        """As one stream that is the micro-batch's own."""
+        return self._replace(key=(self.key[0], "micro-batch", samples.first), dim=0, places=range(1), is_shared=False)
+
+    def values(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
+        """`make` draws so many alike and independent values from the device's global generator."""
+        each = self._each
+        group = max(1, min(_MOST_IN_A_GROUP, _VALUES_IN_A_CALL.get(device.type, 1) // each))
+        numbers = range(self.places[0] // group, self.places[-1] // group + 1)
+        with self._seeding(device) as seed:
+            parts = [(seed(number), make(group * each))[1] for number in numbers]
+        flat, start = torch.cat(parts) if len(parts) > 1 else parts[0], self.places[0] % group * each
+        return self._shaped(flat[start : start + len(self.places) * each])
+
+    def mask(self, share: float, device: torch.device) -> Tensor:
+        """Bytes, which are converted several times faster than booleans. Each is 1 with this probability."""
+        if device != _CPU:
+            return self.values(
+                lambda size: torch.empty(size, dtype=torch.uint8, device=device).bernoulli_(share), device
+            )
+        # One call serves all samples, as this generator can jump to any place. Each of its numbers has 64 bits.
+        each, count = self._each, len(self.places)
+        words, bits = -(-each // 2), seeded_generator(digest_bytes(*self.key, each))
+        if self.places[0]:
+            bits.advance(self.places[0] * words)
+        halves = bits.random_raw((count, words)).view(np.uint32)
+        mask = (halves[:, :each] < round(share * 2**32)).view(np.uint8)
+        return self._shaped(torch.from_numpy(mask)) if self.dim else torch.from_numpy(mask.reshape(self.shape))
+
+    def one_by_one(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
+        """For a distribution that differs between samples. `make` draws the part with this number."""
+        with self._seeding(device) as seed:
+            parts = [(seed(place), make(part))[1] for part, place in enumerate(self.places)]
+        return torch.cat(parts, self.dim) if len(parts) > 1 else parts[0]
+
+    def part(self, tensor: Tensor, number: int) -> Tensor:
+        return (tensor.chunk(len(self.places), self.dim)[number] if len(self.places) > 1 else tensor).contiguous()
+
+    @property
+    def _each(self) -> int:
+        return math.prod(self.shape) // len(self.places)
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        if not self.dim:
+            return values.view(self.shape)
+        return values.view(-1, *self.shape[: self.dim], *self.shape[self.dim + 1 :]).movedim(0, self.dim)
+
+    @contextmanager
+    def _seeding(self, device: torch.device) -> Iterator[Callable[[int], object]]:
+        generator = torch_generators(device)[-1]
+        state = generator.get_state()
+        try:
+            yield lambda number: generator.manual_seed(digest(*self.key, self._each, number) % 2**64)
+        finally:
+            generator.set_state(state)

@@ -1,0 +1,154 @@
+"""Learning rate, weight decay and beta2 as functions of the step, and with `plateau` of the scores so far.
+
+Step k (from 1) is at time t = k - 1. A skipped step moves the schedule on like any other.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from samerun.config import recipe
+from samerun.config.duration import Clock
+from samerun.errors import InputError
+from samerun.optim.plateau import Plateau
+from samerun.optim.timm_schedules import timm_curve
+
+Curve = Callable[[int], float]
+"""From t to the lr as a share of the peak."""
+
+
+class Schedule:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        settings: recipe.Schedule,
+        clock: Clock,
+        own: Callable[[Optimizer], LRScheduler] | None,
+    ) -> None:
+        self._optimizer, self._settings, self._total_steps = optimizer, settings, clock.total_steps
+        groups = optimizer.param_groups
+        self.peak_lrs = [float(group["lr"]) for group in groups]
+        self.first_decays = [float(group.get("weight_decay", 0.0)) for group in groups]
+        self._first_beta2s = [group["betas"][1] if group.get("betas") else None for group in groups]
+        if self._settings.beta2_power is not None and all(beta2 is None for beta2 in self._first_beta2s):
+            raise InputError(
+                f"schedule.beta2_power has no effect, as {type(optimizer).__name__} has no beta2. Remove it.",
+                "schedule.beta2_power",
+            )
+        self._own = _Replayed(own, optimizer, self._settings) if own else None
+        self._curve = make_curve(self._settings, clock, max(self.peak_lrs))
+        self.plateau = Plateau(settings.plateau) if settings.plateau else None
+        self._left = self._scheduled_options()
+
+    @contextmanager
+    def at(self, step: int) -> Iterator[dict[str, float]]:
+        """Set the optimizer up for a step, and give the values to log."""
+        t, groups, settings = step - 1, self._optimizer.param_groups, self._settings
+        if self._scheduled_options() != self._left:
+            raise InputError(
+                "A hook has changed the optimizer's lr or weight decay, but the schedule sets them at each step.\n"
+                "Use schedule, schedule.plateau, optimizer.groups or Task.scheduler."
+            )
+        share, factor = self._curve(t), self.plateau.factor if self.plateau else 1.0
+        unscaled = self._own.at(t) if self._own else [peak * share for peak in self.peak_lrs]
+        lrs, decays, beta2s = [], [], []
+        for group, lr, decay, beta2 in zip(groups, unscaled, self.first_decays, self._first_beta2s, strict=True):
+            if (end := settings.weight_decay_end) is not None:
+                decay = end + (decay - end) * half_cosine(t / max(1, self._total_steps - 1))
+            group["lr"] = lr * group.get("lr_scale", 1.0) * factor
+            group["weight_decay"] = decay * group.get("weight_decay_scale", 1.0)
+            lrs.append(group["lr"])
+            decays.append(group["weight_decay"])
+            if beta2 is not None:
+                if settings.beta2_power is not None:
+                    beta2 = max(beta2, 1 - t**-settings.beta2_power) if t else beta2
+                    group["betas"] = (group["betas"][0], beta2, *group["betas"][2:])
+                beta2s.append(float(group["betas"][1]))
+        values = {
+            "lr": max(lrs),
+            "lr_min": min(lrs),
+            "weight_decay": max(decays),
+            "weight_decay_min": min(decays),
+        }
+        try:
+            yield values | ({"beta2": max(beta2s)} if beta2s else {})
+        finally:
+            # PyTorch's schedulers compute the next lr from the group's, which must not hold its scale then.
+            for group, lr in zip(groups, unscaled, strict=True):
+                group["lr"] = lr
+            self._left = self._scheduled_options()
+
+    def _scheduled_options(self) -> list[tuple[float, float]]:
+        return [(float(group["lr"]), float(group.get("weight_decay", 0.0))) for group in self._optimizer.param_groups]
+
+
+def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve:
+    total, warmup = clock.total_steps, clock.steps(settings.warmup, "schedule.warmup")
+    if warmup > total:
+        raise InputError(
+            f"schedule.warmup is {warmup} steps, but the whole run has {total}.\n"
+            "Shorten it, or give it as a share such as 5%.",
+            "schedule.warmup",
+        )
+    if settings.name.startswith("timm/"):
+        return timm_curve(settings, clock, warmup, peak_lr or 1.0)
+
+    knee = settings.knee
+
+    def curve(t: int) -> float:
+        if t < warmup:
+            return settings.start + (1 - settings.start) * t / warmup
+        return _after_warmup(settings, knee, (t - warmup) / max(1, total - 1 - warmup))
+
+    return curve
+
+
+def _after_warmup(settings: recipe.Schedule, knee: float | None, p: float) -> float:
+    """The share of the peak as p goes from 0 to 1."""
+    end = settings.end
+    if knee:
+        height = 1 - (1 - end) * knee / 2
+        return 1 + (height - 1) * p / knee if p < knee else end + (height - end) * (1 - p) / (1 - knee)
+    shape, hold = recipe.VAR_SCHEDULES.get(settings.name, (settings.name, settings.hold))
+    if shape == "constant" or p < hold:
+        return 1.0
+    fallen = (p - hold) / (1 - hold)
+    if shape == "exponential":
+        return end**fallen
+    return end + (1 - end) * (half_cosine(fallen) if shape == "cosine" else 1 - fallen)
+
+
+def half_cosine(p: float) -> float:
+    return 0.5 + 0.5 * math.cos(math.pi * p)
+
+
+class _Replayed:
+    """The task's own scheduler. It is stepped from the start on a resume, so it has no state to save."""
+
+    def __init__(
+        self, make: Callable[[Optimizer], LRScheduler], optimizer: Optimizer, settings: recipe.Schedule
+    ) -> None:
+        for key in ("name", "warmup"):
+            if getattr(settings, key) != getattr(recipe.Schedule(), key):
+                raise InputError(
+                    f"schedule.{key} has no effect, as Task.scheduler sets the lr. Remove one.",
+                    f"schedule.{key}",
+                )
+        self._optimizer, self._scheduler, self._t = optimizer, make(optimizer), 0
+        if isinstance(self._scheduler, ReduceLROnPlateau) or not isinstance(self._scheduler, LRScheduler):
+            raise InputError(
+                f"Task.scheduler gives a {type(self._scheduler).__name__}, but must give a PyTorch LRScheduler "
+                "that depends on the step alone. To follow a metric, set schedule.plateau."
+            )
+
+    def at(self, t: int) -> list[float]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            while self._t < t:
+                self._scheduler.step()
+                self._t += 1
+        return [float(group["lr"]) for group in self._optimizer.param_groups]

@@ -1,0 +1,173 @@
+"""The update: divide by the count, measure the norm, clip, step, or skip all of it on every rank."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samerun.config.duration import Clock
+from samerun.config.phases import Recipe
+from samerun.device import scalars
+from samerun.device.scalars import Scalar
+from samerun.errors import InputError
+from samerun.optim.clipping import global_norm, make_clip
+from samerun.optim.eval_point import EvalPoint
+from samerun.optim.fused_adam import FusedAdam
+from samerun.optim.groups import Group
+from samerun.optim.loss_scale import LossScale
+from samerun.optim.optimizers import Builder, describe, has_eval_point, takes_scale_and_skip
+from samerun.optim.schedules import Schedule
+from samerun.optim.splitting import needs_whole_tensors
+from samerun.optim.trainable import Trainable
+from samerun.optim.whole import WholeTensors
+from samerun.task import Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    skipped: Tensor
+    diverged: Scalar
+    """Skipped for a value that is not finite, and not just to lower the loss scale."""
+    measured: dict[str, Scalar]
+    scheduled: dict[str, float]
+
+
+class Updater:
+    def __init__(
+        self,
+        task: Task,
+        settings: Recipe,
+        clock: Clock,
+        trainable: Trainable,
+        groups: Sequence[Group],
+        final_layer: Collection[str],
+        loss_scale: LossScale | None,
+    ) -> None:
+        trainable = trainable.only({name for group in groups for name in group.names})
+        self.settings, self.trainable, self.groups, self.loss_scale = settings, trainable, groups, loss_scale
+        decay_end = settings.schedule.weight_decay_end
+        builder = self.builder = Builder(settings.optimizer, clock.batch_size, decay_end, task.optimizer, groups)
+        # A kernel may round the last few values of a tensor otherwise than the rest, so a part would not do.
+        is_all_whole = trainable.is_exact and trainable.split == "elements"
+        needs_whole = needs_whole_tensors(builder, trainable) or is_all_whole
+        self._whole = WholeTensors(trainable, trainable.world) if needs_whole and trainable.world else None
+        self.stepped = self._whole.shards if self._whole else trainable.updated
+        """What this rank's optimizer steps."""
+        self._is_all_whole = is_all_whole
+        self._working = replace(trainable, held=self.stepped) if is_all_whole else trainable
+        """What the norm and clipping work on."""
+        self.optimizer = builder.build({name: shard.local for name, shard in self.stepped.items()})
+        if needs_whole and has_eval_point(self.optimizer):
+            need = "under exact needs" if is_all_whole else "looks at"
+            raise InputError(
+                f"{builder.label} is schedule-free and {need} a whole tensor, which {trainable.layout} cannot give "
+                "it both of.\nUse ddp or zero.",
+                "optimizer.name",
+            )
+        # What a task's own optimizer is cannot be told from the settings, but a resume must not change it.
+        peaks = sorted({(group.get("lr"), group.get("weight_decay", 0)) for group in self.optimizer.param_groups})
+        own = f"{describe(self.optimizer)} with (lr, weight decay) {peaks}"
+        self.own_optimizer = own if task.optimizer else None
+        self.eval_point = EvalPoint(self.optimizer, trainable) if has_eval_point(self.optimizer) else None
+        self._late = [
+            (max(clock.steps(start, "optimizer.groups") for start in group.starts), group.names)
+            for group in groups
+            if group.starts
+        ]
+        if any(start >= clock.total_steps for start, _ in self._late):
+            raise InputError(
+                f"optimizer.groups has a start of {max(self._late)[0]} steps, but the whole run has "
+                f"{clock.total_steps}. Lower it, or use optimizer.freeze.",
+                "optimizer.groups",
+            )
+        self.schedule = Schedule(self.optimizer, settings.schedule, clock, task.scheduler)
+        self._max_norm = settings.clip.value if settings.clip.mode == "norm" else None
+        self._has_own_clip = task.clip is not None
+        self._clip = make_clip(settings.clip, task.clip, self._working, final_layer)
+        # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
+        self._gathers_late = self._whole is not None and not is_all_whole
+        self._optimizer_skips = takes_scale_and_skip(self.optimizer) and not (task.clip or self._gathers_late)
+        # The fused kernels take their divisor in float32, which is too coarse for float64 gradients.
+        self._optimizer_divides = (
+            self._optimizer_skips
+            and not (self._clip or trainable.is_exact)
+            and all(shard.local.dtype == torch.float32 for shard in trainable.held.values())
+        )
+        # A task's own optimizer may have hooks on its `step`.
+        self._fused_adam = FusedAdam.of(self.optimizer) if self._optimizer_skips and not task.optimizer else None
+
+    @property
+    def loss_factor(self) -> Tensor | None:
+        return self.loss_scale.factor if self.loss_scale else None
+
+    @torch.no_grad()
+    def require_gradients(self, count: Scalar) -> None:
+        """All ranks call it. It waits for the device."""
+        trainable = self.trainable
+        if count > 0 and not trainable.total(torch.tensor(len(trainable.gradients()))):
+            raise InputError(
+                "The loss gave no trainable parameter a gradient. Look for a detach(), item() or no_grad() "
+                "between the model and the loss."
+            )
+
+    @torch.no_grad()
+    def apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None] = lambda: None) -> Outcome:
+        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by.
+
+        With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
+        """
+        self._drop_gradients(name for start, names in self._late if step <= start for name in names)
+        with self._whole.gathered(frees_parts=True) if self._whole and self._is_all_whole else nullcontext():
+            return self._apply(step, loss, count, after_clip if self._has_own_clip else lambda: None)
+
+    def _apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None]) -> Outcome:
+        device, gradients = self._working.device, self._working.gradients()
+        loss, count = scalars.on(device, loss), scalars.on(device, count)
+        divisor = count * scalars.on(device, self.loss_scale.factor) if self.loss_scale else count
+        norm = scalars.divide(scalars.on(device, global_norm(self._working, gradients)), divisor)
+        has_count = count > 0
+        skipped = scalars.negate(has_count & (abs(loss + norm) < math.inf))  # a third of the kernels of `isfinite`s
+        if self._max_norm is not None:
+            divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
+        with self.schedule.at(step) as scheduled:
+            self._step(list(gradients.values()), divisor, skipped, after_clip)
+
+        measured, diverged = {"grad_norm": norm, "skipped": skipped}, skipped & (count != 0)
+        flag = scalars.to_tensor(skipped, torch.bool)
+        if self.loss_scale:
+            measured["loss_scale"] = self.loss_scale.scale
+            overflowed = scalars.to_tensor(has_count & (abs(loss) < math.inf) & skipped, torch.bool)
+            diverged = scalars.to_tensor(diverged, torch.bool) & ~self.loss_scale.update(overflowed, flag)
+        return Outcome(flag, diverged, measured, scheduled)
+
+    def _drop_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if shard := self.trainable.held.get(name):
+                shard.local.grad = None
+            if self.trainable.parameters:
+                self.trainable.parameters[name].grad = None
+
+    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, after_clip: Callable[[], None]) -> None:
+        if not self._optimizer_skips and skipped:  # the one read of the device that it costs to have no fused kernel
+            after_clip()
+            return
+        grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
+        for dtype in {gradient.dtype for gradient in gradients} if grad_scale is None else ():
+            torch._foreach_div_([g for g in gradients if g.dtype == dtype], scalars.to_tensor(divisor, dtype.to_real()))
+        if self._clip:
+            self._clip()
+        after_clip()
+        if most := self.builder.own_max_norm:
+            norm = scalars.on(self.trainable.device, global_norm(self._working, self._working.gradients()))
+            for gradient in gradients:
+                gradient /= scalars.at_least(norm / most, 1.0)
+        optimizer: Any = self.optimizer
+        if self._optimizer_skips:
+            optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
+        if not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
+            with self._whole.gathered() if self._whole and self._gathers_late else nullcontext():
+                optimizer.step()

@@ -1,0 +1,1 @@
+"""Shards of tensors, meta parameters, lazy tensors and proxies."""

@@ -1,0 +1,79 @@
+"""Tensors that take a sharded parameter's place, where the user's code would else read a part of it, or nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.errors import InputError
+from samerun.internals.core import outside_transforms, tree_map_only
+
+_TRAITS = "dtype", "device", "shape", "ndim", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse"
+NEED_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _TRAITS),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.is_complex),
+    Tensor.__hash__,
+    Tensor.is_leaf.__get__,  # type: ignore[attr-defined]
+}
+FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_OF_THE_PARAMETER = {getattr(Tensor, name).__get__ for name in ("requires_grad", "is_leaf", "grad_fn")}
+
+
+class Proxy(Tensor):
+    """Is in the model outside the calls of its block. The first use of its values has the block gathered."""
+
+    parameter: Tensor
+    fetch: Callable[[], Tensor]
+    _is_param = True  # which makes it an instance of nn.Parameter
+
+    @classmethod
+    def of(cls, parameter: Tensor, shape: Sequence[int], device: torch.device, fetch: Callable[[], Tensor]) -> "Proxy":
+        blank = torch.zeros((), dtype=parameter.dtype, device=device).expand(tuple(shape))
+        if parameter.requires_grad:
+            blank.requires_grad_().register_hook(_refuse_gradient)
+        proxy = blank.as_subclass(cls)
+        proxy.parameter, proxy.fetch = parameter, fetch
+        return proxy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in FREEZING or func in _OF_THE_PARAMETER:
+            result = func(args[0].parameter, *args[1:], **kwargs or {})
+            return args[0] if isinstance(result, Tensor) else result
+        if func in NEED_NO_VALUES:
+            return super().__torch_function__(func, types, args, kwargs)
+        with outside_transforms():
+            args, kwargs = tree_map_only(cls, lambda proxy: proxy.fetch(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """What the user has attached to the parameter."""
+        if name.startswith("__") or name in ("device_mesh", "_local_tensor") or name not in vars(self.parameter):
+            raise AttributeError(name)
+        return getattr(self.parameter, name)
+
+
+def _refuse_gradient(_gradient: Tensor) -> None:
+    raise InputError(
+        "A block's weight was given to an autograd.Function outside that block's forward, where it is sharded.\n"
+        "Leave that block out of Task.blocks, or pass weight.view_as(weight)."
+    )
+
+
+class _Redirected(nn.Parameter):
+    find: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__hash__:
+            return id(args[0])
+        args, kwargs = tree_map_only(cls, lambda old: old.find(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def redirect(old: nn.Parameter, find: Callable[[], Tensor]) -> None:
+    """Have a parameter that has been replaced act as the one that is now in its place."""
+    old.data = old.new_empty(0)
+    vars(old)["find"] = find
+    old.__class__ = _Redirected

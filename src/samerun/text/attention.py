@@ -1,0 +1,133 @@
+"""Causal attention that stays inside a document, without a mask of length x length.
+
+A GPU runs flex attention, which skips whole blocks of keys. Anything else goes document by document.
+"""
+
+import logging
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from samerun.device import flops
+from samerun.device.compiling import always_compiled
+from samerun.device.toolchain import missing_tool
+from samerun.internals.core import without_donated_buffers
+from samerun.text.by_document import attend_by_document
+from samerun.text.rotary import rotate
+
+Mask = Tensor | BlockMask | None
+"""Which keys a query sees. A tensor has the first one for each. None is for rows of one document each."""
+
+logger = logging.getLogger("samerun")
+
+_FLEX_WIDTHS = 16, 32, 64, 128, 256
+_BLOCK = 128
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.num_heads = heads
+        self.head_width = width // heads
+        # Each head's query, key and value lie together, so that `tp` can cut the outputs between heads.
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, hidden: Tensor, rotation: Tensor, mask: Mask) -> Tensor:
+        # Under `tp` only some of the heads are here.
+        query, key, value = self.qkv(hidden).unflatten(-1, (-1, 3, self.head_width)).unbind(-2)
+        heads = rotate(query, rotation), rotate(key, rotation), value
+        query, key, value = (part.transpose(1, 2) for part in heads)
+        return self.out(attend(query, key, value, mask, self.head_width**-0.5).transpose(1, 2).flatten(2))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, cap: float | None = None) -> Tensor:
+    """On (rows, heads, length, width). With `cap`, which needs a mask, a score s counts as cap * tanh(s / cap)."""
+    is_grouped = query.shape[1] != key.shape[1]
+    if mask is None:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped)
+    dtype = product_dtype(value)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if isinstance(mask, Tensor):
+        return attend_by_document(query, key, value, mask, scale, cap)[0]
+    if torch.compiler.is_compiling():
+        return _flex_attention(query, key, value, mask, scale, cap)
+    return _flex_attention_alone(query, key, value, mask, scale, cap)
+
+
+@torch.overrides.wrap_torch_function(lambda *args: args[:1])
+def _flex_attention_alone(*args: Any) -> Tensor:
+    """One operator to a torch function mode, such as the one that follows split activations under `tp`."""
+    # A zero-bubble pipeline goes through its graph twice.
+    return without_donated_buffers(_flex_attention, *args)
+
+
+@always_compiled
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any) -> Tensor:
+    capped = (lambda score, _row, _head, _query, _key: cap * torch.tanh(score / cap)) if cap else None
+    is_grouped, width = query.shape[1] != key.shape[1], query.shape[-1]
+    # The kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for other
+    # widths can need more shared memory than a GPU has.
+    if padding := min(power for power in _FLEX_WIDTHS if power >= width) - width:
+        query, key, value = (F.pad(part, (0, padding)) for part in (query, key, value))
+    # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
+    output = flex_attention(query, key, value, capped, mask, scale, is_grouped, kernel_options={"BACKEND": "TRITON"})
+    return output[..., :width].contiguous() if padding else output
+
+
+def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
+    """Token i sees tokens `i - positions[i]` to i, and no more than `window` of them."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    return (index - (positions.clamp(max=window - 1) if window else positions)).clamp(min=0).int()
+
+
+def document_mask(starts: Tensor, head_width: int, dtype: torch.dtype) -> Mask:
+    has_flex_kernel = starts.is_cuda and dtype != torch.float64 and _FLEX_WIDTHS[0] <= head_width <= _FLEX_WIDTHS[-1]
+    return block_mask(starts) if has_flex_kernel and _can_build_flex_kernel() else starts
+
+
+def count_flops(starts: Tensor, width: int) -> None:
+    """Neither kernel shows its work. Each document counts as its square, as one that has a row to itself does."""
+
+    def pairs() -> int:
+        seen = torch.arange(1, starts.shape[1] + 1, device=starts.device) - starts
+        return int((2 * seen - 1).sum())
+
+    flops.add_attention(pairs, width)
+
+
+def block_mask(starts: Tensor) -> BlockMask:
+    """Worked out block by block. PyTorch's `create_block_mask` would first ask about every pair of tokens."""
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= starts[row, query])
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    rows, length = starts.shape
+    # The queries that fill up the last block see nothing.
+    by_block = F.pad(starts, (0, -length % _BLOCK), value=length).view(rows, 1, -1, _BLOCK)
+    earliest, latest = by_block.aminmax(dim=-1, keepdim=True)
+    edges = torch.arange(0, length, _BLOCK, device=starts.device)
+    some = (edges <= edges[:, None]) & (edges + _BLOCK > earliest)
+    every = (edges < edges[:, None]) & (edges >= latest)
+    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), _BLOCK, sees, (length, length))
+
+
+def product_dtype(operand: Tensor) -> torch.dtype:
+    """The dtype that a matrix product with this operand would compute in."""
+    device = operand.device.type
+    autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast and operand.dtype != torch.float64 else operand.dtype
+
+
+@cache
+def _can_build_flex_kernel() -> bool:
+    if lack := missing_tool("cuda"):
+        logger.warning("Packed rows run document by document, which is slower, as flex attention needs %s.", lack)
+    return not lack

@@ -1,0 +1,147 @@
+"""The header and the rows of a CSV or TSV file, each with the line that it starts on."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from samerun import InputError
+from samerun.text.messages import folded
+from samerun.text.opening import DataFile
+
+Row = tuple[int, list[str]]
+
+_DELIMITERS = "\t;|,"
+"""The comma is last, as a column's name may have one."""
+_MOST_TITLE_LINES = 20
+_NO_CELLS = re.compile(rf"[{_DELIMITERS} \n]*|sep=.\s*", re.IGNORECASE)
+"""An empty row, or the line that tells Excel the delimiter."""
+
+
+def read_table(file: DataFile, is_tsv: bool, wanted: Collection[str], has_old_defaults: bool) -> Iterator[Row]:
+    """The header comes first, and all rows are as wide as it. `wanted` are the columns that may hold the text."""
+    if not (found := _header(file, is_tsv, wanted, has_old_defaults)):
+        return
+    first, dialect = found
+    if is_tsv and dialect["delimiter"] == "\t" and _has_typed_quotes(file, first, dialect, has_old_defaults):
+        dialect["quoting"] = csv.QUOTE_NONE
+    rows = _rows(file, _from(file, first), first, dialect)
+    number, cells = next(rows, (first, []))
+    header, width = _trimmed([cell.strip() for cell in cells]), None
+    yield number, header
+    for number, row in rows:
+        if not has_old_defaults and _is_header_again(row, header, f"{file}:{number}"):
+            continue
+        # A delimiter at the end of a line is layout only if every record has it.
+        width = width or len(row)
+        if len(row) != width or width < len(header) or any(cell.strip() for cell in row[len(cells) :]):
+            other = f"the header has {len(cells)}" if len(row) != len(cells) else f"the first one has {width}"
+            raise InputError(
+                f"{file}:{number}: the record has {len(row)} field(s), but {other}. "
+                "Put double quotes around text that has a delimiter or a line break in it."
+            )
+        yield number, row[: len(header)]
+
+
+def _header(file: DataFile, is_tsv: bool, wanted: Collection[str], is_old: bool) -> tuple[int, dict[str, Any]] | None:
+    """Its line and its dialect. It is the first line, unless that is a title: a lone cell above several."""
+    lines = ((number, line) for number, line in enumerate(file.lines(), 1) if not _NO_CELLS.fullmatch(line))
+    first = None
+    for number, line in islice(lines, _MOST_TITLE_LINES):
+        dialect = _dialect(line, is_tsv)
+        cells = _trimmed(next(csv.reader([line[:100_000]], **dialect)))
+        is_named = bool(set(map(folded, cells)) & set(map(folded, wanted)))
+        if is_named if is_old else len(cells) > 1 or (is_named and not first):
+            return number, dialect
+        first = first or (number, dialect)
+    return first
+
+
+def _is_header_again(row: list[str], header: list[str], place: str) -> bool:
+    """As in files that were joined with `cat`."""
+    if any(len(cell) > 200 for cell in row):
+        return False
+    names, expected = list(map(folded, _trimmed(row))), list(map(folded, header))
+    if sorted(names) != sorted(expected):
+        return False
+    if len(header) == 1:
+        raise InputError(
+            f"{place}: the line may be a second header or a text. Remove it, or save the records as JSON Lines."
+        )
+    if names != expected:
+        raise InputError(f"{place}: a second header has the columns in another order. Give each table its own file.")
+    return True
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty ones at the end."""
+    return cells[: max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+def _dialect(header: str, is_tsv: bool) -> dict[str, Any]:
+    """The header alone decides, as text is full of punctuation."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    with suppress(csv.Error):  # a single column has no delimiter
+        found = sniffer.sniff(header[:4096].replace("'", ""), _DELIMITERS)
+        return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+    return {"delimiter": "\t" if is_tsv else ","}
+
+
+def _has_typed_quotes(file: DataFile, first: int, dialect: dict[str, Any], is_old: bool) -> bool:
+    """In a TSV file, a spreadsheet's quotes enclose a field, and anyone else's are text."""
+    widths = {line.count("\t") + 1 for line in _from(file, first) if line.strip()}
+    if len(widths) > 1:
+        return False
+    read: list[str] = []
+    joined = []
+
+    def remembered() -> Iterator[str]:
+        for line in _from(file, first):
+            read.append(line)
+            yield line
+
+    try:
+        for number, row in _rows(file, remembered(), first, dialect):
+            has_bare_quote = any('"' in cell for cell in row) and not any('""' in line for line in read)
+            if has_bare_quote or len(row) not in widths:
+                return True
+            joined += [number] * (len(row) > 1 and any("\n" in cell for cell in row))
+            read.clear()
+    except InputError:
+        return True
+    if joined and not is_old:
+        raise InputError(
+            f"{file}:{joined[0]}: a quoted field goes on over lines that could be records of their own. If it is one "
+            "field, set task_args.format to csv. If the quotes are text, save the records as JSON Lines."
+        )
+    return False
+
+
+def _from(file: DataFile, first: int) -> Iterator[str]:
+    return islice(file.lines(), first - 1, None)
+
+
+def _rows(file: DataFile, lines: Iterable[str], first: int, dialect: dict[str, Any]) -> Iterator[Row]:
+    """Those that are not blank."""
+    reader = csv.reader(lines, strict=True, **dialect)
+    while True:
+        number = first + reader.line_num
+        # The limit on a field's length is the whole process's, so it is lifted only while a row is read.
+        limit = csv.field_size_limit(2**31 - 1)
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise InputError(
+                f"{file}:{number}: the record is not CSV ({error}). "
+                'Close each quoted field, and write a quote inside one as "".'
+            ) from None
+        finally:
+            csv.field_size_limit(limit)
+        if row is None:
+            return
+        # A lone "" is how a file of one column writes an empty text.
+        if row == [""] or any(cell.strip() for cell in row):
+            yield number, row

@@ -1,0 +1,90 @@
+"""Text to tokens. The cache and the rows know a tokenizer only by the `Tokenizer` protocol."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from samerun import InputError
+from samerun.text.documents import Chat, Completion, Text
+from samerun.text.notes import Notes
+
+_STRETCH = 1 << 16
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or a stretch of a long one, as it goes to the tokenizer."""
+
+    text: str
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    learned: Sequence[tuple[int, int]] | None = None
+    """Spans of characters, to which `after` belongs too. None stands for everything."""
+
+
+Encoded = tuple[np.ndarray, np.ndarray | None]
+"""A passage's tokens, and for each whether it is learned, unless all are."""
+
+
+class Tokenizer(Protocol):
+    @property
+    def identity(self) -> str:
+        """Part of the cache's key: it must change whenever the tokens of some text would."""
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def cores(self) -> int:
+        """How many passages it encodes at once."""
+
+    def passages(self, document: Text | Completion | Chat, notes: Notes) -> Iterator[Passage]:
+        """With whatever marks the document's start and end. A record is one."""
+
+    def encode(self, passages: Sequence[Passage]) -> list[Encoded]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class ByteTokenizer:
+    """UTF-8 bytes, between two boundary tokens: so the first byte and the end are both predicted."""
+
+    identity = "utf-8 bytes"
+    boundary = 256
+    vocabulary = 257
+    cores = 1
+
+    def passages(self, document: Text | Completion | Chat, notes: Notes) -> Iterator[Passage]:
+        if isinstance(document, Chat):
+            raise InputError(
+                f"{document.place}: the record is a chat, but the built-in model has no chat template. "
+                "Set task_args.model to a model that has one, or give prompts and completions."
+            )
+        mark = [self.boundary]
+        if isinstance(document, Completion):
+            text = document.prompt + document.completion
+            yield Passage(text, mark, mark, [(len(document.prompt), len(text))])
+        elif document.is_record:
+            yield Passage("".join(document.parts), mark, mark)
+        else:
+            yield Passage("", before=mark)
+            for part in document.parts:
+                yield from (Passage(part[start : start + _STRETCH]) for start in range(0, len(part), _STRETCH))
+            yield Passage("", after=mark)
+
+    def encode(self, passages: Sequence[Passage]) -> list[Encoded]:
+        return list(map(self._encode, passages))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(b"<|>" if token == self.boundary else bytes([token]) for token in tokens).decode(
+            errors="replace"
+        )
+
+    def _encode(self, passage: Passage) -> Encoded:
+        before, after = (np.array(marks, np.uint16) for marks in (passage.before, passage.after))
+        tokens = np.concatenate([before, np.frombuffer(passage.text.encode(), np.uint8), after])
+        if passage.learned is None:
+            return tokens, None
+        return tokens, np.arange(len(tokens)) >= len(before) + len(passage.text[: passage.learned[0][0]].encode())
