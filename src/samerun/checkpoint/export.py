@@ -9,7 +9,7 @@ import torch
 from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
 from samerun.hf import pretrained
-from samerun.hf.model_files import ModelFiles
+from samerun.hf.model_files import ModelFiles, replace_model
 from samerun.storage.outputs import RUN_KEY, Output
 from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
 
@@ -45,7 +45,7 @@ def export_described(
 ) -> None:
     """The folder of a Transformers model that a task of the user's has built, or one that was made in Python."""
     model = pretrained.skeleton_of(described)
-    with out.folder() as folder:
+    with out.folder(replace_model) as folder:
         files.write(folder)
         pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])
         if described["generation"]:

@@ -13,7 +13,7 @@ from samerun import InputError
 from samerun.hf import pretrained
 from samerun.hf.chats import NO_STOP, Template
 from samerun.hf.lora import Lora
-from samerun.hf.model_files import ModelFiles
+from samerun.hf.model_files import ModelFiles, replace_model
 from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource
 from samerun.internals.releases import naming_missing_names
@@ -65,7 +65,7 @@ def write_folder(
             "The run's base is not pretrained, so nothing could take its adapter. Export without --adapter."
         )
     stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
-    with output.folder() as partial:
+    with output.folder(replace_model) as partial:
         source = ModelSource(task_args["model"], task_args.get("model_config") or {})
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):

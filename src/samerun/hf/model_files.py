@@ -59,3 +59,22 @@ class ModelFiles:
             yield
         finally:
             of_the_run.reset(token)
+
+
+def replace_model(new: Path, folder: Path) -> None:
+    """Move the files of `new` into `folder`, in place of the model there. Its other files stay.
+
+    A folder without its config does not load. So that goes first and comes last, and a kill leaves no mix of two.
+    """
+
+    def is_config(path: Path) -> bool:
+        return path.name in ("config.json", "adapter_config.json")
+
+    weights = "model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"
+    patterns = *weights, "adapter_model.*", "adapter_config.json", *PATTERNS
+    old = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    for path in sorted(old, key=lambda path: not is_config(path)):
+        path.unlink()
+    for path in sorted(filter(Path.is_file, new.rglob("*")), key=is_config):
+        (target := folder / path.relative_to(new)).parent.mkdir(exist_ok=True)
+        path.replace(target)

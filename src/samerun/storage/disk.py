@@ -1,7 +1,10 @@
 """Writes that survive a kill or a power cut."""
 
+import glob
 import os
-from collections.abc import Iterator
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,17 +23,39 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def remove(path: Path) -> None:
+    """A file or a whole folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):  # on a read-only disk, unlinking a missing file would raise
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which then takes the place of `path` by one rename."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(
+    path: Path, *, unique: bool = False, move: Callable[[Path, Path], object] = Path.replace
+) -> Iterator[Path]:
+    """An atomic write. Make a file or a folder at the path that this gives: it is flushed, and renamed to `path`.
+
+    By default the temporary name is always the same, so the next write reuses what a kill has left. Ask for a `unique`
+    one for a folder, or where several processes may write at once. `move(temporary, path)` takes the place of the
+    rename, which cannot replace a folder that has files.
+    """
+    tag = f".{secrets.token_hex(8)}" if unique else ""
+    partial = path.with_name(f".{path.name}{tag}.partial")
     try:
         yield partial
-        flush(partial)
-        partial.replace(path)
+        for written in (*partial.rglob("*"), partial):
+            flush(written)
+        move(partial, path)
     finally:
-        if partial.exists():
-            partial.unlink()
+        remove(partial)
+
+
+def remove_partials(path: Path) -> None:
+    """What killed writers have left of `replacing(path, unique=True)`. Call it only under a lock on `path`."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        remove(partial)
 
 
 @contextmanager

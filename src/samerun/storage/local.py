@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import re
-import shutil
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -99,10 +98,7 @@ class LocalStorage:
         path.rename(to)
 
     def remove(self, path: Path) -> None:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        disk.remove(path)
 
     @contextmanager
     def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:

@@ -1,8 +1,6 @@
 """What an export may replace: its own earlier export of the same run, and anything else only when it is told to."""
 
-import shutil
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from samerun.errors import InputError
-from samerun.hf import model_files
 from samerun.storage import disk
 
 RUN_KEY = "samerun_run"
 """In the metadata of an exported file."""
 _RUN_FILE = ".samerun-run"
-_OF_A_MODEL = (
-    *("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"),
-    *("adapter_model.*", "adapter_config.json", *model_files.PATTERNS),
-)
 
 
 @dataclass(frozen=True)
@@ -38,28 +31,26 @@ class Output:
                 yield partial
 
     @contextmanager
-    def folder(self) -> Iterator[Path]:
-        """Gives a folder to write to. Of what the output had, only the files of a model go."""
+    def folder(self, merge: Callable[[Path, Path], None]) -> Iterator[Path]:
+        """Gives a folder to write to. If the output has files already, `merge(new, output)` moves the new ones in."""
+
+        def move(new: Path, folder: Path) -> None:
+            self._require_replaceable()  # again, as the writing may have taken minutes
+            if self._is_free():
+                new.replace(folder)
+            else:
+                merge(new, folder)
+                disk.flush(folder)
+
         with disk.writing(self.path):
             self._require_replaceable()
             if self.path.is_file():
                 raise InputError(f"The output is {self.path}, which is a file. Remove it, or choose another.")
-            folder = self.path.resolve()
-            partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-            partial.mkdir(parents=True)
-            try:
+            with disk.replacing(self.path.resolve(), unique=True, move=move) as partial:
+                partial.mkdir(parents=True)
                 yield partial
                 if self.run_id:
                     (partial / _RUN_FILE).write_text(self.run_id)
-                for path in (*partial.rglob("*"), partial):
-                    disk.flush(path)
-                self._require_replaceable()  # again, as the writing may have taken minutes
-                if self._is_free():
-                    partial.rename(folder)
-                else:
-                    _replace_model(folder, partial)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
 
     def _is_free(self) -> bool:
         return not (any(self.path.iterdir()) if self.path.is_dir() else self.path.exists())
@@ -79,18 +70,3 @@ class Output:
             with safe_open(self.path, "pt") as file:
                 return (file.metadata() or {}).get(RUN_KEY)
         return None
-
-
-def _replace_model(folder: Path, new: Path) -> None:
-    """A folder without its config does not load. So that goes first and comes last, and a kill leaves no mix of two."""
-    old = {path for pattern in _OF_A_MODEL for path in folder.glob(pattern) if path.is_file()}
-    for path in sorted(old, key=lambda path: not _is_config(path)):
-        path.unlink()
-    for path in sorted(filter(Path.is_file, new.rglob("*")), key=_is_config):
-        (target := folder / path.relative_to(new)).parent.mkdir(exist_ok=True)
-        path.replace(target)
-    disk.flush(folder)
-
-
-def _is_config(path: Path) -> bool:
-    return path.name in ("config.json", "adapter_config.json")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from samerun.distributed.processes import exit_with_parent
 from samerun.errors import InputError, SamerunError, Stopped, TrainingError
+from samerun.storage import disk
 from samerun.tools.verify.trace import Trace
 from samerun.tools.verify.trial import Load, Trial
 
@@ -70,9 +71,8 @@ class Runner:
         except Exception as error:
             message = str(error) if isinstance(error, SamerunError) else traceback.format_exc().rstrip()
             kept = InputError(message, error.setting) if isinstance(error, InputError) else TrainingError(message)
-            unfinished = folder / f"unfinished-{os.getpid()}"
-            unfinished.write_bytes(pickle.dumps((time.time(), kept)))
-            unfinished.rename(folder / f"error-{os.getpid()}")
+            with disk.replacing(folder / f"error-{os.getpid()}") as file:
+                file.write_bytes(pickle.dumps((time.time(), kept)))
             raise
 
 
