@@ -13,6 +13,7 @@ from samerun.data.mixture import Start
 from samerun.device.memory import pinned
 
 IGNORED_LABEL = -100
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class MicroBatch:
         return found
 
     def to(self, device: torch.device, float_dtype: torch.dtype | None) -> Any:
+        if device == _CPU and not float_dtype:
+            return self.data
+
         def move(tensor: Tensor) -> Tensor:
             tensor = tensor.to(device, non_blocking=True)
             if float_dtype and (tensor.is_floating_point() or tensor.is_complex()):
@@ -79,7 +83,7 @@ class MicroBatch:
             # Its `to` may take no type, or cast its indices too.
             return _with_attributes(moved, move, move_itself) if float_dtype else moved
 
-        return self.data if device.type == "cpu" and not float_dtype else map_tensors(move, self.data, move_itself)
+        return map_tensors(move, self.data, move_itself)
 
 
 @dataclass(frozen=True, order=True)

@@ -83,6 +83,8 @@ class DataSource:
         return indices
 
     def micro_batch(self, step: int | None, index: int, samples: list[Any], is_padding: bool) -> MicroBatch:
+        if self.collate is torch_data.default_collate:  # it draws no random numbers
+            return MicroBatch(step, index, len(samples), self.collate(samples), is_padding)
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
         is_checked = step and step.bit_count() <= 2  # ever more rarely, as it takes time
         before = host_positions() if is_checked else None

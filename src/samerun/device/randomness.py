@@ -6,6 +6,7 @@ No rank enters a key, so a draw is the same on every layout, and there is no gen
 import ctypes
 import hashlib
 import random
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,6 +18,9 @@ import torch
 Key = tuple[int | str, ...]
 
 _TWISTER_BLOCK = 624
+_SEEDS = struct.Struct("<QII")
+"""A digest as the seeds of PyTorch, NumPy and `random`. All three are Mersenne Twisters, so equal seeds would give
+them equal streams."""
 _spare_twisters: list[np.random.MT19937] = []
 _NUMPY: Any = np.random  # whose types do not export the functions on its bit generator
 
@@ -38,13 +42,29 @@ def torch_generators(device: torch.device | None) -> list[torch.Generator]:
 def has_numpy_drawn() -> bool:
     """Since it was seeded, which leaves its twister at the end of a block of numbers."""
     twister = _NUMPY.get_bit_generator()
-    return isinstance(twister, np.random.MT19937) and _position_in(twister).value != _TWISTER_BLOCK
+    return isinstance(twister, np.random.MT19937) and _state_of(twister)[_TWISTER_BLOCK] != _TWISTER_BLOCK
 
 
 @lru_cache(maxsize=8)
-def _position_in(twister: np.random.MT19937) -> ctypes.c_int:
-    """In its C state, where it follows the block. `get_state` would take 40 µs, twice for each block of a model."""
-    return ctypes.c_int.from_address(twister.ctypes.state_address + _TWISTER_BLOCK * ctypes.sizeof(ctypes.c_uint32))
+def _state_of(twister: np.random.MT19937) -> memoryview:
+    """A view of its C state: a block of numbers, then the position in it. `get_state` takes 40 µs."""
+    words = (ctypes.c_uint32 * (_TWISTER_BLOCK + 1)).from_address(twister.ctypes.state_address)
+    return memoryview(words).cast("B").cast("I")
+
+
+def _numpy_state_if_a_normal_is_cached() -> dict[str, Any] | None:
+    """NumPy makes normal numbers in pairs, and keeps the second outside its bit generator."""
+    twister = _NUMPY.get_bit_generator()
+    if type(twister) is not np.random.MT19937:
+        return state if (state := _NUMPY.get_state(legacy=False))["has_gauss"] else None
+    # Drawing one is far quicker than `get_state`, and moves the twister only if none was cached.
+    words = _state_of(twister)
+    before, position = words.tobytes(), words[_TWISTER_BLOCK]
+    normal = np.random.standard_normal()
+    if words[_TWISTER_BLOCK] == position:
+        return {**_NUMPY.get_state(legacy=False), "has_gauss": 1, "gauss": normal}
+    words.cast("B")[:] = before
+    return None
 
 
 def host_positions() -> object:
@@ -61,12 +81,13 @@ class Generators:
 
     def seed(self, *key: int | str, own: Key = ()) -> None:
         """`own` extends the key for NumPy's and a GPU's, where a draw may be an array that samerun does not see."""
-        # All three are Mersenne Twisters: equal seeds would give them equal streams.
-        bits = digest(self._seed, *key)
-        own_bits = digest(self._seed, *key, *own) if own else bits
-        self._set(own_bits & 0xFFFF_FFFF_FFFF_FFFF, (own_bits >> 64) & 0xFFFF_FFFF, bits >> 96)
+        torch_seed, numpy_seed, python_seed = _SEEDS.unpack(digest_bytes(self._seed, *key))
         if own:
-            torch.default_generator.manual_seed(bits & 0xFFFF_FFFF_FFFF_FFFF)
+            device_seed, numpy_seed, _ = _SEEDS.unpack(digest_bytes(self._seed, *key, *own))
+            self._set(device_seed, numpy_seed, python_seed)
+            torch.default_generator.manual_seed(torch_seed)
+        else:
+            self._set(torch_seed, numpy_seed, python_seed)
 
     def seed_plainly(self) -> None:
         """Use the run's seed as it is, so that a model starts as after `torch.manual_seed(seed)`."""
@@ -89,7 +110,7 @@ class Generators:
     def borrowed(self) -> Iterator[None]:
         """Leave the generators as the caller had them. Seed them before drawing."""
         torch_states = [generator.get_state() for generator in self._torch]
-        numpy_bits, numpy_state = _NUMPY.get_bit_generator(), np.random.get_state(legacy=False)
+        numpy_bits, numpy_state = _NUMPY.get_bit_generator(), _numpy_state_if_a_normal_is_cached()
         python_state = random.getstate()
         # NumPy draws from a twister of ours meanwhile: the caller's may be of a kind that draws other numbers.
         twister = _spare_twisters.pop() if _spare_twisters else np.random.MT19937(0)
@@ -100,7 +121,7 @@ class Generators:
             for generator, state in zip(self._torch, torch_states, strict=True):
                 generator.set_state(state)
             _NUMPY.set_bit_generator(numpy_bits)
-            if numpy_state["has_gauss"]:  # normal numbers are made in pairs, and the swap has dropped the second
+            if numpy_state:  # the swap has dropped the cached number
                 np.random.set_state(numpy_state)
             _spare_twisters.append(twister)
             random.setstate(python_state)

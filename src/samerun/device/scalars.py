@@ -7,6 +7,7 @@ functions here serve both kinds, so a formula is written once.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ Scalar: TypeAlias = Any
 """A float or a bool, or a tensor of one float64 or bool. As a union it would allow no operator."""
 
 
+@cache  # reading `device.type` takes microseconds, and a step asks often
 def are_plain(device: torch.device) -> bool:
     return device.type == "cpu"
 

@@ -48,8 +48,8 @@ class BlockKeys:
 
     def running(self, device: torch.device) -> AbstractContextManager[object]:
         """Is entered for all passes of a step or an evaluation."""
-        has_fused_dropout = device.type != "cpu"
-        return unfused_attention_dropout(device) if self._draws and has_fused_dropout else nullcontext()
+        has_fused_dropout = self._draws is not None and device.type != "cpu"
+        return unfused_attention_dropout(device) if has_fused_dropout else nullcontext()
 
     def drawing(self, samples: Samples) -> AbstractContextManager[object]:
         """Is entered for a forward or a backward pass of these samples, and before `begin`."""
@@ -90,8 +90,9 @@ class BlockKeys:
         return ("from", self._draws.samples.first) if self._draws else ()
 
     def _seed(self, *key: int | str) -> None:
-        self.look_for_draws()
-        self._generators.seed(*key, own=self._own)
+        if self._draws or self.watches_draws:
+            self.look_for_draws()
+        self._generators.seed(*key, own=self._own if self._draws else ())
 
     def _key_of_call(self, block: int) -> Key:
         # Any recomputation, ours or the model's own, first restores the CPU generator. Its seed then
