@@ -16,7 +16,7 @@ from tests.ranks import on_ranks
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(loss, "_is_on_host", lambda features: False)
+    monkeypatch.setattr(loss, "_is_on_cpu", lambda features: False)
     monkeypatch.setattr(loss, "_ACCELERATOR_CHUNK_LOGITS", 3000 * 110)
 
 

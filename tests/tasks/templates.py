@@ -8,7 +8,7 @@ from pathlib import Path
 
 from samerun.hf.tokenizer import ModelTokenizer
 from samerun.text.conversion import as_document
-from samerun.text.notes import Notes
+from samerun.text.documents import Notes
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

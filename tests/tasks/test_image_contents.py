@@ -176,7 +176,7 @@ def test_classes_may_have_the_word_of_a_split_in_their_names(tmp_path):
 
 
 def test_the_fingerprint_is_of_pixels_and_labels_also_through_the_cache(tmp_path, task_of, monkeypatch):
-    monkeypatch.setattr(contents, "_SETTLED_NS", 0)
+    monkeypatch.setattr("samerun.data.cache._SETTLED_NS", 0)
     data, val = write(tmp_path / "data", a=2, b=2), write(tmp_path / "other", a=2, b=2)
 
     def fingerprints():
@@ -196,7 +196,7 @@ def test_the_fingerprint_is_of_pixels_and_labels_also_through_the_cache(tmp_path
 
 
 def test_a_second_start_hashes_no_image_and_needs_no_cache(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(contents, "_SETTLED_NS", 0)
+    monkeypatch.setattr("samerun.data.cache._SETTLED_NS", 0)
     first = task_on(write(tmp_path / "data", a=5, b=5)).train_data.samerun_fingerprint
     with monkeypatch.context() as patched:
         patched.setattr(contents, "content_hash", None)

@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from samerun import InputError
+from samerun.data import cache as data_cache
 from samerun.tasks.language_model import make_task
-from samerun.text import digests, tokenising
+from samerun.text import tokenising
 
 FORK = multiprocessing.get_context("fork")
 
@@ -62,8 +63,8 @@ def test_text_is_tokenised_once_for_any_context(data, monkeypatch):
 @pytest.mark.parametrize("remembered", [False, True], ids=["small", "large"])
 def test_a_change_that_keeps_size_and_date_is_noticed(data, cache, monkeypatch, remembered):
     if remembered:
-        monkeypatch.setattr(digests, "_LARGE_BYTES", 0)
-        monkeypatch.setattr(digests, "_SETTLED_NS", 20_000_000)
+        monkeypatch.setattr(data_cache, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(data_cache, "_SETTLED_NS", 20_000_000)
         time.sleep(0.03)
     before = data.stat()
     assert text(data) == "first"

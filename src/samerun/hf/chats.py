@@ -8,13 +8,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from samerun import InputError
-from samerun.errors import suggest
+from samerun.errors import InputError, suggest
 from samerun.hf import spellings
 from samerun.hf.marks import Part, Rendering, with_marks
-from samerun.text.documents import Chat
+from samerun.text.documents import Chat, Notes
 from samerun.text.messages import ROLES, function_of
-from samerun.text.notes import Notes
 
 Span = tuple[int, int]
 

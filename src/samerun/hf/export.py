@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import InputError
+from samerun.errors import InputError
 from samerun.hf import pretrained
 from samerun.hf.chats import NO_STOP, Template
 from samerun.hf.lora import Lora

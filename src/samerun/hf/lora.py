@@ -10,8 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor, nn
 
-from samerun import InputError
-from samerun.errors import listing, missing_extra, suggest
+from samerun.errors import InputError, listing, missing_extra, suggest
 from samerun.hf import nf4
 from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from samerun import Mean, Packer
+from samerun.data.packing import Packer
 from samerun.hf import attention
 from samerun.hf.families import CAPPED_HEAD, KNOWN_HEAD, SCALED_HEAD
+from samerun.task import Mean
 from samerun.text.loss import head_loss, logits_loss
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from samerun.text.documents import Chat
-from samerun.text.messages import THOUGHTS, function_of
+from samerun.text.messages import REASONING_KEYS, function_of
 
 # Capitals and digits come through a template's escaping, trimming and `upper`.
 _MARK = re.compile(r"Z9Q(\d+)Q9Z")
@@ -59,7 +59,7 @@ def with_marks(chat: Chat) -> tuple[Chat, list[Part]]:
         mark(function_of(tool), "name", -1, "tool")
     for index, message in enumerate(messages):
         kind = "answer" if message["role"] == "assistant" else "text"
-        for key in THOUGHTS:
+        for key in REASONING_KEYS:
             mark(message, key, index, "thoughts")
         mark(message, "content", index, kind)
         for part in message["content"] if isinstance(message["content"], list) else ():

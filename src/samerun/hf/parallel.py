@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from samerun import InputError, Mean
-from samerun.errors import listing
+from samerun.errors import InputError, listing
 from samerun.hf import attention
 from samerun.hf.families import KNOWN_HEAD
 from samerun.hf.loss import features_loss
 from samerun.hf.nf4 import Nf4Linear
 from samerun.internals.core import child_slots, shallow_copy
-from samerun.tasks.language_model.parallel import OncePerBatch
+from samerun.task import Mean
+from samerun.text.attention import OncePerBatch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle

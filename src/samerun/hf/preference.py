@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samerun import InputError
+from samerun.errors import InputError
 from samerun.hf.loss import row_losses
 from samerun.tensors.meta import blank
 

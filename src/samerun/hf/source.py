@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun import InputError
-from samerun.errors import listing, missing_extra, suggest
+from samerun.errors import InputError, listing, missing_extra, suggest
 from samerun.hf import model_files
 from samerun.hf.families import PACKABLE
 from samerun.hf.model_files import ModelFiles

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from samerun import InputError
+from samerun.errors import InputError
 from samerun.hf.chats import Template
-from samerun.text.documents import Chat, Completion, Text
-from samerun.text.notes import Notes
+from samerun.text.documents import Chat, Completion, Notes, Text
 from samerun.text.tokenizer import Encoded, Passage
 
 # Tokens do not reach back over a lone space, so a long text can be cut before one without changing them.

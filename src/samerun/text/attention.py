@@ -4,12 +4,13 @@ A GPU runs flex attention, which skips whole blocks of keys. Anything else goes 
 """
 
 import logging
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from samerun.device import flops
@@ -17,10 +18,10 @@ from samerun.device.compiling import always_compiled
 from samerun.device.toolchain import missing_tool
 from samerun.internals.core import without_donated_buffers
 from samerun.text.by_document import attend_by_document
-from samerun.text.rotary import rotate
 
 Mask = Tensor | BlockMask | None
-"""Which keys a query sees. A tensor has the first one for each. None is for rows of one document each."""
+"""Which keys a query sees. A tensor has each query's first key. None is plain causal attention."""
+T = TypeVar("T")
 
 logger = logging.getLogger("samerun")
 
@@ -28,21 +29,17 @@ _FLEX_WIDTHS = 16, 32, 64, 128, 256
 _BLOCK = 128
 
 
-class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.num_heads = heads
-        self.head_width = width // heads
-        # Each head's query, key and value lie together, so that `tp` can cut the outputs between heads.
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+class OncePerBatch(Generic[T]):
+    """Under `pp` only the hidden state passes between stages. A stage's first block makes the masks for all."""
 
-    def forward(self, hidden: Tensor, rotation: Tensor, mask: Mask) -> Tensor:
-        # Under `tp` only some of the heads are here.
-        query, key, value = self.qkv(hidden).unflatten(-1, (-1, 3, self.head_width)).unbind(-2)
-        heads = rotate(query, rotation), rotate(key, rotation), value
-        query, key, value = (part.transpose(1, 2) for part in heads)
-        return self.out(attend(query, key, value, mask, self.head_width**-0.5).transpose(1, 2).flatten(2))
+    def __init__(self, make: Callable[[Tensor, Mapping[str, Tensor]], T]) -> None:
+        self._make = make
+        self._latest: tuple[Tensor, T] | None = None
+
+    def __call__(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> T:
+        if self._latest is None or self._latest[0] is not batch["tokens"]:
+            self._latest = batch["tokens"], self._make(hidden, batch)
+        return self._latest[1]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, cap: float | None = None) -> Tensor:
@@ -61,7 +58,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, 
 
 @torch.overrides.wrap_torch_function(lambda *args: args[:1])
 def _flex_attention_alone(*args: Any) -> Tensor:
-    """One operator to a torch function mode, such as the one that follows split activations under `tp`."""
+    """A torch function mode, such as the one that tracks split activations under `tp`, sees this as one operator."""
     # A zero-bubble pipeline goes through its graph twice.
     return without_donated_buffers(_flex_attention, *args)
 
@@ -91,7 +88,7 @@ def document_mask(starts: Tensor, head_width: int, dtype: torch.dtype) -> Mask:
 
 
 def count_flops(starts: Tensor, width: int) -> None:
-    """Neither kernel shows its work. Each document counts as its square, as one that has a row to itself does."""
+    """The FLOP counter sees into neither kernel. A document counts as its length squared, as it would unpacked."""
 
     def pairs() -> int:
         seen = torch.arange(1, starts.shape[1] + 1, device=starts.device) - starts

@@ -7,24 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from samerun.text.corpus import Kind
-from samerun.text.documents import Document, Pair, Text
-from samerun.text.notes import Notes
-from samerun.text.token_files import Tokens
+from samerun.text.documents import Document, Notes, Pair, Text, Tokens
 from samerun.text.tokenizer import Encoded, Passage, Tokenizer
 
 _CHARACTERS_A_CORE = 1 << 18
 _CHARACTERS_A_PASSAGE = 64
-"""What one costs beside its text, so that a batch of empty ones ends too."""
+"""A passage counts as this much longer, so that a batch of empty ones is bounded too."""
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Some or all of a document's tokens."""
 
     tokens: np.ndarray
     learned: np.ndarray | None
     source: Document
     part: int
-    """Which of all documents, or of the answers of pairs, it belongs to."""
+    """Its document's number. A pair counts as two documents."""
     characters: int
 
     @property
@@ -37,7 +35,7 @@ class Stretch(NamedTuple):
     def place(self) -> str:
         return (self.source.chosen if isinstance(self.source, Pair) else self.source).place
 
-    def cut(self, length: int) -> "Stretch":
+    def cut(self, length: int) -> "Segment":
         learned = None if self.learned is None else self.learned[:length]
         return self._replace(tokens=self.tokens[:length], learned=learned)
 
@@ -45,7 +43,7 @@ class Stretch(NamedTuple):
 _Job = tuple[Passage | np.ndarray, Document, int]
 
 
-def encode(documents: Iterable[Document], tokenizer: Tokenizer, notes: Notes) -> Iterator[Stretch]:
+def encode(documents: Iterable[Document], tokenizer: Tokenizer, notes: Notes) -> Iterator[Segment]:
     """One batch is read, and the last one written, while the tokenizer works on another."""
     with ThreadPoolExecutor(1) as thread:
         waiting: list[tuple[list[_Job], Future[list[Encoded]]]] = []
@@ -53,9 +51,9 @@ def encode(documents: Iterable[Document], tokenizer: Tokenizer, notes: Notes) ->
             passages = [work for work, *_ in batch if isinstance(work, Passage)]
             waiting.append((batch, thread.submit(tokenizer.encode, passages)))
             if len(waiting) > 1:
-                yield from _stretches(*waiting.pop(0))
+                yield from _segments(*waiting.pop(0))
         for batch, future in waiting:
-            yield from _stretches(batch, future)
+            yield from _segments(batch, future)
 
 
 def _jobs(documents: Iterable[Document], tokenizer: Tokenizer, notes: Notes) -> Iterator[_Job]:
@@ -81,10 +79,10 @@ def _batches(jobs: Iterable[_Job], cores: int) -> Iterator[list[_Job]]:
     yield batch
 
 
-def _stretches(batch: list[_Job], future: Future[list[Encoded]]) -> Iterator[Stretch]:
+def _segments(batch: list[_Job], future: Future[list[Encoded]]) -> Iterator[Segment]:
     encoded = iter(future.result())
     for work, source, part in batch:
         if isinstance(work, Passage):
-            yield Stretch(*next(encoded), source, part, len(work.text))
+            yield Segment(*next(encoded), source, part, len(work.text))
         else:
-            yield Stretch(work, None, source, part, work.nbytes)
+            yield Segment(work, None, source, part, work.nbytes)

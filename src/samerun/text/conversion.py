@@ -5,20 +5,22 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from samerun import InputError
+from samerun.errors import InputError
 from samerun.text.documents import PAIR, Chat, Completion, Fields, Pair, Text
 from samerun.text.fields import SYSTEM, Record
 from samerun.text.messages import (
+    REASONING_KEYS,
     ROLES,
-    THOUGHTS,
     Message,
     chat_or_same,
+    checked_functions,
     checked_messages,
     checked_text,
     describe,
     parsed,
+    remove_null_padding,
+    text_of,
 )
-from samerun.text.tools import checked_tools, remove_null_padding
 
 _CHATS = ("messages",), ("conversations",)
 _RAW = "text", "content", "code"
@@ -61,16 +63,14 @@ def has_empty_answer(document: Text | Completion | Chat | Pair) -> bool:
 
 
 def _is_empty(message: Message) -> bool:
-    content = message["content"] or ""
-    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
-    return not (text.strip() or any(message.get(key) for key in ("tool_calls", *THOUGHTS)))
+    return not (text_of(message).strip() or any(message.get(key) for key in ("tool_calls", *REASONING_KEYS)))
 
 
 def _plain_or_chat(record: Record, fields: Fields) -> Text | Completion | Chat:
     place, first = record.place, record.read(fields[0])
     is_raw = record.has_old_defaults or fields[0] in _RAW
     if fields in _CHATS or isinstance(first if is_raw else chat_or_same(first, fields[0], place), list):
-        *prompt, last = (checked_messages(record.read(f), f, place, as_typed=record.has_old_defaults) for f in fields)
+        *prompt, last = (checked_messages(record.read(f), f, place, record.has_old_defaults) for f in fields)
         return _chat([message for part in prompt for message in part], last, record)
     if len(fields) == 1:
         return Text([checked_text(first, fields[0], place)], place)
@@ -148,7 +148,7 @@ def _pair_of_texts(record: Record, answers: list[str]) -> Pair:
 
 
 def _shared_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """Of the start that they have in common. It never takes in the last item of either."""
+    """Of their common prefix, which never includes the last item of either."""
     return sum(takewhile(bool, map(eq, chosen[:-1], rejected[:-1])))
 
 
@@ -161,7 +161,7 @@ def _no_prompt(place: str) -> InputError:
 
 def _as_messages(value: object, field: str, role: str, record: Record) -> list[Message]:
     turns = [{"role": role, "content": value}] if isinstance(value, str) else value
-    return checked_messages(turns, field, record.place, as_typed=record.has_old_defaults)
+    return checked_messages(turns, field, record.place, record.has_old_defaults)
 
 
 def _is_whole_chat(answer: list[Message], prompt: list[Message]) -> bool:
@@ -185,9 +185,17 @@ def _chat(prompt: list[Message], rest: list[Message], record: Record) -> Chat:
     options = parsed(record.read("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise InputError(f"{place}: 'chat_template_kwargs' is {describe(options)}, not an object.")
-    tools = checked_tools(record)
+    tools = _tools(record)
     if record.has_old_defaults:
         return Chat(messages, answers, place, tools, options)
     remove_null_padding(messages, tools)
     unusual_roles = tuple(message["role"] for message in messages if message["role"] not in ROLES)
     return Chat(messages, answers, place, tools, options, unusual_roles)
+
+
+def _tools(record: Record) -> list[dict[str, Any]] | None:
+    if tools := parsed(record.read("tools")):
+        return checked_functions(tools, "tools", record.place)
+    if older := parsed(record.read("functions")):
+        return [{"type": "function", "function": f} for f in checked_functions(older, "functions", record.place)]
+    return None

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from samerun import Packer
-from samerun.text.digests import content_digest
+from samerun.data.cache import content_digest
+from samerun.data.packing import Packer, Piece
 from samerun.text.mapped import MappedArray
 from samerun.text.tokenizer import Tokenizer
 
@@ -28,14 +28,6 @@ class Kind(IntEnum):
     """Plain text or tokens."""
     PROMPTED = 2
     """A prompt with its completion, a chat, or an answer of a pair."""
-
-
-class Piece(NamedTuple):
-    """As a `Packer` takes it."""
-
-    document: int
-    start: int
-    length: int
 
 
 class Record(NamedTuple):
@@ -83,17 +75,17 @@ class Corpus:
             for first, second in zip(documents, documents, strict=True)
         )
 
-    def pieces(self, record: Record, start: int, stop: int, context: int) -> Iterator[Piece]:
-        """Those of its targets from `start` to `stop` that have something to learn. A pair gives one an answer."""
+    def chunks(self, record: Record, start: int, stop: int, context: int) -> Iterator[Piece]:
+        """Its targets from `start` to `stop`, in chunks that have something to learn. Of a pair, its two answers."""
         if self.has_pairs:
             offsets = self._offsets.read(record.document, record.document + 3).tolist() if start < stop else []
             for document, (first, end) in enumerate(pairwise(offsets), record.document):
                 yield Piece(document, 0, min(context, end - first - 1))
             return
         for first in range(start, stop, context):
-            piece = Piece(record.document, first, min(context, stop - first))
-            if record.kind != Kind.PROMPTED or (self.read(*piece)[1] != Packer.IGNORED).any():
-                yield piece
+            chunk = Piece(record.document, first, min(context, stop - first))
+            if record.kind != Kind.PROMPTED or (self.read(*chunk)[1] != Packer.IGNORED).any():
+                yield chunk
 
     def beginning(self, record: Record) -> str:
         """Enough of its text to search for."""
@@ -101,7 +93,7 @@ class Corpus:
         return self._decode(self._tokens.read(start, min(end, start + 80)).tolist())
 
     def read(self, document: int, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """A piece's tokens and their targets."""
+        """A chunk's tokens and their targets."""
         start += int(self._offsets.read(document, document + 1)[0])
         span = self._tokens.read(start, start + length + 1)
         if self._prompts is None:
@@ -109,7 +101,7 @@ class Corpus:
         return span[:-1], np.where(self._prompts.read(start + 1, start + length + 1), Packer.IGNORED, span[1:])
 
     def show(self, row: Mapping[str, Tensor]) -> str:
-        """A row's text, with what the loss counts between « and », and a line for each piece."""
+        """A row's text, with what the loss counts between « and », and a line for each chunk."""
         tokens, targets = row["tokens"].tolist(), row["targets"].tolist()
         starts = [place for place, position in enumerate(row.get("positions", [0])) if position == 0]
         lines = []

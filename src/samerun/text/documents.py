@@ -1,17 +1,19 @@
 """What a file's contents become: a text that is learned whole, a prompt with its completion, a chat, or a pair."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from samerun import InputError
+import numpy as np
+
+from samerun.errors import InputError
 from samerun.text.messages import Message
-from samerun.text.token_files import Tokens
 
 Fields = tuple[str, ...]
 """One key or column, or those of a prompt and then its completion's. Empty stands for the usual ones."""
 
 PAIR = "prompt", "chosen", "rejected"
+_PART_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Chat:
     options: dict[str, Any]
     """More variables for the template."""
     unusual_roles: tuple[str, ...] = ()
-    """Those that the template has to name."""
+    """Roles other than the standard ones. They are refused unless the template names them."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,37 @@ class Pair:
     rejected: Completion | Chat
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """A document that needs no tokenizer."""
+
+    values: np.ndarray
+    place: str
+
+    def parts(self, vocabulary: int) -> Iterator[np.ndarray]:
+        for start in range(0, len(self.values), _PART_TOKENS):
+            part = np.array(self.values[start : start + _PART_TOKENS])
+            if len(bad := np.flatnonzero((part < 0) | (part >= vocabulary))):
+                raise InputError(
+                    f"{self.place}: token {start + bad[0]:,} is {part[bad[0]]}, but the model has {vocabulary:,}. "
+                    "Check that the file is for this model, has no header, and is of task_args.token_dtype."
+                )
+            yield part
+
+
 Document = Text | Completion | Chat | Pair | Tokens
 
 
-def as_fields(text_field: str | list[str] | None) -> Fields:
-    fields = () if text_field is None else (text_field,) if isinstance(text_field, str) else tuple(text_field)
-    if not isinstance(text_field, str | None) and not len(fields) == len(set(fields)) >= 2:
-        raise InputError(
-            f"text_field is {text_field}. Give one name, or two or more: the prompt's, and last the completion's.",
-            "task_args.text_field",
-        )
-    return fields
+@dataclass
+class Notes:
+    """Warnings about records that were dropped or changed. They are cached with the tokens, for every start."""
+
+    _found: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def add(self, text: str, place: str) -> None:
+        """`text` follows a count, as in "3 record(s) are dropped"."""
+        before, first = self._found.get(text, (0, place))
+        self._found[text] = before + 1, first
+
+    def lines(self) -> list[str]:
+        return [f"{count:,} {text}. The first: {first}." for text, (count, first) in self._found.items()]

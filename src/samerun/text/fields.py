@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from samerun import InputError
-from samerun.errors import listing, suggest
+from samerun.errors import InputError, listing, suggest
 from samerun.text.documents import PAIR, Fields
 from samerun.text.messages import as_flag, folded
 
@@ -28,7 +27,7 @@ KNOWN = frozenset({"text", *PAIR} | _BESIDE_A_TEXT | _BESIDE_AN_ANSWER | _SWITCH
 
 
 class Record:
-    """Remembers which of its fields were read, so that none that matters is passed over."""
+    """Remembers which of its fields were read, so that none that matters is ignored in silence."""
 
     def __init__(self, values: Mapping[str, Any], place: str, has_old_defaults: bool) -> None:
         self.values, self.place, self.has_old_defaults = values, place, has_old_defaults
@@ -156,7 +155,7 @@ def _is_null(value: object) -> bool:
 
 
 def _texts(value: object) -> Iterator[str]:
-    """All that a value says, at any depth, without the space around it."""
+    """The strings and numbers in a value, at any depth, as stripped text."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)

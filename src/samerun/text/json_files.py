@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from samerun import InputError
+from samerun.errors import InputError
 from samerun.text.messages import folded
 from samerun.text.opening import DataFile
 

@@ -1,17 +1,16 @@
 """The cross-entropy of each next token, without ever holding all the logits of a large vocabulary."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samerun import Mean, Packer
+from samerun.data.packing import Packer
 from samerun.device.compiling import compiled_with_run, run_compiles
 from samerun.internals.core import holds_values, is_last_backward
-from samerun.tasks.language_model.model import GPT
+from samerun.task import Mean
 from samerun.text.attention import product_dtype
 
 # Up to here the logits are no larger than a block's own activations.
@@ -23,19 +22,14 @@ _ACCELERATOR_CHUNK_LOGITS = 2**28
 _ALIGNED_TOKENS = 8
 
 
-def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
-    """The loss on a batch of `tokens`, `targets` (-100 where there is none) and, if packed, `positions`."""
-    return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
-
-
 def head_loss(head: nn.Linear, features: Tensor, targets: Tensor, cap: float | None = None) -> Mean:
     """The logits are the head's output z, or cap * tanh(z / cap)."""
     features = features.flatten(0, -2)
     if head.out_features <= _SMALL_VOCABULARY:
         return Mean(_whole_total(head, features, targets, cap), (targets != Packer.IGNORED).sum())
     targets = targets.flatten()
-    if _is_on_host(features) and holds_values(targets):
-        # Prompts and padding need no logits. Finding them on a GPU would make the host wait for it.
+    if _is_on_cpu(features) and holds_values(targets):
+        # Prompts and padding need no logits. Finding them on a GPU would need a GPU sync.
         counted = (targets != Packer.IGNORED).nonzero()[:, 0]
         features, targets = features.index_select(0, counted), targets[counted]
     total = _ChunkedCrossEntropy.apply(features, head.weight, head.bias, targets, cap, torch.is_grad_enabled())
@@ -46,10 +40,13 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Mean:
     return Mean(_total(logits, targets), (targets != Packer.IGNORED).sum())
 
 
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
 @compiled_with_run
 def _whole_total(head: nn.Linear, features: Tensor, targets: Tensor, cap: float | None) -> Tensor:
-    logits = head(features)
-    return _total(torch.tanh(logits / cap) * cap if cap else logits, targets)
+    return _total(soft_capped(head(features), cap), targets)
 
 
 @compiled_with_run
@@ -84,9 +81,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         features, bias = features.detach().to(weight.dtype), None if bias is None else bias.detach()
         total = features.new_zeros((), dtype=sum_dtype)
 
-        is_on_host, add_chunk = _is_on_host(features), _add_chunk
-        size = _chunk_size(tokens, len(weight), weight.shape[1], is_on_host)
-        if not is_on_host:  # whole chunks are aligned, and need one compiled graph
+        is_on_cpu, add_chunk = _is_on_cpu(features), _add_chunk
+        size = _chunk_size(tokens, len(weight), weight.shape[1], is_on_cpu)
+        if not is_on_cpu:  # whole chunks are aligned, and need one compiled graph
             add_chunk, padding = _add_fused_chunk if run_compiles() else _add_chunk, -tokens % size
             features, targets = F.pad(features, (0, 0, 0, padding)), F.pad(targets, (0, padding), value=Packer.IGNORED)
         for start in range(0, tokens, size):
@@ -101,19 +98,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
-        # A zero-bubble pipeline comes through twice, for the input and then for the weight.
+        # A zero-bubble pipeline runs this twice, for the input and then for the weight.
         multiply = Tensor.mul_ if is_last_backward() else Tensor.mul
         return *(None if grad is None else multiply(grad, total_grad) for grad in ctx.saved_tensors), None, None, None
 
 
-def _is_on_host(features: Tensor) -> bool:
+def _is_on_cpu(features: Tensor) -> bool:
     return features.is_cpu
 
 
-def _chunk_size(tokens: int, vocabulary: int, width: int, is_on_host: bool) -> int:
+def _chunk_size(tokens: int, vocabulary: int, width: int, is_on_cpu: bool) -> int:
     """Of equal chunks. On a CPU, a chunk's logits take about half the memory of the head's weight."""
     fewest, most = _CPU_CHUNK_TOKENS
-    limit = min(most, max(fewest, width // 2)) if is_on_host else max(1, _ACCELERATOR_CHUNK_LOGITS // vocabulary)
+    limit = min(most, max(fewest, width // 2)) if is_on_cpu else max(1, _ACCELERATOR_CHUNK_LOGITS // vocabulary)
     chunks = math.ceil(tokens / limit)
     return _ALIGNED_TOKENS * math.ceil(tokens / chunks / _ALIGNED_TOKENS) if tokens else _ALIGNED_TOKENS
 
@@ -130,7 +127,7 @@ def _add_chunk(
     bias_grad: Tensor | None,
 ) -> Any:
     """Adds to the last three, and gives the features' gradient if it is needed. It holds one copy of the logits."""
-    # Classes by tokens: with few tokens, a CPU computes this product faster than its transpose.
+    # Vocabulary by tokens: with few tokens, a CPU computes this product faster than its transpose.
     logits = (weight @ features.T).to(total.dtype)
     if bias is not None:
         logits += bias[:, None]
@@ -150,10 +147,10 @@ def _add_fused_chunk(
     weight_grad: Tensor | None,
     bias_grad: Tensor | None,
 ) -> Any:
-    """The same, without overwriting the logits, so that the compiler can fuse all between the products."""
+    """The same, without overwriting the logits, so that the compiler can fuse everything between the products."""
     logits = (features @ weight.T).to(total.dtype)
     logits = logits if bias is None else logits + bias
-    logits = torch.tanh(logits / cap) * cap if cap else logits
+    logits = soft_capped(logits, cap)
     counted = (targets != Packer.IGNORED).to(total.dtype)
     is_target = torch.arange(len(weight), device=targets.device) == targets[:, None]
     log_sums = logits.logsumexp(1)
@@ -180,7 +177,7 @@ def _add_gradients(
 
 
 def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
-    """The summed cross-entropy of logits that are (classes, tokens). It overwrites them with its gradient."""
+    """The summed cross-entropy of logits that are (vocabulary, tokens). It overwrites them with its gradient."""
     ignored = targets == Packer.IGNORED
     counted, targets = (~ignored).to(logits.dtype)[None], targets.masked_fill(ignored, 0)[None]
     chosen = logits.sub_(logits.amax(0)).gather(0, targets)

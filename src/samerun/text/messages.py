@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from samerun import InputError
+from samerun.errors import InputError
 
 Message = dict[str, Any]
 
-THOUGHTS = "reasoning_content", "reasoning", "thinking"
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 """The keys under which templates look for an answer's reasoning."""
 ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "environment", "observation"
 _STANDARD_ROLES = {role: role for role in (*ROLES, "function_call")} | {"human": "user"}
@@ -19,12 +19,12 @@ _STANDARD_ROLES |= dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai"], "assi
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 _WEIGHTS = "weight", "loss", "loss_weight", "loss_scale"
-"""Say whether an answer is learned. The trainers that they come from read them on answers only."""
+"""Keys that say whether an answer is learned. The trainers that define them ignore them on other turns."""
 _SWITCHES = "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked"
-"""Say so of any turn. `masked` says the opposite."""
+"""Keys that say whether any turn is learned. `masked` says the opposite."""
 _UNSUPPORTED = "mask", "train_detail"
 _KEYS = {"role", "content", "from", "value", "name", "tool_calls", "tool_call_id", "function_call"}
-_KEYS |= {*THOUGHTS, *_WEIGHTS, *_SWITCHES, *_UNSUPPORTED}
+_KEYS |= {*REASONING_KEYS, *_WEIGHTS, *_SWITCHES, *_UNSUPPORTED}
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 _JSON_NAMES = {type(None): "null", dict: "an object", list: "a list", str: "a string", bool: "true or false"}
@@ -34,7 +34,7 @@ _TURN = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistan
 
 @lru_cache(1024)
 def folded(name: str) -> str:
-    """What `System Prompt` and `system_prompt` have in common."""
+    """The same for `System Prompt` and `system_prompt`."""
     return re.sub(r"[\s-]+", "_", name.removeprefix("\ufeff").strip().casefold())
 
 
@@ -56,7 +56,7 @@ def parsed(value: object) -> Any:
 
 
 def chat_or_same(value: object, field: str, place: str) -> Any:
-    """The list that a text spells, if that is one of messages."""
+    """A string that holds a list of messages, parsed. Any other value as it is."""
     if not (isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and _TURN.search(value)):
         return value
     if isinstance(messages := parsed(value), list):
@@ -80,15 +80,15 @@ def checked_text(value: object, field: str, place: str) -> str:
     return value
 
 
-def checked_messages(value: object, field: str, place: str, *, as_typed: bool) -> list[Message]:
-    """`as_typed` leaves keys and roles as they are spelled, and follows no switch but `weight`, as v0.1 did."""
+def checked_messages(value: object, field: str, place: str, has_old_defaults: bool) -> list[Message]:
+    """v0.1 left keys and roles as they are spelled, and read no switch but `weight`."""
     if not isinstance(turns := chat_or_same(value, field, place), list):
         raise InputError(f"{place}: {field!r} is {describe(value)}, not a list of messages. Fix or remove the record.")
-    turns = turns if as_typed else [_standardised(parsed(turn)) for turn in turns]
+    turns = turns if has_old_defaults else [_standardised(parsed(turn)) for turn in turns]
     turns = [turn if isinstance(turn, dict) else {} for turn in turns]
     if any(turn.get("function_call") for turn in turns):
         turns = list(map(_from_function_calling, turns))
-    switches = ("weight",) if as_typed else (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)
+    switches = ("weight",) if has_old_defaults else (*_WEIGHTS, *_SWITCHES, *_UNSUPPORTED)
     named = ((turn, f"{field}[{index}]") for index, turn in enumerate(turns))
     return [_with_weight(_message(turn, name, place), switches, name, place) for turn, name in named]
 
@@ -105,6 +105,27 @@ def checked_functions(value: object, field: str, place: str) -> list[dict[str, A
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     """Of a tool or a call to one, with or without OpenAI's wrapping."""
     return tool.get("function", tool)
+
+
+def text_of(message: Message) -> str:
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def remove_null_padding(messages: list[Message], tools: list[dict[str, Any]] | None) -> None:
+    """Data that has been through a table gives each tool and call the parameters of all others, as nulls.
+
+    A null for a parameter that the tool does have is kept.
+    """
+    declared = {}
+    for function in map(function_of, tools or ()):
+        schema = function.get("parameters")
+        if isinstance(schema, dict) and isinstance(properties := schema.get("properties"), dict):
+            schema["properties"] = {name: kind for name, kind in properties.items() if kind is not None}
+            declared[function["name"]] = schema["properties"]
+    for call in (function_of(call) for message in messages for call in message.get("tool_calls", ())):
+        if call["name"] in declared and isinstance(given := call.get("arguments"), dict):
+            call["arguments"] = {k: v for k, v in given.items() if v is not None or k in declared[call["name"]]}
 
 
 def _standardised(turn: object) -> object:

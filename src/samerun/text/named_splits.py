@@ -6,18 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samerun import InputError
-from samerun.errors import listing
+from samerun.data.files import SPLIT_WORDS
+from samerun.errors import InputError, listing
+from samerun.text.opening import AFTER_EXTENSION, COMPRESSION
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval", "evaluation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+_SPLITS = SPLIT_WORDS | {"evaluation": "val"}
 # A source file such as train.py or test_loader.py belongs to no split.
 _DATA_EXTENSION = re.compile(
-    r"(\.(jsonl|ndjson|jl|json|csv|tsv|parquet|npy|bin|txt|text|raw|tokens)([-_.]\d+(-of-\d+)?|\.txt)?|^[^.]*)"
-    r"(\.(gz|bz2|xz|zst))?$"
+    rf"(\.(jsonl|ndjson|jl|json|csv|tsv|parquet|npy|bin|txt|text|raw|tokens){AFTER_EXTENSION}|^[^.]*)({COMPRESSION})?$"
 )
 _NUMBERED = re.compile(r"([a-z]+)([-_.]?\d+(-of-\d+)?)*")
 
@@ -62,7 +58,7 @@ def refuse_training_files(files: list[Path]) -> None:
 
 
 def _sort(files: list[Path]) -> tuple[NamedSplits, list[Path], set[Path]]:
-    """By split; those of none; and those with a split's bare name, which "the-test-of-time.txt" has not."""
+    """The files by split, those of none, and those named by a split's word alone, unlike "the-test-of-time.txt"."""
     splits, others, plainly_named = NamedSplits(), list[Path](), set[Path]()
     root = os.path.commonpath([path.absolute().parent for path in files]) if files else ""
     for path in files:

@@ -1,17 +1,26 @@
-"""A file's bytes, unpacked by xopen, and its text, with \\n for every line end."""
+"""A data file's format, its bytes, decompressed by xopen, and its text, with \\n for every line end."""
 
 import io
 import json
 import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
-from samerun import InputError
+from samerun.errors import InputError
 
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text", "tokens"]
+
+COMPRESSION = r"\.(?:gz|bz2|xz|zst)"
+AFTER_EXTENSION = r"(?:[-_.]\d+(?:-of-\d+)?|\.txt)?"
+"""A shard's number, as in data.jsonl-00001-of-00008, or the .txt that an editor adds."""
+_EXTENSION = re.compile(
+    rf"\.(?:(?P<records>jsonl|ndjson|json|csv|tsv|parquet){AFTER_EXTENSION}|(?P<tokens>npy|bin))(?:{COMPRESSION})?$"
+)
+_POINTER = b"version https://git-lfs.github.com/spec/"
 _PART_CHARACTERS = 1 << 20
 # The decoder reads ahead, so its own error could not tell the line. It leaves a surrogate for each bad byte.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -30,7 +39,7 @@ class DataFile:
         from xopen import xopen
 
         try:
-            # By descriptor, so that the content tells the compression: a browser unpacks a .gz and keeps its name.
+            # By descriptor, so that the content tells the compression: browsers decompress a .gz and keep its name.
             with os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
                 yield file
         except (InputError, MemoryError):
@@ -67,3 +76,36 @@ class DataFile:
             f"{self}:{line}: the line has bytes that are not {self.encoding or 'UTF-8'}. "
             "Save it as UTF-8. Or, if all the files share an encoding, such as cp1252, set task_args.encoding."
         )
+
+
+def format_by_name(name: str) -> Format | None:
+    """None for plain text."""
+    if not (extension := _EXTENSION.search(name.lower())):
+        return None
+    return cast(Format, "tokens" if extension["tokens"] else extension["records"].replace("ndjson", "jsonl"))
+
+
+def format_of(file: DataFile, given: Format | None) -> Format:
+    with file.open() as content:
+        head = content.read(len(_POINTER))
+    if head == _POINTER:
+        raise InputError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+    if kind := given or format_by_name(file.path.name):
+        return kind
+    if b"{" in head and _starts_with_records(file):
+        if ".jl" in map(str.lower, file.path.suffixes):  # which is also Julia's extension
+            return "jsonl"
+        raise InputError(
+            f"{file}:1: the file holds JSON Lines, but its name does not say so. "
+            "Set task_args.format to jsonl to learn its records, or to text to learn it as it is written."
+        )
+    return "text"
+
+
+def _starts_with_records(file: DataFile) -> bool:
+    """Two lines of JSON objects, or one with text in it. A lone line without, such as a notebook, may be code."""
+    with closing(file.parts()) as parts, suppress(ValueError, RecursionError):
+        records = [json.loads(line) for line in [*filter(str.strip, next(parts, "").split("\n", 9))][:2]]
+        if records and all(isinstance(record, dict) for record in records):
+            return len(records) == 2 or bool(records[0].keys() & {"text", "messages", "prompt"})
+    return False

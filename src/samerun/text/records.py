@@ -1,24 +1,26 @@
 """The documents in a file: one for plain text, and one a record for JSON, CSV and Parquet."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-from samerun import InputError
+import numpy as np
+
+from samerun.config.arguments import bad_argument, check_choice
+from samerun.errors import InputError
 from samerun.text.conversion import as_document, has_empty_answer
-from samerun.text.documents import Document, Fields, Text
+from samerun.text.documents import Document, Fields, Notes, Text, Tokens
 from samerun.text.fields import KNOWN, candidates, check_unique, choose, old_names, standard_names
-from samerun.text.formats import Format
 from samerun.text.json_files import read_json, read_json_lines
 from samerun.text.messages import chat_or_same, describe, folded
-from samerun.text.notes import Notes
-from samerun.text.opening import DataFile
-from samerun.text.parquet_files import read_parquet
-from samerun.text.tables import read_table
-from samerun.text.token_files import read_tokens
+from samerun.text.opening import DataFile, Format
+from samerun.text.tables import read_csv, read_parquet
 
+TokenDtype = Literal["uint16", "uint32"]
 EmptyAnswers = Literal["refuse", "drop", "keep"]
 _Placed = tuple[str, dict[str, Any]]
 """A record's place, and its values under their standard names."""
@@ -26,7 +28,7 @@ _Placed = tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Reading:
-    """The task's arguments that say how files are read."""
+    """How files are read. It is part of the token cache's key."""
 
     fields: Fields = ()
     format: Format | None = None
@@ -37,19 +39,37 @@ class Reading:
     has_old_defaults: bool = False
     """Files and records are then read as v0.1 read them, so that its runs go on with the same samples."""
 
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, (None, *get_args(Format)))
+        check_choice("token_dtype", self.token_dtype, (None, *get_args(TokenDtype)))
+        check_choice("empty_answers", self.empty_answers, get_args(EmptyAnswers))
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            problem = f"is {self.encoding!r}, which Python does not know. Give one such as cp1252."
+            raise bad_argument("encoding", problem) from None
+
+
+def as_fields(text_field: str | list[str] | None) -> Fields:
+    fields = () if text_field is None else (text_field,) if isinstance(text_field, str) else tuple(text_field)
+    if not isinstance(text_field, str | None) and not len(fields) == len(set(fields)) >= 2:
+        problem = f"is {text_field}. Give one name, or two or more: the prompt's, and last the completion's."
+        raise bad_argument("text_field", problem)
+    return fields
+
 
 def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes) -> Iterator[Document]:
     match kind:
         case "text":
             return iter([Text(file.parts(), str(file), is_record=False)])
         case "tokens":
-            return read_tokens(file.path, reading.token_dtype)
+            return _read_tokens(file.path, reading.token_dtype)
         case "json":
             records = _of_json(read_json(file, KNOWN.union(map(folded, reading.fields))), reading)
         case "jsonl":
             records = _of_json(read_json_lines(file), reading)
         case "csv" | "tsv":
-            records = _of_table(file, kind == "tsv", reading)
+            records = _of_csv(file, kind == "tsv", reading)
         case "parquet":
             select = partial(_columns, reading=reading, subject=f"{file}: the table", is_csv=False)
             records = read_parquet(file, select, reading.has_old_defaults)
@@ -83,8 +103,8 @@ def _of_json(values: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[_P
         yield place, {name: value for name, value in zip(names, record.values(), strict=True) if name is not None}
 
 
-def _of_table(file: DataFile, is_tsv: bool, reading: Reading) -> Iterator[_Placed]:
-    rows = read_table(file, is_tsv, candidates(reading.fields), reading.has_old_defaults)
+def _of_csv(file: DataFile, is_tsv: bool, reading: Reading) -> Iterator[_Placed]:
+    rows = read_csv(file, is_tsv, candidates(reading.fields), reading.has_old_defaults)
     number, header = next(rows, (0, []))
     try:
         names = _columns(header, reading, f"{file}:{number}: the header", is_csv=True) if header else {}
@@ -108,7 +128,7 @@ def _names(given: tuple[str, ...], reading: Reading, *, is_csv: bool) -> tuple[s
 
 
 def _columns(columns: Sequence[str], reading: Reading, subject: str, *, is_csv: bool) -> dict[str, str]:
-    """Those that are no metadata, each with its standard name."""
+    """Those that are not metadata, each with its standard name."""
     names = _names(tuple(columns), reading, is_csv=is_csv)
     check_unique(names, reading.fields, subject, "column")
     present = dict.fromkeys(filter(None, names), "")
@@ -119,3 +139,24 @@ def _columns(columns: Sequence[str], reading: Reading, subject: str, *, is_csv: 
         for column, name in zip(columns, names, strict=True)
         if name is not None and (folded(name) in KNOWN or name in reading.fields)
     }
+
+
+def _read_tokens(path: Path, dtype: str | None) -> Iterator[Tokens]:
+    """A flat array is one document, and a table has one in each row."""
+    is_npy = ".npy" in map(str.lower, path.suffixes)
+    if not (is_npy or dtype):
+        raise InputError(f"{path} does not say how wide its tokens are. Set task_args.token_dtype to uint16 or uint32.")
+    try:
+        values = np.load(path, mmap_mode="r") if is_npy else np.memmap(path, np.dtype(dtype).newbyteorder("<"), "r")
+    except (ValueError, OSError, EOFError) as error:
+        raise InputError(
+            f"{path} is not an intact, uncompressed file of tokens ({str(error).split('.')[0]})."
+        ) from None
+    if values.dtype.kind not in "iu" or values.ndim not in (1, 2) or values.shape[-1] < 2:
+        raise InputError(f"{path} holds {values.dtype} of shape {values.shape}. Give whole numbers, flat or in rows.")
+    if not is_npy and dtype == "uint16" and len(values) > 64 and values[1:4096:2].max() < 4 < values[:4096].max():
+        raise InputError(f"{path}: every second token is all but 0, so they are wider. Set token_dtype to uint32.")
+    if values.ndim == 1:
+        yield Tokens(values, str(path))
+    else:
+        yield from (Tokens(row, f"{path}, row {number}") for number, row in enumerate(values, 1))

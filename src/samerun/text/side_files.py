@@ -7,9 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
-from samerun import InputError
-from samerun.errors import listing
-from samerun.text.formats import Format, format_by_name
+from samerun.errors import InputError, listing
+from samerun.text.opening import COMPRESSION, Format, format_by_name
 
 logger = logging.getLogger("samerun")
 
@@ -57,7 +56,7 @@ def _data(by_kind: dict[_Kind, list[Path]], setting: str) -> list[Path]:
 
 
 def _kind(path: Path, given: Format | None) -> _Kind:
-    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())
+    name = re.sub(f"{COMPRESSION}$", "", path.name.lower())
     if name in _OF_DATASETS:
         return "log"
     if format_by_name(name) or name.endswith(".jl"):

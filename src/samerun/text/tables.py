@@ -1,17 +1,19 @@
-"""The header and the rows of a CSV or TSV file, each with the line that it starts on."""
+"""The rows of CSV, TSV and Parquet files."""
 
 import csv
+import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from samerun import InputError
+from samerun.errors import InputError, missing_extra
 from samerun.text.messages import folded
 from samerun.text.opening import DataFile
 
 Row = tuple[int, list[str]]
+"""The line that it starts on, and its cells."""
 
 _DELIMITERS = "\t;|,"
 """The comma is last, as a column's name may have one."""
@@ -20,12 +22,12 @@ _NO_CELLS = re.compile(rf"[{_DELIMITERS} \n]*|sep=.\s*", re.IGNORECASE)
 """An empty row, or the line that tells Excel the delimiter."""
 
 
-def read_table(file: DataFile, is_tsv: bool, wanted: Collection[str], has_old_defaults: bool) -> Iterator[Row]:
+def read_csv(file: DataFile, is_tsv: bool, wanted: Collection[str], has_old_defaults: bool) -> Iterator[Row]:
     """The header comes first, and all rows are as wide as it. `wanted` are the columns that may hold the text."""
     if not (found := _header(file, is_tsv, wanted, has_old_defaults)):
         return
     first, dialect = found
-    if is_tsv and dialect["delimiter"] == "\t" and _has_typed_quotes(file, first, dialect, has_old_defaults):
+    if is_tsv and dialect["delimiter"] == "\t" and _has_literal_quotes(file, first, dialect, has_old_defaults):
         dialect["quoting"] = csv.QUOTE_NONE
     rows = _rows(file, _from(file, first), first, dialect)
     number, cells = next(rows, (first, []))
@@ -34,7 +36,7 @@ def read_table(file: DataFile, is_tsv: bool, wanted: Collection[str], has_old_de
     for number, row in rows:
         if not has_old_defaults and _is_header_again(row, header, f"{file}:{number}"):
             continue
-        # A delimiter at the end of a line is layout only if every record has it.
+        # A trailing delimiter is harmless only if every record has it.
         width = width or len(row)
         if len(row) != width or width < len(header) or any(cell.strip() for cell in row[len(cells) :]):
             other = f"the header has {len(cells)}" if len(row) != len(cells) else f"the first one has {width}"
@@ -90,8 +92,8 @@ def _dialect(header: str, is_tsv: bool) -> dict[str, Any]:
     return {"delimiter": "\t" if is_tsv else ","}
 
 
-def _has_typed_quotes(file: DataFile, first: int, dialect: dict[str, Any], is_old: bool) -> bool:
-    """In a TSV file, a spreadsheet's quotes enclose a field, and anyone else's are text."""
+def _has_literal_quotes(file: DataFile, first: int, dialect: dict[str, Any], is_old: bool) -> bool:
+    """Whether the quotes in a TSV file are part of the text. Those that a spreadsheet writes enclose a field."""
     widths = {line.count("\t") + 1 for line in _from(file, first) if line.strip()}
     if len(widths) > 1:
         return False
@@ -145,3 +147,39 @@ def _rows(file: DataFile, lines: Iterable[str], first: int, dialect: dict[str, A
         # A lone "" is how a file of one column writes an empty text.
         if row == [""] or any(cell.strip() for cell in row):
             yield number, row
+
+
+def read_parquet(
+    file: DataFile, select: Callable[[list[str]], dict[str, str]], has_old_defaults: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Gives records as JSON would hold them. `select` picks the columns to read, each with its name in a record."""
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra("parquet", f"Reading {file}") from None
+
+    with file.open() as content:
+        try:
+            table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
+            names = select(table.schema_arrow.names)
+            types = {column: table.schema_arrow.field(column).type for column in names}
+            batches = table.iter_batches(batch_size=256, columns=list(names), use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                values = (_as_json(row[key], types[key], has_old_defaults) for key in names)
+                yield f"{file}, row {number}", dict(zip(names.values(), values, strict=True))
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
+            raise InputError(
+                f"{file} is not an intact Parquet file ({str(error).strip().rstrip('.')}). Copy it again."
+            ) from None
+
+
+def _as_json(value: Any, kind: Any, is_old: bool) -> Any:
+    kind, extension = getattr(kind, "storage_type", kind), getattr(kind, "extension_name", None)
+    if isinstance(value, str) and extension == "arrow.json":  # how `datasets` stores objects whose keys vary
+        return value if is_old else json.loads(value)
+    if isinstance(value, dict):  # a struct has the keys of all others in its column, as nulls
+        return {key: _as_json(item, kind.field(key).type, is_old) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return value if is_old else {key: _as_json(item, kind.item_type, is_old) for key, item in value}
+    return [_as_json(item, kind.value_type, is_old) for item in value] if isinstance(value, list) else value

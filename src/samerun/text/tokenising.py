@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
@@ -12,35 +13,29 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from samerun import InputError
-from samerun.errors import listing
-from samerun.text.batching import Stretch, encode
-from samerun.text.cache import cached
+from samerun.data.cache import cached, content_digest
+from samerun.errors import InputError, listing
+from samerun.text.batching import Segment, encode
 from samerun.text.corpus import HASHES, Corpus, Kind
-from samerun.text.digests import content_digest
-from samerun.text.documents import PAIR
-from samerun.text.formats import Format, format_of
-from samerun.text.notes import Notes
-from samerun.text.opening import DataFile
-from samerun.text.overlong import Fitting
+from samerun.text.documents import PAIR, Notes
+from samerun.text.opening import COMPRESSION, DataFile, Format, format_of
+from samerun.text.overlong import LengthLimit
 from samerun.text.records import Reading, read_documents
 from samerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("samerun")
 
-_PACKED = ".gz", ".bz2", ".xz", ".zst", ".parquet"
-
 
 def tokenise(
-    paths: list[Path], tokenizer: Tokenizer, reading: Reading, fitting: Fitting | None, setting: str
+    paths: list[Path], tokenizer: Tokenizer, reading: Reading, limit: LengthLimit | None, setting: str
 ) -> Corpus:
     dtype = "<u2" if tokenizer.vocabulary <= 1 << 16 else "<u4"
 
     def build(folder: Path) -> None:
         notes = Notes()
         documents = (document for file in files for document in read_documents(file, files[file], reading, notes))
-        stretches = _with_progress(encode(documents, tokenizer, notes), paths)
-        if not _write(folder, fitting.apply(stretches, notes) if fitting else stretches, dtype):
+        segments = _with_progress(encode(documents, tokenizer, notes), paths)
+        if not _write(folder, limit.apply(segments, notes) if limit else segments, dtype):
             cause = " ".join(notes.lines()) if notes.lines() else "Give files that have some."
             raise InputError(f"There is no text in {listing(map(str, paths), 3)}. {cause}")
         (folder / "notes.json").write_text(json.dumps(notes.lines()))
@@ -53,7 +48,7 @@ def tokenise(
         digests = [content_digest(path) for path in paths]
         files = {file: format_of(file, reading.format) for file in (DataFile(path, reading.encoding) for path in paths)}
         _check_formats(files, reading)
-        folder = cached("tokens", [tokenizer.identity, astuple(reading), fitting, digests, list(files.values())], build)
+        folder = cached("tokens", [tokenizer.identity, astuple(reading), limit, digests, list(files.values())], build)
     except InputError as error:
         raise InputError(str(error), setting) from None
     for line in json.loads((folder / "notes.json").read_text()):
@@ -72,21 +67,22 @@ def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
         )
 
 
-def _with_progress(stretches: Iterable[Stretch], paths: list[Path]) -> Iterator[Stretch]:
-    """The bar takes a character for a byte, and has no end if a file is packed."""
+def _with_progress(segments: Iterable[Segment], paths: list[Path]) -> Iterator[Segment]:
+    """The bar takes a character for a byte, and has no total if a file is compressed."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield from stretches
+        yield from segments
         return
-    is_packed = any(path.suffix.lower() in _PACKED for path in paths)
+    is_compressed = any(re.fullmatch(rf"{COMPRESSION}|\.parquet", path.suffix.lower()) for path in paths)
+    total = None if is_compressed else sum(path.stat().st_size for path in paths)
     with Progress(console=console, transient=True) as progress:
-        task = progress.add_task("Tokenising", total=None if is_packed else sum(path.stat().st_size for path in paths))
-        for stretch in stretches:
-            progress.advance(task, stretch.characters)
-            yield stretch
+        task = progress.add_task("Tokenising", total=total)
+        for segment in segments:
+            progress.advance(task, segment.characters)
+            yield segment
 
 
-def _write(folder: Path, stretches: Iterable[Stretch], dtype: str) -> bool:
+def _write(folder: Path, segments: Iterable[Segment], dtype: str) -> bool:
     """Whether there was any text."""
     has_text, end, longest = False, 0, (0, "")
     with (
@@ -97,21 +93,21 @@ def _write(folder: Path, stretches: Iterable[Stretch], dtype: str) -> bool:
         (folder / "kinds").open("wb") as kinds,
     ):
         offsets.write(struct.pack("<q", end))
-        for _, document in groupby(stretches, lambda stretch: stretch.part):
+        for _, document in groupby(segments, lambda segment: segment.part):
             start, content = end, hashlib.sha256()
-            for stretch in document:
-                if stretch.learned is not None:
+            for segment in document:
+                if segment.learned is not None:
                     prompts.seek(end)  # the gap over plain texts reads as zeros
-                    prompts.write((~stretch.learned).tobytes())
-                tokens.write(written := stretch.tokens.astype(dtype).tobytes())
+                    prompts.write((~segment.learned).tobytes())
+                tokens.write(written := segment.tokens.astype(dtype).tobytes())
                 content.update(written)
-                end += len(stretch.tokens)
-                has_text |= stretch.characters > 0
+                end += len(segment.tokens)
+                has_text |= segment.characters > 0
             offsets.write(struct.pack("<q", end))
             hashes.write(struct.pack("<q", int.from_bytes(content.digest()[:8]) % HASHES))
-            kinds.write(bytes([kind := stretch.kind]))
+            kinds.write(bytes([kind := segment.kind]))
             if kind == Kind.PROMPTED and end - start - 1 > longest[0]:
-                longest = end - start - 1, stretch.place
+                longest = end - start - 1, segment.place
         if prompts.tell():
             prompts.truncate(end)
     (folder / "longest.json").write_text(json.dumps(longest))

@@ -6,22 +6,21 @@ from typing import Protocol
 
 import numpy as np
 
-from samerun import InputError
-from samerun.text.documents import Chat, Completion, Text
-from samerun.text.notes import Notes
+from samerun.errors import InputError
+from samerun.text.documents import Chat, Completion, Notes, Text
 
-_STRETCH = 1 << 16
+_PASSAGE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or a stretch of a long one, as it goes to the tokenizer."""
+    """A document, or a part of a long one, as it goes to the tokenizer."""
 
     text: str
     before: Sequence[int] = ()
     after: Sequence[int] = ()
     learned: Sequence[tuple[int, int]] | None = None
-    """Spans of characters, to which `after` belongs too. None stands for everything."""
+    """The spans of characters that the loss counts, along with `after`. None stands for everything."""
 
 
 Encoded = tuple[np.ndarray, np.ndarray | None]
@@ -41,7 +40,7 @@ class Tokenizer(Protocol):
         """How many passages it encodes at once."""
 
     def passages(self, document: Text | Completion | Chat, notes: Notes) -> Iterator[Passage]:
-        """With whatever marks the document's start and end. A record is one."""
+        """With the tokens that start and end a document. A record gives one passage."""
 
     def encode(self, passages: Sequence[Passage]) -> list[Encoded]: ...
 
@@ -71,16 +70,16 @@ class ByteTokenizer:
         else:
             yield Passage("", before=mark)
             for part in document.parts:
-                yield from (Passage(part[start : start + _STRETCH]) for start in range(0, len(part), _STRETCH))
+                for start in range(0, len(part), _PASSAGE_CHARACTERS):
+                    yield Passage(part[start : start + _PASSAGE_CHARACTERS])
             yield Passage("", after=mark)
 
     def encode(self, passages: Sequence[Passage]) -> list[Encoded]:
         return list(map(self._encode, passages))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(b"<|>" if token == self.boundary else bytes([token]) for token in tokens).decode(
-            errors="replace"
-        )
+        encoded = b"".join(b"<|>" if token == self.boundary else bytes([token]) for token in tokens)
+        return encoded.decode(errors="replace")
 
     def _encode(self, passage: Passage) -> Encoded:
         before, after = (np.array(marks, np.uint16) for marks in (passage.before, passage.after))

@@ -1,4 +1,4 @@
-"""What a set's images hold, and what follows from that: the held-out share, repeats, the scale and a fingerprint.
+"""How images are split into sets, and what their content decides: the held-out ones, repeats, scale and fingerprint.
 
 Files are read for this once. A later start only checks that they have not been written to.
 """
@@ -6,9 +6,10 @@ Files are read for this once. A later start only checks that they have not been 
 import hashlib
 import logging
 import os
-import time
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
@@ -17,9 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samerun import InputError
+from samerun.config.arguments import bad_argument
+from samerun.data.cache import cached, stamp_of
+from samerun.data.files import SPLIT_WORDS
 from samerun.errors import listing
 from samerun.tasks.image_classifier.images import FULL_RANGE, peak_of, unreadable
-from samerun.text.cache import cached
 
 logger = logging.getLogger("samerun")
 
@@ -30,29 +33,52 @@ Reader = Callable[[Sequence[str]], Iterable[tuple[bytes, int]]]
 """Gives the bytes and the label of each image in some files."""
 
 _ROW = np.dtype([("hash", "<u8"), ("label", "<u4"), ("peak", "<u2")])
-# Two writes within one tick of the file system's clock leave the same stamp. The coarsest tick is 2 s.
-_SETTLED_NS = 3 * 10**9
 _THREADS = 8
 _BIT_DEPTHS = 8, 10, 12, 14, 16
 
 
+@dataclass(frozen=True)
+class DataArguments:
+    """The task's arguments of these names."""
+
+    data: Path
+    val_data: Path | None
+    val_share: float | None
+    val_overlap: Overlap
+    has_old_defaults: bool
+
+    def refuse_val_share(self, val: object) -> None:
+        if self.val_share is not None:
+            problem = f"is {self.val_share}, but nothing is held out, as {val} is there to evaluate on. Remove it."
+            raise bad_argument("val_share", problem)
+
+
+def split_named(name: str) -> str | None:
+    """train, val or test, if a word of the name says so, as in seg_train, Testing or imagenet-val-0001.tar."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    return next((SPLIT_WORDS[word.lower()] for word in reversed(words) if word.lower() in SPLIT_WORDS), None)
+
+
 def content_hash(content: bytes) -> int:
-    """Stored runs depend on it for their held-out share, so it must never change."""
+    """Stored runs depend on it for their held-out images, so it must never change."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def survey(groups: Sequence[Sequence[str]], read: Reader) -> Contents:
     """Each group of files is one entry of the cache, and is read again if any of them changes."""
-    with ThreadPoolExecutor(_THREADS) as pool:
+    try:
         # One thread takes the stamps: several would spend longer on handing over the GIL than on the calls.
-        stamps = list(map(_stamp, groups))
+        stamps = list(map(stamp_of, groups))
+    except OSError as error:
+        raise unreadable(error.filename, error) from None
+    with ThreadPoolExecutor(_THREADS) as pool:
         return np.concatenate([np.empty(0, _ROW), *pool.map(partial(_survey_group, read), groups, stamps)])
 
 
-def held_out(contents: Contents, share: float) -> NDArray[np.uint64]:
-    """The hashes of the images to evaluate on: those in the lowest `share` of all possible hashes.
+def held_out(contents: Contents, fraction: float) -> NDArray[np.uint64]:
+    """The hashes of the images to evaluate on: those in the lowest `fraction` of all possible hashes.
 
-    So an image's side depends on no other, but for two cases in tiny sets. A class keeps one image to train on, and
+    So whether an image is held out depends on no other, except in tiny sets. A class keeps one image to train on, and
     if no hash is low enough, the lowest is held out.
     """
     hashes = contents["hash"]
@@ -63,7 +89,7 @@ def held_out(contents: Contents, share: float) -> NDArray[np.uint64]:
         raise InputError(
             "No class has two different images, so none can be held out. Set val_share to 0.", "task_args.val_share"
         )
-    return np.unique(spare[spare <= max(np.uint64(share * 2**64), spare.min())])
+    return np.unique(spare[spare <= max(np.uint64(fraction * 2**64), spare.min())])
 
 
 def repeats_to_drop(
@@ -86,7 +112,7 @@ def repeats_to_drop(
 def white_level_of(train: Contents, val: Contents) -> int:
     """The top of the fewest bits that hold the 16-bit training images, such as 4,095 for 12. All share that scale.
 
-    Validation images have no say where training has such images, so that other ones can be scored on the same scale.
+    Validation images count only if training has no 16-bit ones, so that any other set is scored on the same scale.
     """
     peaks = train["peak"] if train["peak"].any() else val["peak"]
     if not len(peaks := peaks[peaks > 0]):
@@ -113,19 +139,6 @@ def fingerprint(contents: Contents, classes: list[str], white_level: int) -> str
     digest = hashlib.sha256(contents.tobytes())
     digest.update(os.fsencode("/".join([*classes, str(white_level)])))
     return f"images {digest.hexdigest()[:12]}"
-
-
-def _stamp(paths: Sequence[str]) -> str | None:
-    """It changes when any of the files is written to or replaced. None if one is too new for that to hold."""
-    try:
-        statuses = list(map(os.stat, paths))
-    except OSError as error:
-        raise unreadable(error.filename, error) from None
-    # Unlike the modification time, the change time cannot be set back.
-    stamps = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
-    if time.time_ns() - max(stamp[-1] for stamp in stamps) < _SETTLED_NS:
-        return None
-    return hashlib.sha256(f"{Path(paths[0]).resolve()} {stamps}".encode(errors="replace")).hexdigest()
 
 
 def _survey_group(read: Reader, paths: Sequence[str], stamp: str | None) -> Contents:

@@ -17,22 +17,29 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from samerun import InputError
-from samerun.data.ignored_files import is_ignored
+from samerun.data.files import entries, reading, walk
 from samerun.errors import listing, suggest
-from samerun.tasks.image_classifier.batches import ToMix
-from samerun.tasks.image_classifier.contents import Contents, fingerprint, held_out, repeats_to_drop, survey
-from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_image, unreadable
-from samerun.tasks.image_classifier.splits import DataArguments, split_named
-from samerun.tasks.image_classifier.transforms import Transform
+from samerun.tasks.image_classifier.contents import (
+    Contents,
+    DataArguments,
+    fingerprint,
+    held_out,
+    repeats_to_drop,
+    split_named,
+    survey,
+)
+from samerun.tasks.image_classifier.images import Decoder, has_image_extension, is_image, unreadable
+from samerun.tasks.image_classifier.transforms import ToMix, Transform
 
 logger = logging.getLogger("samerun")
 
 _VAL_SHARE = 0.1
+_ADVICE = "Give a folder that has a folder of images for each class."
 _VAL_NAMES = "val", "valid", "validation"
 _SPLIT_NAMES = {"train", "test", *_VAL_NAMES}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying).*|.*\.(txt|md|rst|csv|tsv|json|ya?ml|xml|html?)", re.IGNORECASE)
 _MOST_FILES_TO_OPEN = 20_000
-"""In a larger folder, opening every file would hold up each start, so a known ending is trusted until then."""
+"""In a larger folder, opening every file would hold up each start, so a known extension is trusted."""
 _FILES_A_GROUP = 2048
 """On average, in one entry of the cache."""
 
@@ -66,7 +73,7 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
         digest, has_sizes = hashlib.sha256(), len(self.samples) <= _MOST_FILES_TO_OPEN
         for path, label in self.samples:
             size = Path(path).stat().st_size if has_sizes else 0
-            digest.update(os.fsencode(_composed(f"{self.classes[label]}/{path.rpartition(os.sep)[2]} {size}\n")))
+            digest.update(os.fsencode(_nfc(f"{self.classes[label]}/{path.rpartition(os.sep)[2]} {size}\n")))
         return f"images {digest.hexdigest()[:12]}"
 
     def __len__(self) -> int:
@@ -82,7 +89,7 @@ def find_splits(given: DataArguments) -> tuple[Split, Split | None]:
     """The images to train on, and those to evaluate on."""
     train_folder, val_folder = _split_folders(given.data, given.val_data is not None)
     if val_folder := given.val_data or val_folder:
-        given.refuse_share_beside(val_folder)
+        given.refuse_val_share(val_folder)
     if val_folder and train_folder.resolve() in val_folder.resolve().parents:
         raise InputError(
             f"val_data is {val_folder}, inside {train_folder}, so it would be trained on. Move it out.",
@@ -94,13 +101,13 @@ def find_splits(given: DataArguments) -> tuple[Split, Split | None]:
         _refuse_splits_among_classes(files, train_folder)
     train = _labelled(files, list(files), "task_args.data", given)
     if val_folder is None:
-        share = _VAL_SHARE if given.val_share is None else given.val_share
-        if not share:
+        fraction = _VAL_SHARE if given.val_share is None else given.val_share
+        if not fraction:
             return train, None
         if train.contents is None:
-            is_held = _held_out_by_name(files, train_folder, share)
+            is_held = _held_out_by_name(files, train_folder, fraction)
         else:
-            is_held = np.isin(train.contents["hash"], held_out(train.contents, share))
+            is_held = np.isin(train.contents["hash"], held_out(train.contents, fraction))
         return train.where(~is_held), train.where(is_held)
 
     setting = "task_args.val_data" if given.val_data else "task_args.data"
@@ -148,7 +155,7 @@ def _split_folders(data: Path, has_val_data: bool) -> tuple[Path, Path | None]:
     has_other_splits = bool(folders.keys() & _SPLIT_NAMES - {"train"})
     # A class may be called train, as in CIFAR-100. It has images where a split has folders.
     if not any(entry.is_dir() for entry in inner) or (
-        not has_other_splits and any(has_image_ending(entry.name) for entry in inner)
+        not has_other_splits and any(has_image_extension(entry.name) for entry in inner)
     ):
         return data, None
     val_folders = [folders[name] for name in _VAL_NAMES if name in folders]
@@ -156,16 +163,16 @@ def _split_folders(data: Path, has_val_data: bool) -> tuple[Path, Path | None]:
     if others and len(val_folders) != 1 and not has_val_data:
         raise InputError(
             f"{data} has {listing(others)} beside {folders['train'].name}, so it is unclear what to evaluate on.\n"
-            f"Set val_data, or set data to {folders['train']} to hold out a share of that.",
+            f"Set val_data, or set data to {folders['train']} to hold out a fraction of that.",
             "task_args.data",
         )
     return folders["train"], next(iter(val_folders), None)
 
 
 def _read_split(folder: Path, setting: str) -> Files:
-    entries = _entries(folder, setting)
-    loose = [entry.name for entry in entries if not entry.is_dir()]
-    if images := list(filter(has_image_ending, loose)):
+    found = _entries(folder, setting)
+    loose = [entry.name for entry in found if not entry.is_dir()]
+    if images := list(filter(has_image_extension, loose)):
         raise InputError(
             f"{folder} has images that are in no class: {listing(images, 3)}.\n"
             "Move each into a folder that is named after its class.",
@@ -174,15 +181,17 @@ def _read_split(folder: Path, setting: str) -> Files:
     if loose:
         logger.warning("Not read, as they are in no class folder of %s: %s.", folder, listing(loose))
     files: Files = {}
-    for entry in filter(os.DirEntry.is_dir, entries):
-        files.setdefault(_composed(entry.name), []).extend(_walk(Path(entry), setting, (folder.resolve(),)))
+    with reading(folder, setting):
+        for entry in filter(os.DirEntry.is_dir, found):
+            below = walk(Path(entry), key=_nfc, above=(folder.resolve(),))
+            files.setdefault(_nfc(entry.name), []).extend(below)
     if notes := {path for paths in files.values() for path in paths if _is_note(path)}:
         logger.warning("Not read, as they are no images: %s.", listing(sorted(notes), 3))
         files = {name: [path for path in paths if path not in notes] for name, paths in files.items()}
     paths = [path for paths in files.values() for path in paths]
     if not paths:
-        raise InputError(f"{folder} has no images. Give a folder that has a folder of images for each class.", setting)
-    doubted = paths if len(paths) <= _MOST_FILES_TO_OPEN else [path for path in paths if not has_image_ending(path)]
+        raise InputError(f"{folder} has no images. {_ADVICE}", setting)
+    doubted = paths if len(paths) <= _MOST_FILES_TO_OPEN else [path for path in paths if not has_image_extension(path)]
     if strays := [path for path in doubted if not _is_image_file(path)]:
         raise InputError(
             f"These files are no images that can be read: {listing(strays)}.\n"
@@ -193,7 +202,9 @@ def _read_split(folder: Path, setting: str) -> Files:
 
 
 def _is_note(path: str) -> bool:
-    return bool(_NOTES.fullmatch(path.rpartition(os.sep)[2])) and not (has_image_ending(path) or _is_image_file(path))
+    return bool(_NOTES.fullmatch(path.rpartition(os.sep)[2])) and not (
+        has_image_extension(path) or _is_image_file(path)
+    )
 
 
 def _is_image_file(path: str) -> bool:
@@ -222,7 +233,7 @@ def _refuse_splits_among_classes(files: Files, folder: Path) -> None:
     inside = {}
     for name, paths in files.items():
         below = (Path(parent).relative_to(folder).parts for parent in {path.rpartition(os.sep)[0] for path in paths})
-        inside[name] = {_composed(parts[1]) for parts in below if len(parts) > 1}
+        inside[name] = {_nfc(parts[1]) for parts in below if len(parts) > 1}
     trained = [name for name in files if split_named(name) == "train"]
     scored = [name for name in files if split_named(name) in ("val", "test")]
     are_splits = len(trained + scored) == len(files) or any(len(inside[name]) > 1 for name in trained)
@@ -241,38 +252,23 @@ def _refuse_splits_among_classes(files: Files, folder: Path) -> None:
             )
 
 
-def _held_out_by_name(files: Files, folder: Path, share: float) -> NDArray[np.bool_]:
-    """As v0.1 chose: the same share of each class, by a hash of the path."""
+def _held_out_by_name(files: Files, folder: Path, fraction: float) -> NDArray[np.bool_]:
+    """As v0.1 chose: the same fraction of each class, by a hash of the path."""
 
-    def lot(path: str) -> bytes:
-        return hashlib.sha256(os.fsencode(_composed(path.removeprefix(f"{folder}/").removeprefix("./")))).digest()
+    def path_hash(path: str) -> bytes:
+        return hashlib.sha256(os.fsencode(_nfc(path.removeprefix(f"{folder}/").removeprefix("./")))).digest()
 
     held = set()
     for paths in files.values():
-        held.update(sorted(paths, key=lot)[: min(max(1, round(share * len(paths))), len(paths) - 1)])
+        held.update(sorted(paths, key=path_hash)[: min(max(1, round(fraction * len(paths))), len(paths) - 1)])
     return np.array([path in held for paths in files.values() for path in paths])
 
 
-def _walk(folder: Path, setting: str, above: tuple[Path, ...]) -> Iterator[str]:
-    # A link to a folder is followed, unless it leads back up.
-    if (real := folder.resolve()) in above:
-        return
-    for entry in _entries(folder, setting):
-        yield from _walk(Path(entry), setting, (*above, real)) if entry.is_dir() else [entry.path]
-
-
 def _entries(folder: Path, setting: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not is_ignored(entry.name)]
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be read: {error.strerror}.\nGive a folder that has a folder of images for each class.",
-            setting,
-        ) from None
-    return sorted(visible, key=lambda entry: _composed(entry.name))
+    with reading(folder, setting, f"\n{_ADVICE}"):
+        return entries(folder, key=_nfc)
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     """macOS may store the é of a name as two characters."""
     return unicodedata.normalize("NFC", name)

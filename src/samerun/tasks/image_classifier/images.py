@@ -76,8 +76,8 @@ class Decoder:
         return colours
 
 
-def has_image_ending(name: str) -> bool:
-    return f".{name.rpartition('.')[2].lower()}" in _endings()
+def has_image_extension(name: str) -> bool:
+    return f".{name.rpartition('.')[2].lower()}" in _extensions()
 
 
 def is_image(path: str) -> bool:
@@ -169,10 +169,10 @@ def _deep_colours(source: str | bytes) -> NDArray[np.uint16]:
 
 
 @cache
-def _endings() -> dict[str, str]:
-    return {ending: name for ending, name in Image.registered_extensions().items() if name in _FORMATS}
+def _extensions() -> dict[str, str]:
+    return {extension: name for extension, name in Image.registered_extensions().items() if name in _FORMATS}
 
 
 @cache
 def _known_formats() -> list[str]:
-    return sorted(set(_endings().values()))
+    return sorted(set(_extensions().values()))

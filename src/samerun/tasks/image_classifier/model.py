@@ -1,4 +1,4 @@
-"""A timm model by name: checked without its weights, and built later under the run's seed."""
+"""A timm model by name, and its loss. It is checked on the meta device, and built later under the run's seed."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any
 
 import timm
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
-from samerun import InputError
+from samerun import InputError, Mean
+from samerun.config.arguments import bad_argument
 from samerun.errors import suggest
 
 _SET_ELSEWHERE = {
@@ -21,7 +23,7 @@ _SET_ELSEWHERE = {
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Builder:
     name: str
     pretrained: bool
     arguments: dict[str, Any]
@@ -39,7 +41,7 @@ class Blueprint:
                 "task_args.pretrained",
             ) from None
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         """The model for its class and settings alone. It takes no memory, unless it cannot be built so."""
         try:
             try:
@@ -60,27 +62,44 @@ class Blueprint:
             ) from None
 
 
+@dataclass(frozen=True)
+class Criterion:
+    """Cross-entropy and accuracy."""
+
+    label_smoothing: float
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> dict[str, Mean]:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        # Evaluation scores the true labels, as timm's does, so that runs with any smoothing can be compared.
+        is_mixed = labels.is_floating_point()  # and so smoothed already
+        smoothing = self.label_smoothing if torch.is_grad_enabled() and not is_mixed else 0.0
+        total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        labels = labels.argmax(1) if is_mixed else labels
+        hits = logits.detach().topk(min(5, logits.shape[1])).indices == labels[:, None]
+        count = len(labels)
+        return {"loss": Mean(total, count), "top1": Mean(hits[:, 0].sum(), count), "top5": Mean(hits.sum(), count)}
+
+
 def plan_model(
     name: str, pretrained: bool | None, model_args: dict[str, Any], classes: int, image_size: int | None
-) -> tuple[Blueprint, Any]:
-    """How to build the model, and its skeleton."""
+) -> tuple[Builder, Any]:
+    """How to build the model, and a copy on the meta device."""
     for key in sorted(model_args.keys() & _SET_ELSEWHERE):
-        raise InputError(f"model_args.{key} {_SET_ELSEWHERE[key]}.", f"task_args.model_args.{key}")
+        raise bad_argument(f"model_args.{key}", f"{_SET_ELSEWHERE[key]}.")
     if model_args.get("in_chans", 3) not in (1, 3):
-        raise InputError(
-            f"model_args.in_chans is {model_args['in_chans']!r}. Set it to 3 for colour or 1 for grey.",
-            "task_args.model_args.in_chans",
+        raise bad_argument(
+            "model_args.in_chans", f"is {model_args['in_chans']!r}. Set it to 3 for colour or 1 for grey."
         )
     overlay = model_args.get("pretrained_cfg_overlay") or {}
-    blueprint = Blueprint(_name_for_timm(name), bool(pretrained), model_args | {"num_classes": classes})
-    skeleton = blueprint.skeleton()
-    # An architecture's name has none of these marks. A tag may be one without weights, such as .untrained.
-    if pretrained is None and (set(name) & set("./:") or blueprint.name != name or _has_weights(overlay)):
-        blueprint = replace(blueprint, pretrained=_has_weights(skeleton.pretrained_cfg))
-    if image_size and skeleton.pretrained_cfg.get("fixed_input_size"):  # the others take any size, and no img_size
-        blueprint = replace(blueprint, arguments=blueprint.arguments | {"img_size": image_size})
-        skeleton = blueprint.skeleton()
-    return blueprint, skeleton
+    builder = Builder(_name_for_timm(name), bool(pretrained), model_args | {"num_classes": classes})
+    meta_model = builder.meta_model()
+    # A plain architecture's name has none of these characters. A tag may have no weights, such as .untrained.
+    if pretrained is None and (set(name) & set("./:") or builder.name != name or _has_weights(overlay)):
+        builder = replace(builder, pretrained=_has_weights(meta_model.pretrained_cfg))
+    if image_size and meta_model.pretrained_cfg.get("fixed_input_size"):  # the others take any size, and no img_size
+        builder = replace(builder, arguments=builder.arguments | {"img_size": image_size})
+        meta_model = builder.meta_model()
+    return builder, meta_model
 
 
 def _has_weights(pretrained_cfg: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from samerun import Mean
-from samerun.tasks.image_classifier.loss import Criterion
+from samerun.tasks.image_classifier.model import Criterion
 
 _BEFORE_BLOCKS = {"patch_embed", "pos_drop", "patch_drop", "norm_pre"}
 

@@ -1,4 +1,4 @@
-"""WebDataset's shards: tar files in which the members of one sample follow each other, and differ in their endings."""
+"""WebDataset's shards: tar files in which one sample's members follow each other, and differ in their extensions."""
 
 import glob
 import io
@@ -15,21 +15,22 @@ from typing import Any
 import numpy as np
 
 from samerun import InputError, Shards
-from samerun.data.ignored_files import is_ignored
+from samerun.data.files import entries, is_ignored, refuse_shared_files
 from samerun.errors import listing
-from samerun.tasks.image_classifier.batches import Encoded
 from samerun.tasks.image_classifier.contents import (
     Contents,
+    DataArguments,
     content_hash,
     fingerprint,
     held_out,
     repeats_to_drop,
+    split_named,
     survey,
 )
-from samerun.tasks.image_classifier.images import Decoder, has_image_ending, is_system_error, unreadable
-from samerun.tasks.image_classifier.splits import DataArguments, split_named
+from samerun.tasks.image_classifier.images import Decoder, has_image_extension, is_system_error, unreadable
+from samerun.tasks.image_classifier.transforms import Encoded
 
-_ENDINGS = ".tar", ".tar.gz", ".tgz"
+_EXTENSIONS = ".tar", ".tar.gz", ".tgz"
 _BUFFER = 128
 """Samples, for each lane."""
 _READ_BYTES = 1 << 19
@@ -89,13 +90,10 @@ def find_splits(shards: list[Path], given: DataArguments, classes: int) -> tuple
                 "task_args.data",
             )
         shards, val_shards = named["train"], val_shards or named.get("val", [])
-    if val_shards != shards and (both := set(shards) & set(val_shards)):
-        raise InputError(
-            f"Both data and val_data take in {listing(map(str, sorted(both)), 3)}. Narrow data with a glob.",
-            "task_args.val_data",
-        )
+    if val_shards != shards:
+        refuse_shared_files(set(shards), set(val_shards))
     if val_shards and given.val_share:
-        given.refuse_share_beside(val_shards[0].name)
+        given.refuse_val_share(val_shards[0].name)
     train, val = Split(shards, classes, True), Split(val_shards, classes, False)
     if given.has_old_defaults and not given.val_share:
         return train, val if val_shards else None
@@ -123,14 +121,14 @@ def find(source: Path) -> list[Path]:
     """The shards in a folder, in a glob or in one file. There are none in a folder of images."""
     source = source.absolute()
     if source.is_dir():
-        paths = [path for path in source.iterdir() if not is_ignored(path.name)]
+        paths = list(map(Path, entries(source)))
         if any(path.is_dir() for path in paths):  # of images, perhaps beside the archive that they came in
             return []
     else:
         paths = [source] if source.exists() else list(map(Path, glob.glob(str(source))))  # noqa: PTH207
-        if not paths and source.name.lower().endswith(_ENDINGS):
+        if not paths and source.name.lower().endswith(_EXTENSIONS):
             raise InputError(f"There are no shards at {source}. Give a file, a folder or a glob such as train-*.tar.")
-    return sorted(path for path in paths if path.name.lower().endswith(_ENDINGS))
+    return sorted(path for path in paths if path.name.lower().endswith(_EXTENSIONS))
 
 
 def _survey(shards: list[Path], classes: int) -> Contents:
@@ -152,11 +150,11 @@ def _place_of(split: Split, row: int) -> str:
 
 def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
     for key, members in groupby(_members(shard), lambda member: member[0]):
-        contents, place = {ending: content for _, ending, content in members}, f"{shard}: {key}"
-        images = [ending for ending in contents if has_image_ending(ending)]
+        contents, place = {extension: content for _, extension, content in members}, f"{shard}: {key}"
+        images = [extension for extension in contents if has_image_extension(extension)]
         if len(images) != 1 or "cls" not in contents:
             raise InputError(
-                f"{place} has {listing(f'.{ending}' for ending in contents)}, but a sample needs one image and a .cls "
+                f"{place} has {listing(f'.{name}' for name in contents)}, but a sample needs one image and a .cls "
                 "with its class's number, next to each other. Write the shard again, with `tar --sort=name`."
             )
         label = contents["cls"].decode("utf-8-sig", "replace").strip()
@@ -169,7 +167,7 @@ def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
 
 
 def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
-    """Each file's sample, ending and content."""
+    """Each file's sample, extension and content."""
     try:
         file = io.BufferedReader(_ReopenedFile(shard), _READ_BYTES)
         file.peek()  # tarfile would take a system error in its first read for a sign of another format
@@ -177,8 +175,8 @@ def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
             for member in archive:
                 folder, slash, name = member.name.rpartition("/")
                 if (content := member.isfile() and archive.extractfile(member)) and not is_ignored(name):
-                    stem, _, ending = name.partition(".")
-                    yield folder + slash + stem, ending.lower(), content.read()
+                    stem, _, extension = name.partition(".")
+                    yield folder + slash + stem, extension.lower(), content.read()
             # tarfile takes a file that stops at or in a header for one that has ended.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

@@ -15,9 +15,8 @@ from samerun.hf.preference import Dpo
 from samerun.hf.source import ModelSource
 from samerun.hf.tokenizer import ModelTokenizer
 from samerun.tasks.language_model import parallel
-from samerun.tasks.language_model.model import GPT, check_shape
+from samerun.tasks.language_model.model import GPT, check_shape, next_token_loss
 from samerun.tensors.meta import is_planning
-from samerun.text.loss import next_token_loss
 from samerun.text.tokenizer import ByteTokenizer, Tokenizer
 
 logger = logging.getLogger("samerun")

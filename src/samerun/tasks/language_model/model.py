@@ -1,20 +1,23 @@
 """A small GPT: RMSNorm before each branch, rotary positions, a GELU MLP, no biases, tied embeddings."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samerun import InputError
+from samerun import Mean
+from samerun.config.arguments import bad_argument, check_fractions, check_whole_numbers
 from samerun.device.memory import host_bytes
 from samerun.tensors.meta import is_planning
-from samerun.text.attention import Attention, Mask, count_flops, document_mask, first_keys
-from samerun.text.rotary import rotation
+from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys
+from samerun.text.loss import head_loss
 
 # Fixed, because RMSNorm's default depends on the dtype, and float64 would then compute another model.
 _NORM_EPS = 1e-5
 _INIT_STD = 0.02
+_ROTARY_BASE = 10_000.0
 
 
 class GPT(nn.Module):
@@ -61,6 +64,23 @@ class Block(nn.Module):
         return hidden + self.dropout(self.mlp(self.mlp_norm(hidden)))
 
 
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.num_heads = heads
+        self.head_width = width // heads
+        # Each head's query, key and value lie together, so that `tp` can cut the outputs between heads.
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, hidden: Tensor, rotation: Tensor, mask: Mask) -> Tensor:
+        # Under `tp` only some of the heads are here.
+        query, key, value = self.qkv(hidden).unflatten(-1, (-1, 3, self.head_width)).unbind(-2)
+        heads = rotate(query, rotation), rotate(key, rotation), value
+        query, key, value = (part.transpose(1, 2) for part in heads)
+        return self.out(attend(query, key, value, mask, self.head_width**-0.5).transpose(1, 2).flatten(2))
+
+
 class MLP(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -88,23 +108,49 @@ class BlockArguments:
         return self._rotation, self._mask
 
 
+def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
+    """The loss on a batch of `tokens`, `targets` (-100 where there is none) and, if packed, `positions`."""
+    return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
+
+
+def rotation(positions: Tensor, head_width: int, dtype: torch.dtype) -> Tensor:
+    """RoPE: channels 2i and 2i + 1 of a head turn by position * 10000^(-2i / head_width).
+
+    Gives cosines and sines, as (rows, length, 1, head_width / 2, 2). A buffer of them would keep its float32 rounding
+    when the model is cast to float64.
+    """
+    dtype = torch.promote_types(dtype, torch.float32)
+    pairs = head_width // 2
+    frequencies = torch.logspace(0, 1 / pairs - 1, pairs, _ROTARY_BASE, dtype=dtype, device=positions.device)
+    angles = positions[:, :, None, None] * frequencies
+    return torch.stack((angles.cos(), angles.sin()), dim=-1)
+
+
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    """Turns `heads`, which is (rows, length, heads, head_width)."""
+    dtype = torch.promote_types(heads.dtype, torch.float32)
+    pairs, rotation = heads.to(dtype).unflatten(-1, (-1, 2)), rotation.to(dtype)
+    if torch.compiler.is_compiling():
+        # The compiler fuses these, but has no complex numbers.
+        (x, y), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        turned = torch.stack((x * cos - y * sin, x * sin + y * cos), dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
+    return turned.flatten(-2).to(heads.dtype)
+
+
 def check_shape(*, width: int, depth: int, heads: int, dropout: float) -> None:
-    for name, value in ("width", width), ("depth", depth), ("heads", heads):
-        if type(value) is not int or value < 1:
-            raise InputError(f"{name} is {value!r}. Set it to a whole number from 1.", f"task_args.{name}")
+    check_whole_numbers(width=width, depth=depth, heads=heads)
+    check_fractions(dropout=dropout)
     if width % (2 * heads):
-        raise InputError(
-            f"width is {width}, which {heads} heads cannot share: each needs an equal, even share. "
+        raise bad_argument(
+            "width",
+            f"is {width}, which {heads} heads cannot share: each needs an equal, even part. "
             f"Set width to a multiple of {2 * heads}, such as {(width // (2 * heads) + 1) * 2 * heads}.",
-            "task_args.width",
         )
     if 12 * depth * width**2 * 4 > (available := host_bytes()) and not is_planning.get():
-        raise InputError(
-            f"width {width:,} and depth {depth:,} give {12 * depth * width**2:,} weights, which do not fit this "
+        raise bad_argument(
+            "width",
+            f"{width:,} and depth {depth:,} give {12 * depth * width**2:,} weights, which do not fit this "
             f"host's {available / 1e9:.0f} GB of memory. Lower one of them.",
-            "task_args.width",
-        )
-    if not 0 <= dropout < 1:
-        raise InputError(
-            f"dropout is {dropout}. Set it to a share from 0 to below 1, such as 0.1.", "task_args.dropout"
         )

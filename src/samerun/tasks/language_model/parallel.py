@@ -1,25 +1,24 @@
 """How the GPT is split: into a chain of layers for `pp`, and inside its blocks for `tp`."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from samerun import Mean
 from samerun.tasks.language_model.model import GPT, BlockArguments
+from samerun.text.attention import OncePerBatch
 from samerun.text.loss import head_loss
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
-
-T = TypeVar("T")
 
 
 def layers(model: GPT) -> list[nn.Module]:
     """The model's own modules, as a chain that computes `next_token_loss`."""
     arguments = OncePerBatch(lambda hidden, batch: BlockArguments(hidden, batch.get("positions"), model.head_width))
     blocks = [_BlockLayer(block, arguments) for block in model.blocks]
-    return [EmbeddingLayer(model.embedding), *blocks, LossLayer(model.norm, model.head)]
+    return [_EmbeddingLayer(model.embedding), *blocks, _LossLayer(model.norm, model.head)]
 
 
 def tensor_plan(model: GPT) -> dict[str, "ParallelStyle"]:
@@ -35,26 +34,13 @@ def tensor_plan(model: GPT) -> dict[str, "ParallelStyle"]:
     }
 
 
-class EmbeddingLayer(nn.Module):
+class _EmbeddingLayer(nn.Module):
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.embedding = embedding
 
     def forward(self, hidden: None, batch: Mapping[str, Tensor]) -> Tensor:
         return self.embedding(batch["tokens"])
-
-
-class OncePerBatch(Generic[T]):
-    """Only the hidden state passes between stages. What else the blocks need, a stage's first one makes for all."""
-
-    def __init__(self, make: Callable[[Tensor, Mapping[str, Tensor]], T]) -> None:
-        self._make = make
-        self._latest: tuple[Tensor, T] | None = None
-
-    def __call__(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> T:
-        if self._latest is None or self._latest[0] is not batch["tokens"]:
-            self._latest = batch["tokens"], self._make(hidden, batch)
-        return self._latest[1]
 
 
 class _BlockLayer(nn.Module):
@@ -67,7 +53,7 @@ class _BlockLayer(nn.Module):
         return self.block(hidden, *self._arguments(hidden, batch).for_call())
 
 
-class LossLayer(nn.Module):
+class _LossLayer(nn.Module):
     def __init__(self, norm: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.norm = norm
