@@ -79,7 +79,7 @@ def test_fused_chunk_is_lowered_and_built_for_an_h100_with_the_heads_of_publishe
     def build(width, vocabulary, tokens, dtype, cap, trains):
         from tests.gpu import h100
 
-        size = loss._chunk_size(tokens, vocabulary, width, is_on_host=False)
+        size = loss._chunk_size(tokens, vocabulary, width, is_on_cpu=False)
         # The pages of an empty tensor cost nothing until they are touched, and the stand-in for the graph adds nothing.
         features, weight = torch.empty(size, width, dtype=dtype), torch.empty(vocabulary, width, dtype=dtype)
         sums = torch.zeros(()), torch.empty(vocabulary, width) if trains else None, None

@@ -364,7 +364,7 @@ BROKEN = {
     "a.bin": (bytes(8), " does not say how wide its tokens are"),
     "large.npy": (npy([1, 2, 257]), ": token 2 is 257, but the model has 257"),
     "floats.npy": (npy([1.0, 2.0]), " holds float64"),
-    "cut.npy": (npy([1, 2, 3])[:-3], " is not a whole, unpacked file of tokens"),
+    "cut.npy": (npy([1, 2, 3])[:-3], " is not an intact, uncompressed file of tokens"),
     "latin.jsonl": (GOOD.encode() + b'{"text": "\xe9"}', ":3: the line has bytes that are not UTF-8"),
     "latin.txt": (b"line\r\n" * 300_000 + b"caf\xe9", ":300001: the line has bytes that are not UTF-8"),
     "cut-utf-16.txt": ("a\nb".encode("utf-16")[:-1], " cannot be read: it is damaged or cut short"),

@@ -87,7 +87,7 @@ def make_task(
     if dpo is not None:
         refuse(given(text_field=text_field, packing=packing or None), "does not apply to dpo's pairs. Remove it.")
     if val_share is not None and val_data is not None:
-        raise bad_argument("val_share", f"is {val_share}, but nothing is held out when there is val_data. Remove one.")
+        raise bad_argument("val_share", f"is {val_share}, but with val_data nothing is held out. Remove one of them.")
     check_fractions(**given(val_share=val_share))
 
     fields, packing = (as_fields(text_field), packing is not False) if dpo is None else (PAIR, False)
