@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samerun.checkpoint.format import Checkpoint, write_manifest
-from samerun.checkpoint.snapshot import Index, Snapshot
+from samerun.checkpoint.saver import Index, Snapshot
 from samerun.errors import CheckpointError
 from samerun.tensors.shards import Shard
 

@@ -18,7 +18,7 @@ import pytest
 from torch.distributed import HashStore
 
 import samerun
-from samerun.checkpoint.snapshot import Snapshot
+from samerun.checkpoint.saver import Snapshot
 from samerun.distributed import rendezvous
 from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import STOP_SIGNALS

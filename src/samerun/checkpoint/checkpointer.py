@@ -1,9 +1,10 @@
 """Looks after a run's folder: where the run starts from, and what is saved and kept."""
 
 import copy
+import difflib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,25 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from samerun.checkpoint import frozen, model_copy
-from samerun.checkpoint.arithmetic import Arithmetic
-from samerun.checkpoint.changes import (
-    BatchChanges,
-    accepted_changes,
-    batch_changes_after,
-    checkpoint_at,
-    require_same_meaning,
-)
 from samerun.checkpoint.folder import CONFIG, Claim
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.init import start_weights
+from samerun.checkpoint.init import require_same_meaning, start_weights
 from samerun.checkpoint.log_file import METRICS, LogFile
 from samerun.checkpoint.record import Record
+from samerun.checkpoint.resume import Arithmetic, BatchChanges, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
 from samerun.checkpoint.state import Registry, require_same_model
-from samerun.checkpoint.store import Store, find_checkpoint
+from samerun.checkpoint.store import Store, checkpoint_at, find_checkpoint
 from samerun.config import Config
-from samerun.config.directions import is_misspelt
 from samerun.config.files import as_data, as_yaml
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
@@ -165,7 +158,7 @@ class Checkpointer:
         is_due = is_evaluation or not best.metric.startswith(("val/", "val_ema/"))
         if is_due and not any(best.metric in one for one in (scores, *self._retention.scores.values())):
             is_loggable = may_come_later(best.metric) and not re.fullmatch("samples|speed/.*", best.metric)
-            if not is_loggable or is_misspelt(best.metric, scores) or step == self._last_step:
+            if not is_loggable or _is_misspelt(best.metric, scores) or step == self._last_step:
                 text = f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}."
                 text += " An evaluation's names start with val/, as in val/loss." * (not is_evaluation)
                 raise InputError(text, "checkpoint.best.metric")
@@ -263,3 +256,11 @@ class Checkpointer:
         if self._model_files:
             model_copy.write(self._model_files, self._store.run_dir)
         self.log_file.rewind(step, owes_evaluation)
+
+
+def _is_misspelt(metric: str, logged: Iterable[str]) -> bool:
+    """Whether it nearly is a name that is logged. val/top5 beside val/top1 may be one that a hook logs less often."""
+    name = metric.rpartition("/")[2].lower()
+    others = [other.rpartition("/")[2].lower() for other in logged]
+    alike = [other for other in others if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
+    return bool(difflib.get_close_matches(name, alike, cutoff=0.75))

@@ -1,13 +1,16 @@
 """Claims a run folder: it is ours, no other launch is using it, and every rank sees the same one."""
 
+import json
 import logging
 import os
 import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samerun.checkpoint import model_copy
 from samerun.checkpoint.format import MANIFEST, SHARED
@@ -18,13 +21,13 @@ from samerun.errors import CheckpointError, InputError, listing
 from samerun.storage import disk, storage_of
 from samerun.storage.protocol import LEASES, LOCK, Locked
 
+logger = logging.getLogger("samerun")
+
 CONFIG = "config.yaml"
 _KEYS_OF_A_RUNS_CONFIG = {b"run_dir", b"interval", b"stop_after", b"max_skipped", b"exact", b"resume", b"init"}
 """Every release spells out all settings in a run's config.yaml. Nobody types all of these."""
 _SECONDS_OF_CACHED_ABSENCE = 65
 """By default an NFS client may go on taking a name for absent for 60 seconds."""
-
-logger = logging.getLogger("samerun")
 
 
 class Claim:
@@ -155,3 +158,28 @@ def _require_shared(run_dir: Path, world: World) -> None:
             "Choose a folder that all hosts share.",
             "run_dir",
         )
+
+
+_NAME = "micro.json"
+
+
+@dataclass(frozen=True)
+class MicroFile:
+    """It only spares a search, so a file that cannot be read or written is no error."""
+
+    run_dir: Path | None
+    setup: Any
+    """JSON values for all that the size depends on. None takes a size that was found for any."""
+
+    def read(self) -> int | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if self.run_dir:
+                saved = json.loads(storage_of(self.run_dir).read(self.run_dir / _NAME))
+                return int(saved["micro"]) if self.setup in (None, saved["setup"]) else None
+        return None
+
+    def write(self, micro: int) -> None:
+        with suppress(OSError):
+            if self.run_dir:
+                text = json.dumps({"micro": micro, "setup": self.setup}, indent=1)
+                storage_of(self.run_dir).replace(self.run_dir / _NAME, text.encode())

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from samerun.checkpoint.choice import names_of_weights
-from samerun.checkpoint.format import MANIFEST
+from samerun.checkpoint.format import MANIFEST, Checkpoint
+from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
@@ -207,3 +208,26 @@ def _open_torch(path: Path, ema: bool) -> dict[str, LazyTensor]:
         f"Its keys are: {listing(map(str, content)) or 'none'}.\nSave the state dict that you want by itself.",
         "init.ema" if ema else "init.path",
     )
+
+
+def require_same_meaning(
+    source: Checkpoint, record: Record, loaded: Collection[str], final_layer: Collection[str]
+) -> None:
+    """Tensors from `init.path` must compute here what they did there. `loaded` are those that were taken."""
+    saved = Record.of(source.manifest)
+    if any(".lora_" in name for name in loaded) and saved.adapter_scales not in (None, record.adapter_scales):
+        old, new = (listing(map(str, one.adapter_scales or ())) for one in (saved, record))
+        raise InputError(
+            f"init.path is {source.path}, whose adapters were trained with alpha / rank = {old}, but this model has "
+            f"{new}, which would rescale them.\n"
+            'Give LoRA that alpha, or start new adapters with init.exclude: ["*.lora_*"].',
+            "init.path",
+        )
+    head = sorted(name for name in final_layer if name in loaded)
+    is_classifier = any(source.shapes("weights/").get(name, ())[:1] == (len(record.classes or ()),) for name in head)
+    if is_classifier and (moved := saved.renumbered_classes(record)):
+        raise InputError(
+            f"init.path is {source.path}, whose last layer has other numbers for the classes {listing(moved, 4)}.\n"
+            f"Start that layer anew with init.exclude=[{','.join(head)}].",
+            "init.path",
+        )

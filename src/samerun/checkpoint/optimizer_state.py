@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.snapshot import Snapshot
+from samerun.checkpoint.saver import Snapshot
 from samerun.optim.optimizers import describe, innermost
 from samerun.tensors.shards import Shard
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samerun.config import schema
-from samerun.config.changes import with_defaults
+from samerun.config.defaults import with_defaults
 
 Scores = Mapping[str, float | None]
 

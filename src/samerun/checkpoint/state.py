@@ -10,7 +10,7 @@ import torch
 
 from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.snapshot import Snapshot
+from samerun.checkpoint.saver import Snapshot
 from samerun.data.batches import Position
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing

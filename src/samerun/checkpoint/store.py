@@ -214,3 +214,12 @@ def find_checkpoint(path: Path, setting: str, ranks: CpuGroup) -> Checkpoint:
     if checkpoint := beside_training(lambda: Store(path).newest_sound(ranks)):
         return checkpoint
     raise InputError(f"{setting} is {path}, which is no checkpoint and no run folder that has one.", setting)
+
+
+def checkpoint_at(path: Path) -> Checkpoint | None:
+    """The one there, or the newest of the run there, if it can be read. Its files are not checked."""
+    with suppress(CheckpointError):
+        if manifest := Store(path).newest_manifest():
+            return Checkpoint(Store(path).path(manifest["step"]), manifest)
+        return Checkpoint.open(path)
+    return None

@@ -15,7 +15,8 @@ import typer
 from samerun.cli import code, options
 from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
-from samerun.config.changes import is_accepted, moved, with_defaults
+from samerun.config.changes import is_accepted, moved
+from samerun.config.defaults import with_defaults
 from samerun.config.files import ConfigSource
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
@@ -48,8 +49,8 @@ def evaluate(
 ) -> None:
     """Evaluate a checkpoint, by default the newest, and print the metrics as JSON. It runs the task's code."""
     from samerun.checkpoint.choice import Choice, names_of_weights
+    from samerun.checkpoint.folder import MicroFile
     from samerun.checkpoint.format import Checkpoint
-    from samerun.checkpoint.micro_file import MicroFile
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
 

@@ -26,7 +26,7 @@ def train_from(source: ConfigSource, then: Callable[["Trainer"], None] | None = 
 
 
 def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"], None] | None) -> None:
-    from samerun.checkpoint.changes import coming_checkpoint
+    from samerun.checkpoint.resume import coming_checkpoint
     from samerun.cli.stored import as_stored
     from samerun.engine.runtime import Runtime
     from samerun.engine.trainer import Trainer

@@ -5,15 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from samerun.config.duration import Duration, two_readings
-from samerun.config.schema import Config
-from samerun.config.secrets import public
-from samerun.config.section import Section
-from samerun.paths import is_url
+from samerun.config.defaults import with_defaults
+from samerun.config.duration import Duration
+from samerun.paths import is_url, without_secrets
 
 _FREE = (
     *("run_dir", "layout", "parallel.*", "compile", "deterministic", "exact", "ema.device"),
@@ -38,7 +34,7 @@ def differences(
     moves = [(saved["run_dir"], run_dir), (working_dir, Path.cwd() if working_dir else None)]
     if working_dir and all(".py:" in settings.get("task", "") for settings in (saved, current)):
         moves.append((str(Path(saved["task"]).parent), Path(current["task"]).parent))
-    before, after = dict(flatten(public(with_defaults(saved)))), dict(flatten(current))
+    before, after = dict(flatten(without_secrets(with_defaults(saved)))), dict(flatten(current))
 
     def is_same(old: Any, new: Any) -> bool:
         if isinstance(old, list) and isinstance(new, list):
@@ -70,27 +66,6 @@ def differences(
 def is_accepted(key: str, accepted: bool | list[str]) -> bool:
     """A section stands for all its keys."""
     return accepted if isinstance(accepted, bool) else any(f"{key}.".startswith(f"{other}.") for other in accepted)
-
-
-def with_defaults(saved: Any, section: type[Section] = Config) -> Any:
-    """Saved settings, as today's release takes them: with the default of each key that was added since."""
-    if not isinstance(saved, Mapping):
-        return [with_defaults(item, section) for item in saved] if isinstance(saved, list) else saved
-    filled = dict(saved)
-    if section is Config:
-        filled.setdefault("defaults", "v0.1")
-    for name, field in section.model_fields.items():
-        if name not in filled and not field.is_required():
-            filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
-        if isinstance(text := saved.get(name), str) and (readings := two_readings(text)):
-            filled[name] = readings[1]  # as release 0.1 read it
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if name in saved and isinstance(kind, type) and issubclass(kind, Section):
-                if get_origin(field.annotation) is dict:
-                    filled[name] = {key: with_defaults(value, kind) for key, value in saved[name].items()}
-                else:
-                    filled[name] = with_defaults(saved[name], kind)
-    return filled
 
 
 def moved(value: Any, old_folder: str | None, new_folder: Path | None) -> Any:

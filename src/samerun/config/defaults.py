@@ -1,17 +1,41 @@
-"""Defaults that depend on other settings, or on the run that is resumed."""
+"""Defaults that depend on other settings, or on the stored run that is resumed."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from samerun.config.changes import with_defaults
-from samerun.config.directions import Mode, mode_of
+from pydantic_core import to_jsonable_python
+
+from samerun.config.duration import two_readings
 from samerun.config.recipe import Plateau
 from samerun.config.schema import Best, Config
-from samerun.config.section import Section
+from samerun.config.section import Mode, Section
+from samerun.config.spelling import map_inside, section_in
 from samerun.errors import InputError
 
 C = TypeVar("C", bound=Config)
 S = TypeVar("S", bound=Section)
+
+
+def with_defaults(saved: Any, annotation: Any = Config) -> Any:
+    """A stored run's settings as this release reads them: each key that was added since has its default."""
+    filled = map_inside(saved, annotation, with_defaults)
+    if isinstance(filled, dict) and (section := section_in(annotation)):
+        if section is Config:
+            filled.setdefault("defaults", "v0.1")
+        for name, field in section.model_fields.items():
+            if name not in filled and not field.is_required():
+                filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+            if isinstance(text := saved.get(name), str) and (readings := two_readings(text)):
+                filled[name] = readings[1]  # release 0.1 read the point in "10.000 steps" as a decimal point
+    return filled
+
+
+def mode_of(metric: str, config: Config) -> Mode | None:
+    """Whether less or more is better, going by the metric's name. None if the user has to say."""
+    if config.has_old_defaults or metric.endswith("loss"):
+        return "min"
+    return "max" if re.fullmatch(r"(.*/)?(top1|top5|accuracy)", metric) else None
 
 
 def settled(config: C, saved: Mapping[str, Any] | None = None, is_branch: bool = False) -> C:
@@ -25,7 +49,13 @@ def settled(config: C, saved: Mapping[str, Any] | None = None, is_branch: bool =
         config = config.model_copy(update={"checkpoint": checkpoint})
 
     def with_mode(section: Best | Plateau, key: str) -> Best | Plateau:
-        return section.model_copy(update={"mode": section.mode or _mode(section.metric, key, config)})
+        if mode := section.mode or mode_of(section.metric, config):
+            return section.model_copy(update={"mode": mode})
+        raise InputError(
+            f"{key}.metric is {section.metric}, whose name does not tell which way is better. "
+            f"Set {key}.mode to max or min.",
+            f"{key}.metric",
+        )
 
     updates: dict[str, Any] = {}
     if best := config.checkpoint.best:
@@ -47,12 +77,3 @@ def settled(config: C, saved: Mapping[str, Any] | None = None, is_branch: bool =
 
 def _unless_given(section: S, **values: Any) -> S:
     return section.model_copy(update={key: values[key] for key in values.keys() - section.model_fields_set})
-
-
-def _mode(metric: str, key: str, config: Config) -> Mode:
-    if mode := "min" if config.has_old_defaults else mode_of(metric):
-        return mode
-    raise InputError(
-        f"{key}.metric is {metric}, whose name does not tell which way is better. Set {key}.mode to max or min.",
-        f"{key}.metric",
-    )

@@ -11,9 +11,8 @@ from ruamel.yaml import YAML
 
 from samerun.config.parsing import check_key, line_of, parse_value, read_settings
 from samerun.config.schema import Config, FileConfig
-from samerun.config.secrets import public
 from samerun.errors import InputError
-from samerun.paths import as_path, is_url
+from samerun.paths import as_path, is_url, without_secrets
 
 PATH_KEYS = "run_dir", "resume.path", "init.path"
 
@@ -79,7 +78,7 @@ def as_data(config: Config) -> dict[str, Any]:
     data["batch"]["micro"] = config.batch.micro or config.batch.size
     for section, name in ((data, "run_dir"), (data["resume"], "path"), (data["init"], "path")):
         section[name] = section[name] and str(as_path(section[name]).resolve())
-    return dict(public({key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data))
+    return without_secrets({key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data)
 
 
 def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:

@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from samerun.config.directions import Mode
 from samerun.config.duration import Duration
 from samerun.config.section import (
     Amount,
@@ -13,6 +12,7 @@ from samerun.config.section import (
     Count,
     Decay,
     Flag,
+    Mode,
     Name,
     Names,
     Options,

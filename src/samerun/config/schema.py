@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from samerun.config.batch import Batch
-from samerun.config.directions import Mode
 from samerun.config.layout import ParallelDims
 from samerun.config.messages import explain, settings
 from samerun.config.parallel import Parallel, micro_sizes, require_micro_batches
@@ -23,6 +22,7 @@ from samerun.config.section import (
     Interval,
     Length,
     Location,
+    Mode,
     Name,
     Names,
     Section,

@@ -111,6 +111,7 @@ Name = Annotated[str, AfterValidator(_non_empty)]
 Names = Annotated[list[Name], BeforeValidator(_as_list)]
 Arguments = dict[str, Any]
 Options = Annotated[Arguments, AfterValidator(with_flags)]
+Mode = Literal["min", "max"]
 Defaults = Literal["v0.1", "v0.2"]
 Location = Annotated[
     Path, WrapValidator(_path_or_url), PlainSerializer(lambda path, info: str(path) if info.mode == "json" else path)

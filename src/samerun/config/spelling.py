@@ -20,7 +20,7 @@ def respelled(value: Any, annotation: Any) -> Any:
             if get_origin(kind) is Literal:
                 words |= {word.lower(): word for word in get_args(kind) if isinstance(word, str)}
         return value if value in words.values() else words.get(value.strip().lower(), value)
-    return _map_inside(value, annotation, respelled)
+    return map_inside(value, annotation, respelled)
 
 
 def with_flags(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,12 +30,12 @@ def with_flags(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def undotted(value: Any, annotation: Any) -> Any:
     """`batch.size: 8` as `batch: {size: 8}`. Keys that are the user's, such as file names, keep their dots."""
-    if isinstance(value, dict) and any(map(_is_section, _alternatives(annotation))):
+    if isinstance(value, dict) and section_in(annotation):
         dotted = {key: item for key, item in value.items() if "." in str(key) and all(str(key).split("."))}
         value = {key: item for key, item in value.items() if key not in dotted}
         for key, item in dotted.items():
             _insert(value, str(key), item)
-    return _map_inside(value, annotation, undotted)
+    return map_inside(value, annotation, undotted)
 
 
 def refuse_thousands(value: Any, annotation: Any, text: str) -> None:
@@ -45,7 +45,7 @@ def refuse_thousands(value: Any, annotation: Any, text: str) -> None:
         written = f"{value:g}.000"
         if re.search(rf"(?<![\w.]){re.escape(written)}(?![\w.])", text):
             raise ValueError(f"the point in {written} may mark thousands or decimals. Write {value:g}000 or {value:g}")
-    _map_inside(value, annotation, partial(refuse_thousands, text=text))
+    map_inside(value, annotation, partial(refuse_thousands, text=text))
 
 
 def _insert(settings: dict[str, Any], key: str, value: Any) -> None:
@@ -60,12 +60,12 @@ def _insert(settings: dict[str, Any], key: str, value: Any) -> None:
     settings[name] = value
 
 
-def _map_inside(value: Any, annotation: Any, function: Any) -> Any:
+def map_inside(value: Any, annotation: Any, function: Any) -> Any:
     """A section, list or mapping in which each item is `function(item, its type)`."""
+    if type(value) is dict and (section := section_in(annotation)):
+        fields = section.model_fields
+        return {k: function(item, fields[k].annotation) if k in fields else item for k, item in value.items()}
     for kind in _alternatives(annotation):
-        if type(value) is dict and _is_section(kind):
-            fields = kind.model_fields
-            return {k: function(item, fields[k].annotation) if k in fields else item for k, item in value.items()}
         if type(value) in (dict, list) and get_origin(kind) is type(value) and (inner := get_args(kind)):
             if isinstance(value, dict):
                 return {key: function(item, inner[-1]) for key, item in value.items()}
@@ -73,8 +73,9 @@ def _map_inside(value: Any, annotation: Any, function: Any) -> Any:
     return value
 
 
-def _is_section(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, BaseModel)
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a type allows, as `Ema | None` allows `Ema`."""
+    return next((k for k in _alternatives(annotation) if isinstance(k, type) and issubclass(k, BaseModel)), None)
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from samerun.checkpoint.arithmetic import Arithmetic
-from samerun.checkpoint.changes import BatchChanges, batch_changes_after, coming_header
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
 from samerun.checkpoint.record import Record
+from samerun.checkpoint.resume import Arithmetic, BatchChanges, batch_changes_after, coming_header
 from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
 from samerun.config.changes import is_accepted

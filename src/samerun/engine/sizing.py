@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from samerun.checkpoint.micro_file import MicroFile
+from samerun.checkpoint.folder import MicroFile
 from samerun.config.files import as_data
 from samerun.config.parallel import micro_sizes
 from samerun.data.batches import MicroBatch

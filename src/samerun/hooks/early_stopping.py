@@ -4,7 +4,8 @@ import logging
 import math
 from typing import Any
 
-from samerun.config.directions import Mode, mode_of
+from samerun.config.defaults import mode_of
+from samerun.config.section import Mode
 from samerun.errors import InputError, listing, suggest
 from samerun.hooks.base import Event, Hook
 
@@ -55,7 +56,7 @@ class EarlyStopping(Hook):
             raise InputError("EarlyStopping needs evaluations during the run. Set eval.every.", "eval.every")
         if self._metric.startswith("val_ema/") and not config.ema:
             raise InputError(f"EarlyStopping watches {self._metric}, but the run keeps no EMA. Set ema.", "hooks")
-        mode = self._mode or ("min" if config.has_old_defaults else mode_of(self._metric))
+        mode = self._mode or mode_of(self._metric, config)
         if mode is None:
             raise InputError(
                 f"EarlyStopping cannot tell from its name which way {self._metric} is better. "

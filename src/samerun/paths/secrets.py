@@ -1,16 +1,47 @@
-"""Keeps the passwords and tokens of URLs out of files and messages."""
+"""Keeps passwords, tokens and API keys out of what a run stores and shows."""
 
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 # People leave `/` and `@` unescaped in a password, so it runs to the last `@`. Digits before a `/` are a port.
 _PASSWORD = re.compile(r"(://[^/:@\[\s]*):(?!\d*/)(?:[^/?#\s]*|\S*?)@")
 _QUERY = re.compile(r"(://[^?\s]*)\?([^\s'\"]*)")
 _SECRET_FIELD = re.compile(r"[^=]*(pass|pwd|secret|token|key|sig|credential|auth|sas)[^=]*=", re.IGNORECASE)
+_SECRET_KEY = re.compile(
+    r"(.*[_-])?(password|passwd|secret|credentials?|authorization|(api|access|secret|private)[_-]?key"
+    r"|(hf|hub|api|auth|access|session)[_-]?token)",
+    re.IGNORECASE,
+)
 
 
-def without_secrets(url: str) -> str:
-    """Without its password, and without the query's fields that hold a secret. It may stand in a longer text."""
-    return _QUERY.sub(_without_secret_fields, _PASSWORD.sub(r"\1@", url))
+def without_secrets(value: Any) -> Any:
+    """Text or nested settings, without the keys that hold a secret, and without the secrets of the URLs in them."""
+    if isinstance(value, Mapping):
+        return {without_secrets(k): without_secrets(item) for k, item in value.items() if not _is_secret(k, item)}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
+    return _QUERY.sub(_without_secret_fields, _PASSWORD.sub(r"\1@", value)) if isinstance(value, str) else value
+
+
+def secrets_in(value: Any) -> Iterator[str]:
+    """What `without_secrets` removes. A URL's secret comes in parts, as a client may split it in the wrong place."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from [item] if _is_secret(key, item) else secrets_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item)
+    elif isinstance(value, str):
+        parts, public_parts = (set(re.split(r"[:@/?#&=]", text)) for text in (value, without_secrets(value)))
+        yield from parts - public_parts
+
+
+def _is_secret(key: object, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    # A key named just `token` is as likely to hold a tokenizer's token as a login.
+    return bool(_SECRET_KEY.fullmatch(str(key))) or (key == "token" and value.startswith("hf_"))
 
 
 def _without_secret_fields(url: re.Match[str]) -> str:

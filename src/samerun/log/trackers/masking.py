@@ -2,16 +2,15 @@
 
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any, TextIO
 from urllib.parse import quote, unquote
 
-from samerun.config.secrets import public
+from samerun.paths.secrets import secrets_in
 
 
 class Mask:
     def __init__(self, settings: Any) -> None:
-        forms = {form for secret in _secrets_in(settings) for form in (secret, unquote(secret), quote(secret)) if form}
+        forms = {form for secret in secrets_in(settings) for form in (secret, unquote(secret), quote(secret)) if form}
         alternatives = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
         # As whole words, since a short password is part of many.
         self._secrets = re.compile(rf"(?<![^\W_])(?:{alternatives})(?![^\W_])") if forms else None
@@ -34,19 +33,3 @@ class _MaskedStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-def _secrets_in(value: Any) -> Iterator[str]:
-    """What `public` takes out. A URL's is given in parts, since a client may have split it in the wrong place."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _secrets_in(item) if public({key: item}) else [item]
-    elif isinstance(value, list):
-        for item in value:
-            yield from _secrets_in(item)
-    elif isinstance(value, str):
-        yield from _parts(value) - _parts(public(value))
-
-
-def _parts(url: str) -> set[str]:
-    return set(re.split(r"[:@/?#&=]", url))

@@ -13,10 +13,11 @@ from samerun.checkpoint.folder import CONFIG
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
-from samerun.config.changes import flatten, with_defaults
+from samerun.config.changes import flatten
+from samerun.config.defaults import with_defaults
 from samerun.config.parsing import read_settings
-from samerun.config.secrets import public
 from samerun.errors import InputError, listing
+from samerun.paths import without_secrets
 from samerun.storage import disk, storage_of
 
 logger = logging.getLogger("samerun")
@@ -83,7 +84,7 @@ def _settings(folder: Path) -> dict[str, Any]:
             return {}
         try:
             with storage.local_copy(path) as copy:
-                return dict(flatten(public(with_defaults(read_settings(copy)))))
+                return dict(flatten(without_secrets(with_defaults(read_settings(copy)))))
         except InputError as error:
             logger.warning("%s The run's settings are left out.", error)
             return {}

@@ -1,8 +1,7 @@
 """Puts the first difference between two runs in words, with its likely cause."""
 
 from samerun.errors import listing
-from samerun.tools.verify.comparison import Difference
-from samerun.tools.verify.trace import Kind, Trace
+from samerun.tools.verify.trace import Difference, Kind, Trace
 
 _SUBJECTS = {
     Kind.SAMPLES: "the data of {}",

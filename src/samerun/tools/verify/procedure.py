@@ -12,16 +12,15 @@ from typing import Any
 
 from samerun.config import FileConfig
 from samerun.config.layout import ParallelDims
+from samerun.config.parallel import micro_sizes
 from samerun.config.schema import Checkpoint, Eval, Resume
+from samerun.device.caveats import CaveatKind
 from samerun.errors import InputError, SamerunError, TrainingError
-from samerun.tools.verify import causes, exceptions, sizes
-from samerun.tools.verify.baseline import Baseline
-from samerun.tools.verify.comparison import Difference, compare, first_faults
+from samerun.tools.verify import causes
 from samerun.tools.verify.report import Report, verdicts
 from samerun.tools.verify.runner import Runner
-from samerun.tools.verify.tolerance import Rounding, Tolerance
-from samerun.tools.verify.trace import Key, Kind, Trace
-from samerun.tools.verify.trial import Trial
+from samerun.tools.verify.tolerance import Baseline, Rounding, Tolerance
+from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare, first_faults
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _ROOM_IN_LOSS_SCALE, _TRIES_FOR_LOSS_SCALE = 4, 3
@@ -53,11 +52,11 @@ class Verification:
         self, config: FileConfig, layouts: Sequence[str], steps: int, runner: Runner, micros: Sequence[int] = ()
     ) -> None:
         """`micros` are other micro-batch sizes to check, on one process."""
-        size, micros = sizes.to_check(config, layouts, micros)
+        size, micros = _micro_sizes(config, layouts, micros)
         self._micros = {f"micro={micro}": micro for micro in micros}
         self._given, self._layouts, self._steps = config, [*layouts, *self._micros], steps
         self._run, self._report = runner.run, Report(self._layouts, has_micros=bool(micros))
-        self._config = sizes.with_micro(self._for_trials(config), size)
+        self._config = _with_micro(self._for_trials(config), size)
         self._has_other_micro = config.batch.is_auto or size != config.batch.micro_size
         if self._has_other_micro:
             self._report.note(f"batch.micro is not fixed, so the runs take {size}, unless a row names another size.")
@@ -206,7 +205,7 @@ class Verification:
         trace = baseline.reference if layout == "single" else self._run(trial)
         while True:
             differences = baseline.compare(trace)
-            checked, excepted, reason = exceptions.split_off(differences, ParallelDims.parse(layout), trace)
+            checked, excepted, reason = _split_off_exceptions(differences, ParallelDims.parse(layout), trace)
             if not ((faults := first_faults(checked)) and baseline.measure_again()):
                 break
         if excepted:
@@ -224,7 +223,7 @@ class Verification:
 
     def _check_micro(self, label: str, types: _Types, baseline: Baseline) -> None:
         config = baseline.trial.config
-        other = sizes.with_micro(config, self._micros[label])
+        other = _with_micro(config, self._micros[label])
         trace = self._run(replace(baseline.trial, config=other, has_other_micro=True))
         while True:
             differences = baseline.compare_cut_otherwise(trace)
@@ -281,3 +280,42 @@ def _gist(error: SamerunError) -> str:
     """A traceback's own message, or else the first line."""
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith((" ", "Traceback"))]
     return lines[0] if lines else ""
+
+
+def _micro_sizes(config: FileConfig, layouts: Sequence[str], asked: Sequence[int]) -> tuple[int, Sequence[int]]:
+    """The size for all layouts, and the others to hold to it.
+
+    auto may take any, so two small ones stand for all. A whole batch that a layout splits is also run whole.
+    """
+    batch = config.batch
+    if not (batch.is_auto or (batch.is_whole and not config.exact)):
+        return batch.micro_size, asked
+    allowed = [micro_sizes(batch, config.parallel.pipeline_schedule, ParallelDims.parse(text)) for text in layouts]
+    if not (common := [size for size in batch.micro_sizes() if all(size in own for own in allowed)]):
+        raise InputError("No batch.micro suits all these layouts. Check them one at a time, or raise batch.size.")
+    if batch.is_whole:
+        return common[-1], list(dict.fromkeys([*asked, *[batch.size] * (common[-1] != batch.size)]))
+    size = common[:2][-1]
+    return size, asked or [other for other in batch.micro_sizes() if other != size][:1]
+
+
+def _with_micro(config: FileConfig, size: int) -> FileConfig:
+    return config.model_copy(update={"batch": config.batch.model_copy(update={"micro": size})})
+
+
+def _split_off_exceptions(
+    differences: list[Difference], dims: ParallelDims, trace: Trace
+) -> tuple[list[Difference], list[Difference], str]:
+    """The values to check, those that a known exception covers, and that exception in words."""
+    is_split = dims.data_ranks > 1
+    covered, reason = [], ""
+    # These change every value of a step, so little is left to hold to one process.
+    sweeping = [caveat.text for caveat in trace.caveats if is_split and caveat.kind is CaveatKind.SYNC_BATCHNORM]
+    if sweeping and any(difference.is_fault for difference in differences):
+        covered = [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES]
+        reason = (
+            f"{' '.join(sweeping)} Only the initial weights, the samples and the resume are checked. "
+            "Turn it off to check the rest."
+        )
+    keys = {difference.key for difference in covered}
+    return [difference for difference in differences if difference.key not in keys], covered, reason

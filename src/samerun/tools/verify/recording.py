@@ -1,7 +1,7 @@
 """Runs a trial on one rank, with the real trainer, and takes its readings."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from samerun.checkpoint.checkpointer import Origin
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
+from samerun.device.kernels import uses_tf32
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.phases import StepPhase
 from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
-from samerun.tools.verify.dtypes import DtypeWatch
-from samerun.tools.verify.trace import Key, Kind, Reading, Trace
-from samerun.tools.verify.trial import Load, Trial
+from samerun.tools.verify.trace import Key, Kind, Load, Reading, Trace, Trial
 from samerun.tools.verify.validation import with_micro_size, with_short_validation
 
 _SCHEDULED = "lr", "lr_min", "weight_decay", "weight_decay_min", "beta2", "skipped", "loss_scale"
@@ -193,3 +193,42 @@ def _as_array(tensor: Tensor) -> NDArray[Any]:
         tensor = torch.view_as_real(tensor.resolve_conj())
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks most of these
     return (tensor.float() if is_narrow else tensor).numpy()
+
+
+class DtypeWatch(TorchFunctionMode):
+    """A result counts if it carries a gradient or was rounded from a wider type.
+
+    So masks, position tables and counts do not: they have the same bits on every layout.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.narrowest, self._has_tf32 = dtype, False
+
+    @property
+    def narrowest_name(self) -> str:
+        is_tf32 = self._has_tf32 and _epsilon(self.narrowest) <= _epsilon(torch.float32)
+        return "tfloat32" if is_tf32 else str(self.narrowest).removeprefix("torch.")
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for tensor in _floats(result):
+            if tensor.is_cuda and tensor.dtype == torch.float32:
+                name = getattr(func, "__name__", "")
+                self._has_tf32 |= uses_tf32(convolution=name.startswith(("conv", "lstm", "gru", "rnn")))
+            epsilon = _epsilon(tensor.dtype)
+            if epsilon > _epsilon(self.narrowest) and (
+                tensor.requires_grad or any(_epsilon(given.dtype) < epsilon for given in _floats(args))
+            ):
+                self.narrowest = tensor.dtype
+        return result
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _floats(values: Any) -> Iterator[Tensor]:
+    for value in values if isinstance(values, tuple | list) else [values]:
+        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+            yield value

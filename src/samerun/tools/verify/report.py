@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from samerun.log.tables import table
-from samerun.tools.verify.comparison import Difference
 from samerun.tools.verify.tolerance import Rounding
-from samerun.tools.verify.trace import Key, Kind
+from samerun.tools.verify.trace import Difference, Key, Kind
 
 _COLUMNS = {
     "weights": (Kind.WEIGHT, Kind.BUFFER, Kind.EMA, Kind.SCHEDULE),

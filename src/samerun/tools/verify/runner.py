@@ -17,8 +17,7 @@ from pathlib import Path
 from samerun.distributed.processes import exit_with_parent
 from samerun.errors import InputError, SamerunError, Stopped, TrainingError
 from samerun.storage import disk
-from samerun.tools.verify.trace import Trace
-from samerun.tools.verify.trial import Load, Trial
+from samerun.tools.verify.trace import Load, Trace, Trial
 
 RunOnRanks = Callable[[str, Callable[[], None]], None]
 

@@ -1,15 +1,42 @@
-"""What a trial leaves to be compared: a small reading of each value, at each step."""
+"""A trial, which is one short run of the user's task; the trace that it records; and how two traces are compared."""
 
 import math
 import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samerun.config import FileConfig
 from samerun.device.caveats import Caveat
+
+if TYPE_CHECKING:
+    from samerun.hooks import Hook
+    from samerun.task import Task
+
+Load = Callable[[FileConfig], tuple["Task", FileConfig, list["Hook"]]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: FileConfig
+    """Without a `run_dir`, the trial gets a temporary one."""
+    steps: int
+    watches_dtypes: bool = False
+    is_reversed: bool = False
+    """Whether each step runs and sums its micro-batches from the last to the first."""
+    nudge: float = 0.0
+    """The share by which each weight is moved, up or down, for the passes alone. Its sign flips each move."""
+    nudge_seed: int = 0
+    loss_scale: float | None = None
+    """To start from, in place of the usual one."""
+    has_other_micro: bool = False
+    """Whether `batch.micro` is not the one that the user gave."""
+    in_new_interpreter: bool = False
+
 
 _BUCKETS = 1021  # a prime, so that no row or column of a weight falls into just a few
 _CHUNK = _BUCKETS * 1024
@@ -106,3 +133,51 @@ class Trace:
     last_step: int = 0
     total_steps: int = 0
     skipped_steps: set[int] = field(default_factory=set)
+
+
+_CLUES = (Kind.MICRO_LOSS,)
+"""These place a fault, but are none by themselves: they are the parts of values that are checked."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: Key
+    actual: Reading | None
+    expected: Reading | None
+    allowed: float | None
+    """None asks for the same bits."""
+    has_not_moved: bool = False
+    """From its initial value, though it does in one process. That is a fault however small the change."""
+
+    @property
+    def gap(self) -> float:
+        return self.actual.gap(self.expected) if self.actual and self.expected else math.inf
+
+    @property
+    def exceeds(self) -> bool:
+        if self.allowed is None and self.actual and self.expected:
+            return self.actual.checksum != self.expected.checksum
+        return self.has_not_moved or self.gap > (self.allowed or 0.0)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.exceeds and self.key.kind not in _CLUES
+
+
+def compare(actual: Trace, expected: Trace, allowed: Mapping[Key, float] | None = None) -> list[Difference]:
+    """Every value of either trace, the earliest first."""
+    keys = sorted(expected.readings | actual.readings, key=lambda key: (key.step, key.kind))
+    return [
+        Difference(key, actual.readings.get(key), expected.readings.get(key), allowed.get(key) if allowed else None)
+        for key in keys
+    ]
+
+
+def first_faults(differences: list[Difference]) -> list[Difference]:
+    """All that is out of bounds in the first step that has a fault."""
+    step = next((difference.key.step for difference in differences if difference.is_fault), None)
+    return [difference for difference in differences if difference.key.step == step and difference.exceeds]
+
+
+def follows_from_statistics(key: Key, statistics: set[str]) -> bool:
+    return bool(statistics) and (key.kind is Kind.EVALUATION or key.name in statistics)

@@ -1,17 +1,20 @@
-"""What differs between a checkpoint and the run that resumes it."""
+"""The checkpoint that a launch will resume, and how the launch differs from it: in settings, data and numerics."""
 
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
-from samerun.checkpoint.store import Store
+from samerun.checkpoint.store import checkpoint_at
 from samerun.config import Config
 from samerun.config.changes import differences, is_accepted
+from samerun.config.defaults import with_defaults
 from samerun.config.files import as_data
-from samerun.errors import CheckpointError, InputError, listing
+from samerun.config.layout import ParallelDims
+from samerun.config.parallel import Parallel
+from samerun.device.caveats import Caveat, CaveatKind
+from samerun.errors import InputError
 
 BatchChanges = tuple[tuple[int, int], ...]
 """The steps done and the samples consumed at each point where a resume has changed `batch.size`."""
@@ -38,44 +41,12 @@ def accepted_changes(checkpoint: Checkpoint, config: Config, record: Record) -> 
     return changes
 
 
-def require_same_meaning(
-    source: Checkpoint, record: Record, loaded: Collection[str], final_layer: Collection[str]
-) -> None:
-    """Tensors from `init.path` must compute here what they did there. `loaded` are those that were taken."""
-    saved = Record.of(source.manifest)
-    if any(".lora_" in name for name in loaded) and saved.adapter_scales not in (None, record.adapter_scales):
-        old, new = (listing(map(str, one.adapter_scales or ())) for one in (saved, record))
-        raise InputError(
-            f"init.path is {source.path}, whose adapters were trained with alpha / rank = {old}, but this model has "
-            f"{new}, which would rescale them.\n"
-            'Give LoRA that alpha, or start new adapters with init.exclude: ["*.lora_*"].',
-            "init.path",
-        )
-    head = sorted(name for name in final_layer if name in loaded)
-    is_classifier = any(source.shapes("weights/").get(name, ())[:1] == (len(record.classes or ()),) for name in head)
-    if is_classifier and (moved := saved.renumbered_classes(record)):
-        raise InputError(
-            f"init.path is {source.path}, whose last layer has other numbers for the classes {listing(moved, 4)}.\n"
-            f"Start that layer anew with init.exclude=[{','.join(head)}].",
-            "init.path",
-        )
-
-
 def batch_changes_after(manifest: Mapping[str, Any], batch_size: int) -> BatchChanges:
     """Those of a run that goes on from this manifest."""
     changes = tuple((step, samples) for step, samples in manifest.get("batch_changes", ()))
     step, samples = changes[-1] if changes else (0, 0)
     now = manifest["step"], manifest["state"]["position"]["samples"]
     return changes if samples + (now[0] - step) * batch_size == now[1] else (*changes, now)
-
-
-def checkpoint_at(path: Path) -> Checkpoint | None:
-    """The one there, or the newest of the run there, if it can be read. Its files are not checked."""
-    with suppress(CheckpointError):
-        if manifest := Store(path).newest_manifest():
-            return Checkpoint(Store(path).path(manifest["step"]), manifest)
-        return Checkpoint.open(path)
-    return None
 
 
 def coming_checkpoint(config: Config) -> tuple[Checkpoint | None, bool]:
@@ -96,3 +67,42 @@ def coming_header(config: Config) -> tuple[dict[str, Any] | None, bool]:
     manifest = checkpoint.manifest
     header = {key: manifest[key] for key in ("step", "settings", "batch_changes") if key in manifest}
     return header | {"state": {"position": manifest["state"]["position"]}}, is_branch
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    dims: ParallelDims
+    parallel: Parallel
+    device: str
+    """cpu, or the GPU's name."""
+    onednn_linear: bool
+
+    def saved(self) -> dict[str, Any]:
+        return {"device": self.device, "onednn_linear": self.onednn_linear}
+
+    def caveats(self, manifest: Mapping[str, Any] | None) -> list[Caveat]:
+        """On going on from this checkpoint, if any. None is a reason to refuse, as moving is the point."""
+        texts, is_sharded, before = [], bool(self.dims.fsdp), self.saved() | (manifest or {}).get("machine", {})
+        was_sharded = (
+            bool(ParallelDims.parse(with_defaults(manifest["settings"])["layout"]).fsdp) if manifest else is_sharded
+        )
+        for key in "param_dtype", "reduce_dtype":
+            if (dtype := getattr(self.parallel, key)) and was_sharded != is_sharded:
+                texts.append(
+                    f"parallel.{key}: {dtype} acts only under fsdp, so it {_starts_or_stops(is_sharded)} with this "
+                    f"resume on {self.dims}, and the run rounds differently from here on."
+                )
+            elif dtype and not is_sharded:
+                texts.append(f"parallel.{key} acts only under fsdp, so precision alone sets this run's types.")
+        if before["device"] != self.device:
+            texts.append(f"The run moves from {before['device']} to {self.device}, where dropout may draw other masks.")
+        elif before["onednn_linear"] != self.onednn_linear:
+            texts.append(
+                f"Running linear layers as convolutions (SAMERUN_ONEDNN, on AMD CPUs) "
+                f"{_starts_or_stops(self.onednn_linear)} with this resume, so the run rounds differently from here on."
+            )
+        return [Caveat(CaveatKind.ROUNDING, text) for text in texts]
+
+
+def _starts_or_stops(applies: bool) -> str:
+    return "starts applying" if applies else "stops applying"
