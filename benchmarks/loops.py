@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import samerun
 from benchmarks.race import Pacer
 from benchmarks.workload import LR, MAX_NORM, Work, Workload
-from samerun.device.allocator import keep_freed_memory
+from samerun.device.memory import keep_freed_memory
 from samerun.distributed.launch import STORE_VARIABLE
 
 _MANY_STEPS = 1_000_000

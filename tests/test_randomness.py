@@ -29,7 +29,7 @@ def test_borrowing_changes_no_later_draw_wherever_it_happens(kind):
         generators = Generators(0)
         for number, draw in enumerate(chosen):
             if borrows:
-                with generators.borrowed():
+                with generators.forked():
                     generators.seed(number)
                     draw()
             yield draw()
@@ -43,7 +43,7 @@ def test_keyed_draws_do_not_depend_on_the_callers_kind_of_generator():
         np.random.randn()  # which leaves a second one over
         generators = Generators(0)
         for key in range(3):
-            with generators.borrowed():
+            with generators.forked():
                 generators.seed(key)
                 yield np.random.randn()
 

@@ -11,8 +11,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import samerun
-from samerun.data.batches import Position
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes, Position
 from samerun.data.loading import Loader
 from samerun.data.order import DataRank
 from samerun.data.sources import describe
@@ -287,7 +286,9 @@ def test_evaluation_counts_each_sample_once(layout, sizes):
 def test_ranks_in_lockstep_run_equally_many_micro_batches(make):
     config = samerun.Config(duration="1 step", batch={"size": 8, "micro": 2})
     source = describe("val_data", make(7), None, config.data, config.batch, config.seed)
-    loaders = [Loader(source, Cutting(8, 2), DataRank(rank, 3, lockstep=True), pin_memory=False) for rank in range(3)]
+    loaders = [
+        Loader(source, BatchSizes(8, 2), DataRank(rank, 3, lockstep=True), pin_memory=False) for rank in range(3)
+    ]
     evaluation = [[micro for batch in loader.once() for micro in batch.micro_batches] for loader in loaders]
     training = [next(loader.after(0, Position())).micro_batches for loader in loaders]
     for shares, expected in (evaluation, [*range(7)]), (training, [*range(7), 0]):

@@ -16,10 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import samerun
 from samerun.device.compiling import Compiler
-from samerun.model.random.fused import unfused_attention_dropout
-from samerun.model.random.operators import SampleDraws
-from samerun.model.random.pcg import seeded_generator
-from samerun.model.random.streams import Samples
+from samerun.model.random.operators import PerSampleRng, unfused_attention_dropout
+from samerun.model.random.streams import Samples, seeded_generator
 from tests.runs import make_trainer
 
 
@@ -80,7 +78,7 @@ ROWS = torch.linspace(0.2, 0.8, 12, dtype=torch.float64)
 
 
 def drawn(draw, batch, micro, seed=0):
-    draws, parts = SampleDraws(torch.nn.Identity()), []
+    draws, parts = PerSampleRng(torch.nn.Identity()), []
     for first in range(0, batch, micro):
         torch.manual_seed(seed)
         with draws.of(Samples(first, micro)), unfused_attention_dropout(torch.device("cpu")):
@@ -271,7 +269,7 @@ def test_the_masks_generator_starts_as_numpys_own():
 
 def test_only_random_operators_come_through_python():
     calls, x = [], torch.ones(2, 3, requires_grad=True)
-    with SampleDraws(nn.Identity()).of(Samples(0, 2)):
+    with PerSampleRng(nn.Identity()).of(Samples(0, 2)):
         sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
         (x @ x.T).tanh().sum()
         quiet = len(calls)
@@ -287,7 +285,7 @@ def test_other_threads_and_later_code_draw_as_pytorch_does():
 
     results = []
     draw()
-    with SampleDraws(nn.Identity()).of(Samples(0, 2)):
+    with PerSampleRng(nn.Identity()).of(Samples(0, 2)):
         (thread := threading.Thread(target=draw)).start()
         thread.join()
         draw()

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.testing import assert_close
 
-from samerun.device import toolchain
+from samerun.device import compiling
 from samerun.device.compiling import Compiler, always_compiled
 from samerun.internals.core import without_donated_buffers
 from samerun.text import attention
@@ -142,13 +142,13 @@ class OnAGpu(torch.Tensor):
 
 def test_without_a_c_compiler_a_gpu_attends_document_by_document(monkeypatch, caplog):
     def mask():
-        for function in toolchain.missing_tool, attention._can_build_flex_kernel:
+        for function in compiling.missing_tool, attention._can_build_flex_kernel:
             function.cache_clear()
         starts = attention.first_keys(packed_positions(0, 2, 64)).as_subclass(OnAGpu)
         return attention.document_mask(starts, 64, torch.bfloat16)
 
     with monkeypatch.context() as patch, caplog.at_level(logging.WARNING, "samerun"):
-        patch.setattr(toolchain, "has_triton", lambda: True)
+        patch.setattr(compiling, "has_triton", lambda: True)
         assert isinstance(mask(), BlockMask)
         patch.setenv("PATH", "")
         patch.delenv("CC", raising=False)

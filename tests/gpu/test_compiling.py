@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import samerun
-from samerun.device import toolchain
+from samerun.device import compiling
 from samerun.hf import attention as hugging_face_attention
 from samerun.tasks.language_model import make_task
 from samerun.text import attention
@@ -188,7 +188,7 @@ def test_the_compile_cache_keeps_draws_by_sample_apart():
 def test_compile_without_its_tools_is_refused_before_training(programs, tmp_path, monkeypatch):
     for name in programs:
         (tmp_path / name).symlink_to(sys.executable)
-    monkeypatch.setattr(toolchain, "missing_tool", toolchain.missing_tool.__wrapped__)
+    monkeypatch.setattr(compiling, "missing_tool", compiling.missing_tool.__wrapped__)
     monkeypatch.setenv("PATH", str(tmp_path))
     for variable in "CC", "CXX":
         monkeypatch.delenv(variable, raising=False)

@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data import Dataset, IterableDataset
 
 import samerun
-from samerun.data import stalls
+from samerun.data import watchdog
 from tests import toys
 from tests.checkpoint.cases import assert_same_folder, fit, steps_in, trainer_in
 from tests.commands import Command, wait_until
@@ -68,7 +68,7 @@ def stop_while_hung(folder, ranks, step, datasets, **settings):
         return toys.batchnorm_task(**datasets())
 
     def run():
-        stalls._SECONDS_OF_PATIENCE = 0.3
+        watchdog._SECONDS_OF_PATIENCE = 0.3
         trainer = trainer_in(folder / "run", task(), [Marking(folder)], **settings)
         (folder / "armed").touch()
         with pytest.raises(samerun.Stopped) as stop:
@@ -108,7 +108,7 @@ def test_evaluation_that_hangs_is_made_at_the_next_start(ranks, workers, tmp_pat
 
 def test_slow_evaluation_in_the_callers_loop_is_not_cut_short(tmp_path):
     def run():
-        stalls._SECONDS_OF_PATIENCE = 0.0
+        watchdog._SECONDS_OF_PATIENCE = 0.0
         (tmp_path / "armed").touch()
         trainer, before = trainer_in(tmp_path / "run"), held()
         with pytest.raises(samerun.Stopped):

@@ -28,7 +28,7 @@ from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.hf.model_files import ModelFiles
 from samerun.hf.pretrained import describe
-from samerun.model.filling import MetaParameters
+from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url
 from samerun.storage import disk
@@ -61,7 +61,7 @@ class Checkpointer:
         world: World,
         state: Registry,
         weights: Weights,
-        blanks: MetaParameters,
+        meta_parameters: MetaParameters,
         arithmetic: Arithmetic,
         batch_changes: BatchChanges,
         last_step: int,
@@ -82,7 +82,7 @@ class Checkpointer:
         self._first_step = self._saved_step = 0
         self._before_save: tuple[int | None, int, Retention] = None, 0, self._retention
         self._history: list[dict[str, Any]] = []
-        self._batch_changes, self._blanks, self._last_step = batch_changes, blanks, last_step
+        self._batch_changes, self._meta_parameters, self._last_step = batch_changes, meta_parameters, last_step
         self._working_dir = str(Path.cwd()) if is_url(config.run_dir) else None
 
     @property
@@ -210,7 +210,7 @@ class Checkpointer:
 
     def _load_initial_weights(self) -> frozenset[str]:
         # The background group's timeout allows for slow reads.
-        return start_weights(self._config, self._weights, self._blanks, self._world.background)
+        return start_weights(self._config, self._weights, self._meta_parameters, self._world.background)
 
     def _mend(self, path: Path, file: str) -> bool:
         if not file.startswith(frozen.KIND):

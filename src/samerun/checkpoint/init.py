@@ -22,7 +22,7 @@ from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.hf.pretrained import as_the_model_has_them, class_of
-from samerun.model.filling import MetaParameters
+from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.storage import disk, storage_of
 from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
@@ -35,16 +35,18 @@ _WEIGHT_KEYS = "state_dict", "model_state_dict", "model", "module", "net"
 _EMA_KEYS = "state_dict_ema", "model_ema", "ema_state_dict", "ema"
 
 
-def start_weights(config: schema.Config, weights: Weights, blanks: MetaParameters, ranks: CpuGroup) -> frozenset[str]:
+def start_weights(
+    config: schema.Config, weights: Weights, meta_parameters: MetaParameters, ranks: CpuGroup
+) -> frozenset[str]:
     """Give the model its weights of step 0. Returns the names of those that came from `init.path`."""
     prefixes = tuple(f"{entry.teacher}." for entry in config.teachers)
-    optional = {name for name in weights.catalog.entries if name.startswith(prefixes)} | blanks.copies.keys()
+    optional = {name for name in weights.catalog.entries if name.startswith(prefixes)} | meta_parameters.copies.keys()
     loaded = set[str]()
     if config.init.path:
         with ExitStack() as stack:
             stored = _open(config.init.path, config.init.ema, weights, ranks, stack)
-            loaded = _load(stored, config.init, weights, optional, blanks.passed_over)
-    blanks.fill(weights, loaded, ranks)
+            loaded = _load(stored, config.init, weights, optional, meta_parameters.not_from_init)
+    meta_parameters.fill(weights, loaded, ranks)
     return frozenset(loaded)
 
 
@@ -54,7 +56,7 @@ def _load(
     settings: schema.Init,
     weights: Weights,
     optional: Collection[str],
-    passed_over: Collection[str],
+    not_from_init: Collection[str],
 ) -> set[str]:
     """Gives the names of the tensors that it has filled. The source may lack those that are `optional`."""
     catalog, path = weights.catalog, settings.path
@@ -67,7 +69,7 @@ def _load(
             weights.reshape(name, stored[name].read())
             first_names[name] = name
 
-    excluded = {name for pattern in passed_over for name in (*first_names, *stored) if fnmatchcase(name, pattern)}
+    excluded = {name for pattern in not_from_init for name in (*first_names, *stored) if fnmatchcase(name, pattern)}
     for pattern in settings.exclude:
         if not (matched := {name for name in (*first_names, *stored) if fnmatchcase(name, pattern)}):
             raise InputError(

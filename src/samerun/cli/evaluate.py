@@ -191,7 +191,7 @@ def _evaluate(
             # For samerun.current(), which the language model does not ask. Its training data may be left out.
             total_steps = config.task != "language-model" and time_run(task, config, batch_changes)[1].total_steps
             placed = place_model(task, config.on_layout(runtime.dims), runtime)
-            placed.cutting.micro_size = micro
+            placed.batch_sizes.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
             steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)
             with step_context.at(max(steps), total_steps or max(steps)):

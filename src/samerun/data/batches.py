@@ -46,7 +46,7 @@ class MicroBatch:
     data: Any
     is_padding: bool = False
     """A repeat that is run only for its collectives: it adds no gradient and reaches no buffer, hook or metric."""
-    has_drawn: bool = False
+    has_used_rng: bool = False
     """Whether `collate` was seen to draw random numbers."""
 
     def copy(self) -> "MicroBatch":
@@ -151,3 +151,20 @@ def _cloned(data: Any) -> Any:
         return _with_attributes(value, clone, clone_object) if callable(getattr(value, "to", None)) else value
 
     return map_tensors(clone, data, clone_object)
+
+
+@dataclass
+class BatchSizes:
+    """A run has one, which all its parts read at each step: under `batch.micro: auto` it changes."""
+
+    size: int
+    micro_size: int
+    eval_micro: int | None = None
+
+    @property
+    def evaluation_size(self) -> int:
+        return self.eval_micro or self.micro_size
+
+    @property
+    def micro_batches(self) -> int:
+        return self.size // self.micro_size

@@ -6,6 +6,7 @@ known to be made of, and as many of its samples as load in a moment.
 
 import itertools
 import math
+import re
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,6 @@ import torch
 from torch.utils import data as torch_data
 
 from samerun.data import workers
-from samerun.data.checksums import checksum
 from samerun.data.mixture import Mixture
 from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators
@@ -157,7 +157,7 @@ class _Sampling(torch_data.Dataset[Sums]):
     def __getitem__(self, _job: int) -> Sums:
         sums: Sums = {}
         # A sample that fails is reported by the step that needs it.
-        with Generators(0).borrowed(), suppress(Exception):
+        with Generators(0).forked(), suppress(Exception):
             first, again = (next(self._sums()) for _ in range(2))
             if first != again:  # The dataset draws from a generator of its own, so only what repeats can be compared.
                 (count, (crc, projection, square)), (_, other) = first, again
@@ -190,3 +190,31 @@ def _spread(length: int) -> Iterator[int]:
     """Each index once, in an order whose every start is spread over the whole range: steps of the golden ratio."""
     step = next(n for n in itertools.count(round(length * 0.618)) if math.gcd(n, length) == 1)
     return (number * step % length for number in range(length))
+
+
+_MOST_VALUES = 4096
+_LOCATION = re.compile(r"(/|\w+:)[^\n]*/[^\n]*")
+"""A path or a URL, which may differ between hosts and days for the same sample."""
+
+
+def checksum(sample: Any, so_far: int = 0) -> int:
+    """Of the tensors, arrays, numbers and strings in it. Fractions count roughly, as machines round them otherwise."""
+    values: list[Any]
+    match sample:
+        case torch.Tensor() if sample.layout == torch.strided and not (sample.is_nested or sample.is_quantized):
+            values = sample.detach().flatten()[:_MOST_VALUES].tolist()
+        case np.ndarray() | np.generic() if not sample.dtype.hasobject:
+            values = sample.flatten()[:_MOST_VALUES].tolist()
+        case str() if _LOCATION.fullmatch(sample):
+            values = [sample.rpartition("/")[2].partition("?")[0]]
+        case int() | float() | str() | bytes():
+            values = [sample[:_MOST_VALUES] if isinstance(sample, str | bytes) else sample]
+        case Mapping():
+            values = sorted(map(checksum, sample.values()))
+        case list() | tuple():
+            values = list(map(checksum, sample[:_MOST_VALUES]))
+        case _:
+            values = []
+    if values and isinstance(values[0], float | complex):
+        values = [f"{sum(values):.3g}"]
+    return zlib.crc32(ascii(values).encode(), so_far)

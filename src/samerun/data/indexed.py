@@ -9,9 +9,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from samerun.data.batches import LoadFailure, Position, StepBatch
-from samerun.data.cutting import Cutting
-from samerun.data.mixture import Draw, Mixture
+from samerun.data.batches import BatchSizes, LoadFailure, Position, StepBatch
+from samerun.data.mixture import Mixture, MixtureIndex
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators, digest
@@ -40,7 +39,7 @@ def _spares(source: DataSource, order: Sequence[Any], key: int) -> list[Any]:
 
 
 def training_plans(
-    source: DataSource, batch: Cutting, data_rank: DataRank, step: int, position: Position
+    source: DataSource, batch: BatchSizes, data_rank: DataRank, step: int, position: Position
 ) -> Iterator[Plan]:
     """Plans for the steps after `step`, without end."""
     length, size = source.length or 0, batch.micro_size
@@ -63,7 +62,7 @@ def training_plans(
             yield Plan(number, index, is_padding, samples(start + index * size), after, spares)
 
 
-def evaluation_plans(source: DataSource, batch: Cutting, data_rank: DataRank) -> Iterator[Plan]:
+def evaluation_plans(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Plan]:
     """One pass in rounds, each of which gives every data rank a micro-batch while they last."""
     order, size = source.order(0), batch.evaluation_size
     count = -(-len(order) // size)
@@ -95,7 +94,7 @@ class PlanLoader(Dataset[StepBatch | InputError]):
 
     def _sample(self, generators: Generators, epoch: int, place: int, index: Any) -> Any:
         dataset, own_epoch, name = self.source.dataset, epoch, self.source.name
-        if isinstance(index, Draw):
+        if isinstance(index, MixtureIndex):
             dataset, own_epoch, index = dataset.datasets[index.source], index.epoch, index.sample
         if self._epochs.get(id(dataset)) != own_epoch and hasattr(dataset, "set_epoch"):
             generators.seed(name, "epoch", own_epoch)

@@ -7,29 +7,28 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from samerun.data import indexed, stalls, streams, workers
-from samerun.data.batches import Position, StepBatch
-from samerun.data.cutting import Cutting
+from samerun.data import indexed, streams, watchdog, workers
+from samerun.data.batches import BatchSizes, Position, StepBatch
 from samerun.data.messages import Collator, Message
 from samerun.data.order import DataRank
-from samerun.data.sharded import Haul, OwnLanes
 from samerun.data.sources import DataSource
+from samerun.data.streams import LaneReader, LaneSamples
 
 
 @dataclass(frozen=True)
 class Loader:
     source: DataSource
-    batch: Cutting
+    batch: BatchSizes
     data_rank: DataRank
     pin_memory: bool
 
     def after(self, step: int, position: Position) -> Generator[StepBatch]:
         """A batch for each step after `step`, without end."""
-        return stalls.interruptible(self._after(step, position))
+        return watchdog.interruptible(self._after(step, position))
 
     def once(self) -> Generator[StepBatch]:
         """Batches that, with those of the other data ranks, hold each sample once."""
-        return stalls.interruptible(self._once())
+        return watchdog.interruptible(self._once())
 
     def _after(self, step: int, position: Position) -> Generator[StepBatch]:
         source, share = self.source, self.data_rank.share(self.batch.micro_batches)
@@ -39,9 +38,9 @@ class Loader:
         count = len(share) - copies
         with ExitStack() as stack:
             if source.has_lanes:
-                parts = self._from_lanes(stack, OwnLanes(source, **where), count)
+                parts = self._from_lanes(stack, LaneReader(source, **where), count)
             elif source.is_stream:
-                parts = self._from_stream(stack, partial(streams.training_parcels, **where), count)
+                parts = self._from_stream(stack, partial(streams.training_messages, **where), count)
             else:
                 parts = self._done(stack, indexed.training_plans(source, **where), indexed.PlanLoader(source), count)
             while True:
@@ -55,7 +54,9 @@ class Loader:
         source, batch, rank = self.source, self.batch, self.data_rank
         with ExitStack() as stack:
             if source.is_stream:
-                yield from self._from_stream(stack, partial(streams.evaluation_parcels, batch=batch, data_rank=rank), 1)
+                yield from self._from_stream(
+                    stack, partial(streams.evaluation_messages, batch=batch, data_rank=rank), 1
+                )
             else:
                 yield from self._done(
                     stack, indexed.evaluation_plans(source, batch, rank), indexed.PlanLoader(source), 1
@@ -80,7 +81,7 @@ class Loader:
         sent = stack.enter_context(workers.reading(source, read, 1, max(source.workers, ahead), pin_memory=False))
         return self._done(stack, sent, Collator(source), ahead)
 
-    def _from_lanes(self, stack: ExitStack, lanes: OwnLanes, ahead: int) -> Iterator[StepBatch]:
+    def _from_lanes(self, stack: ExitStack, lanes: LaneReader, ahead: int) -> Iterator[StepBatch]:
         source, hauls = self.source, lanes.hauls(self.source)
         if source.workers:
             read = partial(_read_hauls, lanes)
@@ -93,5 +94,5 @@ def _read_parcels(parcels: Callable[[DataSource], Iterator[Message]], source: Da
     return map(collator.__getitem__ if source.workers == 1 else collator.for_sending, parcels(source))
 
 
-def _read_hauls(lanes: OwnLanes, source: DataSource, reader: int) -> Iterator[Haul]:
-    return map(Haul.for_sending, lanes.hauls(source, reader))
+def _read_hauls(lanes: LaneReader, source: DataSource, reader: int) -> Iterator[LaneSamples]:
+    return map(LaneSamples.for_sending, lanes.hauls(source, reader))

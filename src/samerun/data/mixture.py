@@ -28,7 +28,7 @@ class Start(TypedDict):
     """For each source, the key of its order and the samples that it had given."""
 
 
-class Draw(NamedTuple):
+class MixtureIndex(NamedTuple):
     """One sample of a mixture."""
 
     source: str
@@ -75,13 +75,13 @@ class Mixture(Dataset[Any]):
         source, _, sample = self._draw(range(len(self))[position], None)
         return self.datasets[source][sample]
 
-    def _draw(self, position: int, seed: int | None, start: Start | None = None) -> Draw:
+    def _draw(self, position: int, seed: int | None, start: Start | None = None) -> MixtureIndex:
         repeats, turn = divmod(position, len(self._pattern))
         source, before = self._pattern[turn]
         length, (key, given) = self._lengths[source], start["sources"][source] if start else (source, 0)
         epoch, place = divmod(given + repeats * self._shares[source] + before, length)
         sample = place if seed is None else shuffled(length, seed, key, epoch)[place]
-        return Draw(self._names[source], epoch, sample)
+        return MixtureIndex(self._names[source], epoch, sample)
 
 
 class MixedEpoch:
@@ -94,7 +94,7 @@ class MixedEpoch:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def __getitem__(self, place: int) -> Draw:
+    def __getitem__(self, place: int) -> MixtureIndex:
         return self._mixture._draw(self._positions[place], self._seed, self._start)
 
 
@@ -154,3 +154,40 @@ def _pattern(shares: Sequence[int]) -> list[tuple[int, int]]:
         pattern.append((source, had))
         heapq.heappush(waiting, ((had + 1) * total // shares[source], source, had + 1))
     return pattern
+
+
+Source = Sequence[Any]
+"""Its name, share, length and fingerprint, as `Mixture.described` has them. Plain data is one, with the name ""."""
+
+
+def start_after_change(start: Start | None, samples: int, old: Sequence[Source], new: Sequence[Source]) -> Start:
+    """A source that was there before goes on from where it was, in its own order. Any other starts at its start."""
+    taken = turns_taken([share for _, share, _, _ in old], samples - (start["samples"] if start else 0))
+    before: list[list[Any]] = [[None if name == "" else number, 0] for number, (name, *_) in enumerate(old)]
+    before = start["sources"] if start else before
+    unused, sources = list(range(len(old))), []
+    next_key = 1 + max(key or 0 for key, _ in before)
+    for number, source in enumerate(new):
+        fitting = (n for is_same in (_has_its_name, _has_its_content) for n in unused if is_same(old[n], source))
+        if (found := next(fitting, None)) is None:
+            sources.append([next_key + number, 0])
+        else:
+            unused.remove(found)
+            sources.append([before[found][0], before[found][1] + taken[found]])
+    return {"samples": samples, "sources": sources}
+
+
+def is_same_stream(old: Source, new: Source) -> bool:
+    """Whether the saved place still holds. Corrected labels, or another buffer for the same shards, leave it so."""
+    is_of_same_shards = old[3].partition(", buffer ")[0] == new[3].partition(", buffer ")[0]
+    return bool(is_of_same_shards or (old[2] is not None and old[2] == new[2]))
+
+
+def _has_its_name(old: Source, new: Source) -> bool:
+    """And its length. Corrected labels do not make it other data."""
+    return bool(old[0] == new[0] and old[2] == new[2])
+
+
+def _has_its_content(old: Source, new: Source) -> bool:
+    """A name may be a path, which has moved."""
+    return bool(old[3] == new[3])

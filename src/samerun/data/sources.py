@@ -12,7 +12,7 @@ from samerun.config.schema import Data
 from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
-from samerun.device.randomness import Generators, digest, host_positions
+from samerun.device.randomness import Generators, digest, host_rng_state
 from samerun.errors import InputError
 
 
@@ -69,7 +69,7 @@ class DataSource:
             key = start["sources"][0][0] if start else None
             return cast(Sequence[int], shuffled(length, self.seed, key, epoch)) if self.shuffle else range(length)
         generators = Generators(self.seed)
-        with generators.borrowed():
+        with generators.forked():
             generators.seed(self.name, "sampler", epoch)
             if hasattr(self.sampler, "set_epoch"):
                 self.sampler.set_epoch(epoch)
@@ -87,10 +87,10 @@ class DataSource:
             return MicroBatch(step, index, len(samples), self.collate(samples), is_padding)
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
         is_checked = step and step.bit_count() <= 2  # ever more rarely, as it takes time
-        before = host_positions() if is_checked else None
+        before = host_rng_state() if is_checked else None
         data = self.collate(samples)
-        has_drawn = before is not None and before != host_positions()
-        return MicroBatch(step, index, len(samples), data, is_padding, has_drawn)
+        has_used_rng = before is not None and before != host_rng_state()
+        return MicroBatch(step, index, len(samples), data, is_padding, has_used_rng)
 
 
 def describe(

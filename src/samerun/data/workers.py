@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from samerun.data.sources import DataSource
-from samerun.data.stalls import Interrupt
+from samerun.data.watchdog import Interrupt
 from samerun.distributed.processes import holding_stop_signals, leave_stopping_to_parent
 from samerun.errors import InputError
 from samerun.internals.core import pass_for_the_main_process, stages_of_datasets, stop_workers

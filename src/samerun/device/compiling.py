@@ -7,15 +7,21 @@ first call is compiled for its exact shapes, and the oldest graph that fits is u
 """
 
 import itertools
+import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
-from samerun.internals.core import compiler_settings
+from samerun.errors import InputError
+from samerun.internals.core import compiler_settings, has_triton
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -113,3 +119,29 @@ def _new_caller() -> Callable[..., Any]:
     # The compiler keeps its graphs by code object, and the shapes that it has seen by that object's name.
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_NUMBERS)}")
     return torch.compile(call, options=inductor_options())
+
+
+_CPU_COMPILER = "clang++" if sys.platform == "darwin" else "g++"
+"""Inductor looks for no other."""
+
+
+def require_toolchain(device_type: str) -> None:
+    if lack := missing_tool(device_type):
+        raise InputError(f"compile needs {lack}.\nInstall that, or set compile to false.", "compile")
+
+
+@cache
+def missing_tool(device_type: str) -> str | None:
+    """Inductor builds C++ for a CPU. For a GPU it writes Triton, which builds its launchers from C."""
+    is_gpu = device_type == "cuda"
+    language, variable, usual = ("C", "CC", ("gcc", "clang")) if is_gpu else ("C++", "CXX", (_CPU_COMPILER,))
+    names = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, names)):
+        return f"a {language} compiler, but {' or '.join(names)} is not found (set {variable} to use another)"
+    if not (is_gpu or shutil.which("openssl")):
+        return "the program openssl, with which PyTorch hashes its C++ headers"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's header files, as in the package python3-dev"
+    if is_gpu and not has_triton():
+        return "the package triton, and a GPU that it supports"
+    return None

@@ -39,7 +39,7 @@ def torch_generators(device: torch.device | None) -> list[torch.Generator]:
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device and is_gpu else [])]
 
 
-def has_numpy_drawn() -> bool:
+def has_used_numpy_rng() -> bool:
     """Since it was seeded, which leaves its twister at the end of a block of numbers."""
     twister = _NUMPY.get_bit_generator()
     return isinstance(twister, np.random.MT19937) and _state_of(twister)[_TWISTER_BLOCK] != _TWISTER_BLOCK
@@ -67,9 +67,9 @@ def _numpy_state_if_a_normal_is_cached() -> dict[str, Any] | None:
     return None
 
 
-def host_positions() -> object:
+def host_rng_state() -> object:
     """Changes with any draw from a global generator of the host, after they have been seeded."""
-    return torch.default_generator.get_state().numpy().tobytes(), has_numpy_drawn(), random.getstate()
+    return torch.default_generator.get_state().numpy().tobytes(), has_used_numpy_rng(), random.getstate()
 
 
 class Generators:
@@ -98,16 +98,16 @@ class Generators:
         """The seed and state of the generator that the device's dropout draws from."""
         return self._torch[-1].initial_seed(), self._torch[-1].get_state()
 
-    def have_drawn(self) -> bool:
+    def have_been_used(self) -> bool:
         """Since they were seeded. That leaves a twister at the end of a block of numbers."""
         for own in self._torch:
             fresh = torch.Generator(own.device).manual_seed(own.initial_seed())
             if not torch.equal(own.get_state(), fresh.get_state()):
                 return True
-        return has_numpy_drawn() or random.getstate()[1][-1] != _TWISTER_BLOCK
+        return has_used_numpy_rng() or random.getstate()[1][-1] != _TWISTER_BLOCK
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def forked(self) -> Iterator[None]:
         """Leave the generators as the caller had them. Seed them before drawing."""
         torch_states = [generator.get_state() for generator in self._torch]
         numpy_bits, numpy_state = _NUMPY.get_bit_generator(), _numpy_state_if_a_normal_is_cached()

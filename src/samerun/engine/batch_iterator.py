@@ -5,7 +5,7 @@ from collections.abc import Generator
 from samerun.checkpoint.state import Counters
 from samerun.data.batches import StepBatch
 from samerun.data.loading import Loader
-from samerun.data.stalls import LoaderStalled
+from samerun.data.watchdog import LoaderStalled
 
 
 class BatchIterator:

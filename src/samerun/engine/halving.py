@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from samerun.checkpoint.checkpointer import Origin
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes
 from samerun.data.order import DataRank
 from samerun.engine.batch_iterator import BatchIterator
 from samerun.engine.run import Run
@@ -96,12 +96,12 @@ class _Halving:
                     return
 
     def _groups(self) -> Iterator[list[Any]]:
-        cutting, catalog = self._run.placed.cutting, self._run.placed.model.catalog
-        samples = self._samples(min(_SAMPLES, cutting.size))
-        yield from _in_groups(samples, min(max(2, cutting.micro_size), _LARGEST_GROUP, len(samples)))
-        size = min(cutting.micro_size, _WIDEST_GROUP)
+        batch_sizes, catalog = self._run.placed.batch_sizes, self._run.placed.model.catalog
+        samples = self._samples(min(_SAMPLES, batch_sizes.size))
+        yield from _in_groups(samples, min(max(2, batch_sizes.micro_size), _LARGEST_GROUP, len(samples)))
+        size = min(batch_sizes.micro_size, _WIDEST_GROUP)
         parameters = sum(math.prod(catalog.entries[name].shape) for name in catalog.parameters)
-        count = min(_MOST_WIDE_GROUPS, _PARAMETERS_OF_WIDE_GROUPS // parameters, 4 * cutting.size // size)
+        count = min(_MOST_WIDE_GROUPS, _PARAMETERS_OF_WIDE_GROUPS // parameters, 4 * batch_sizes.size // size)
         if count and size > _LARGEST_GROUP and self._has_uncounted_addend:
             yield from _in_groups(self._samples(count * size), size)
 
@@ -151,17 +151,17 @@ class _Halving:
             source = replace(loader.source, workers=0, collate=list, sampler=None, shuffle=True)
             if source.is_stream:  # which reading might move on
                 source = replace(source, dataset=copy.deepcopy(source.dataset))
-            own = replace(loader, source=source, batch=Cutting(count, count), data_rank=DataRank(), pin_memory=False)
+            own = replace(loader, source=source, batch=BatchSizes(count, count), data_rank=DataRank(), pin_memory=False)
             with closing(own.once()) as rounds:
                 samples = next(rounds).micro_batches[0].data
         return samples[: -self._world.error_sync.check(-len(samples))[0]]
 
     def _refusal(self, size: int, whole: float, halves: float) -> str:
-        phase, cutting = self._objective.phase, self._run.placed.cutting
+        phase, batch_sizes = self._objective.phase, self._run.placed.batch_sizes
         lines = [
             f"The loss{f' of the phase {phase}' if phase else ''} is a scalar, but no mean over samples: {size} "
             f"samples give {whole:.6g} together, and {halves:.6g} in two halves. Gradient accumulation over "
-            f"{cutting.micro_batches} micro-batches would not minimise the loss of the batch.",
+            f"{batch_sizes.micro_batches} micro-batches would not minimise the loss of the batch.",
             "If it is a sum, or is divided by a count such as that of tokens or boxes, return "
             "samerun.Mean(total, count).",
         ]
@@ -170,7 +170,7 @@ class _Halving:
         if self._follows_layout:
             lines.append(
                 "If only a small addend couples samples, as a MoE's balance loss does, set "
-                f"batch.micro={cutting.micro_size}, which every layout then keeps to."
+                f"batch.micro={batch_sizes.micro_size}, which every layout then keeps to."
             )
         lines.append(
             "To have it for each micro-batch by itself, give batch.micro and return samerun.Mean(loss * n, n) for "

@@ -8,7 +8,7 @@ from torch import nn
 
 from samerun.checkpoint.state import AttributesState, Registry, model_state
 from samerun.config import Config
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes
 from samerun.data.loading import Loader
 from samerun.data.sources import DataSource, describe, named_sets
 from samerun.engine.evaluation import Evaluator, naming_given_data
@@ -48,7 +48,7 @@ class PlacedModel:
     evaluator_of: Callable[[Any], Evaluator]
     """For other data than the task's."""
     skips: Skips | None
-    cutting: Cutting
+    batch_sizes: BatchSizes
 
 
 def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy) -> PlacedModel:
@@ -63,7 +63,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         return {name: replace(one, leaves_out_errors=not config.has_old_defaults) for name, one in sources.items()}
 
     eval_micro = config.eval.micro or (batch.size if batch.follows_layout else None)
-    val, cutting = sources_of(task.val_data), Cutting(batch.size, batch.micro_size, eval_micro)
+    val, batch_sizes = sources_of(task.val_data), BatchSizes(batch.size, batch.micro_size, eval_micro)
     strategy = choose(
         task,
         Context(
@@ -79,9 +79,9 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         micro_batches=batch.micro_batches,
         channels_last=config.channels_last,
         sync_batchnorm=parallel.sync_batchnorm,
-        recomputed_share=float(parallel.activation_checkpointing),
+        checkpointed_fraction=float(parallel.activation_checkpointing),
         compile=config.compile,
-        draws_by_sample=config.randomness == "sample",
+        has_per_sample_rng=config.randomness == "sample",
         is_exact=config.exact,
         has_old_defaults=config.has_old_defaults,
     )
@@ -96,20 +96,26 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         is_exact=config.exact,
         has_sync_batchnorm=parallel.sync_batchnorm,
         is_pipeline=bool(runtime.dims.pp),
-        cutting=cutting,
+        batch_sizes=batch_sizes,
         data_rank=data_rank,
         data_group=data_group,
     )
     buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
-    reducer, size_effects = LossReducer(world, cutting), SizeEffects(batch, model.keys, buffers, world.rank)
+    reducer, size_effects = LossReducer(world, batch_sizes), SizeEffects(batch, model.seeder, buffers, world.rank)
     runner = StepRunner(model, weights, layout, reducer, buffers, guards, size_effects, world.device)
 
     setting = Setting(
-        model.keys, precision, world.device, model.compiler, cutting, config.has_old_defaults, batch.follows_layout
+        model.seeder,
+        precision,
+        world.device,
+        model.compiler,
+        batch_sizes,
+        config.has_old_defaults,
+        batch.follows_layout,
     )
     objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
     if task.embed and task.batch_loss:
-        exchange = Exchange(cutting, data_rank, data_group, world)
+        exchange = Exchange(batch_sizes, data_rank, data_group, world)
         objectives = [
             WholeBatch(setting, task.embed, task.batch_loss, exchange, (weights.buffers, buffers), config.exact)
         ]
@@ -120,7 +126,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
 
     def load(source: DataSource, in_lockstep: bool = False) -> Loader:
         rank = replace(data_rank, lockstep=True) if in_lockstep else data_rank
-        return Loader(source, cutting, rank, pin_memory=world.device.type == "cuda")
+        return Loader(source, batch_sizes, rank, pin_memory=world.device.type == "cuda")
 
     skips = Skips(world.cpu_group, data_rank.rank) if config.data.on_error == "skip" else None
 
@@ -138,7 +144,9 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     state.add("attributes", AttributesState(model.attributes, world, str(runtime.dims)))
     state.views.append(buffers.checked)
     own = evaluator(val) if val else None
-    return PlacedModel(model, layout, weights, ema, objectives, runner, state, load, own, evaluator_of, skips, cutting)
+    return PlacedModel(
+        model, layout, weights, ema, objectives, runner, state, load, own, evaluator_of, skips, batch_sizes
+    )
 
 
 def _loss_modules(task: Task, criterion: object) -> dict[str, nn.Module]:

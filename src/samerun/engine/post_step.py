@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from samerun.data.stalls import is_stall
+from samerun.data.watchdog import is_stall
 from samerun.distributed.cpu_group import is_lost_connection
 from samerun.engine.run import Run
 from samerun.engine.session import Session

@@ -14,6 +14,7 @@ from samerun.data.sources import DataSource
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError
 from samerun.hf.model_files import ModelFiles
+from samerun.hf.pretrained import describe
 from samerun.model.build import Model
 
 _LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft"
@@ -29,7 +30,10 @@ def model_record(model: Model, dataset: Any) -> Record:
         name: str(sys.modules[name].__version__).partition("+")[0] for name in _LIBRARIES if name in sys.modules
     }
     record = Record(
-        classes=_classes_of(dataset), versions={"samerun": version("samerun")} | versions, **model.structure
+        classes=_classes_of(dataset),
+        versions={"samerun": version("samerun")} | versions,
+        transformers=describe(model.module),
+        **model.structure,
     )
     return replace(record, commit=files.commit, model_files=files.checksums()) if (files := files_of(model)) else record
 

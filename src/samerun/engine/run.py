@@ -19,8 +19,8 @@ from samerun.config.defaults import settled
 from samerun.config.duration import Clock
 from samerun.data.batches import Position
 from samerun.data.loading import Loader
+from samerun.data.mixture import Source, is_same_stream, start_after_change
 from samerun.data.sources import DataSource, describe
-from samerun.data.starts import Source, is_same_stream, start_after_change
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics

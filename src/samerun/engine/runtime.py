@@ -13,7 +13,7 @@ from samerun.device.randomness import Generators
 from samerun.distributed.world import World
 from samerun.errors import MEMORY_ADVICE, InputError, is_out_of_memory
 from samerun.internals.releases import naming_missing_names
-from samerun.model.random.dtensors import whole_dtensor_draws
+from samerun.model.random.dtensors import whole_dtensor_rng
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Runtime:
         """While samerun, not the caller, has the thread."""
         with (
             naming_missing_names(),
-            self.generators.borrowed(),
+            self.generators.forked(),
             self.kernels.applied(),
             self.world.naming_lost_ranks(),
-            whole_dtensor_draws() if self.dims.fsdp or self.dims.tp else nullcontext(),
+            whole_dtensor_rng() if self.dims.fsdp or self.dims.tp else nullcontext(),
         ):
             try:
                 yield

@@ -7,7 +7,7 @@ from signal import SIGTERM
 from typing import Protocol
 
 from samerun.checkpoint.checkpointer import Checkpointer
-from samerun.data.stalls import is_stall
+from samerun.data.watchdog import is_stall
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
 from samerun.engine.cadences import Cadences

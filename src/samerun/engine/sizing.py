@@ -15,8 +15,7 @@ import torch
 from samerun.checkpoint.folder import MicroFile
 from samerun.config.files import as_data
 from samerun.config.parallel import micro_sizes
-from samerun.data.batches import MicroBatch
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.device import memory
 from samerun.distributed.cpu_group import is_lost_connection
 from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
@@ -37,7 +36,7 @@ class Sizer:
 
     def __init__(self, run: Run) -> None:
         config, runtime = run.config, run.runtime
-        self._run, self._world, self._cutting = run, runtime.world, run.placed.cutting
+        self._run, self._world, self._batch_sizes = run, runtime.world, run.placed.batch_sizes
         self._sizes = micro_sizes(config.batch, config.parallel.pipeline_schedule, runtime.dims)
         self._is_whole, self._is_found = run.placed.layout.ownership.is_whole, False
         settings = as_data(config)
@@ -51,18 +50,18 @@ class Sizer:
             return
         known = self._world.cpu_group.on_first(self._file.read)
         size, reason = (known, "as in the last launch") if known and known in self._sizes else self._search()
-        self._cutting.micro_size, self._is_found = size, True
+        self._batch_sizes.micro_size, self._is_found = size, True
         memory.reset_peak(self._world.device)
         self._say(f"batch.micro: auto takes {size}, {reason}.")
 
     def remember(self) -> None:
         """Call it while the run folder is held."""
         if self._world.rank == 0:
-            self._file.write(self._cutting.micro_size)
+            self._file.write(self._batch_sizes.micro_size)
 
     def shrink_after(self, error: Exception) -> bool:
         """Whether the passes that raised this error are to be run again, on micro-batches that are now smaller."""
-        run, size, smaller = self._run, self._cutting.micro_size, self._smaller
+        run, size, smaller = self._run, self._batch_sizes.micro_size, self._smaller
         if smaller is None or is_lost_connection(error):
             return False
         # A forward may have changed extra state, which is not copied for each step.
@@ -73,7 +72,7 @@ class Sizer:
             return False
         if not (self._world.error_sync.tell(error, self._world.patience) and self._is_only_memory(error)):
             return False
-        self._cutting.micro_size = smaller
+        self._batch_sizes.micro_size = smaller
         self.remember()
         self._say(f"Step {run.counters.step + 1} ran out of memory at batch.micro {size}. It is redone at {smaller}.")
         return True
@@ -84,13 +83,13 @@ class Sizer:
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error) and not self._cutting.eval_micro and (smaller := self._smaller):
-                raise self._ask_for_relaunch(self._cutting.micro_size, smaller, " in an evaluation") from error
+            if is_out_of_memory(error) and not self._batch_sizes.eval_micro and (smaller := self._smaller):
+                raise self._ask_for_relaunch(self._batch_sizes.micro_size, smaller, " in an evaluation") from error
             raise
 
     @property
     def _smaller(self) -> int | None:
-        return max((size for size in self._sizes if size < self._cutting.micro_size), default=None)
+        return max((size for size in self._sizes if size < self._batch_sizes.micro_size), default=None)
 
     def _search(self) -> tuple[int, str]:
         """From the smallest up, as a host that runs out of memory kills the process, and ranks may lose each other."""
@@ -121,8 +120,8 @@ class Sizer:
     def _samples(self) -> list[Any]:
         """This rank's of the next step, not yet collated."""
         run = self._run
-        source, cutting = replace(run.loader.source, workers=0, collate=list), Cutting(self._cutting.size, 1)
-        loader = replace(run.loader, source=source, batch=cutting, pin_memory=False)
+        source, batch_sizes = replace(run.loader.source, workers=0, collate=list), BatchSizes(self._batch_sizes.size, 1)
+        loader = replace(run.loader, source=source, batch=batch_sizes, pin_memory=False)
         with self._world.error_sync.telling(self._world.patience):
             with closing(loader.after(run.counters.step, run.counters.position)) as batches:
                 samples = [sample for micro in next(batches).micro_batches for sample in micro.data]
@@ -132,7 +131,7 @@ class Sizer:
     def _dry_run(self, samples: list[Any], size: int) -> None:
         """As many passes as it takes to reach a step's peak: the second holds the first's gradients."""
         run, dims, step = self._run, self._run.runtime.dims, self._run.counters.step + 1
-        count = -(-self._cutting.size // size // dims.data_ranks)
+        count = -(-self._batch_sizes.size // size // dims.data_ranks)
         if not (dims.pp and run.config.parallel.pipeline_schedule == "gpipe"):
             count = min(count, 2 * (dims.pp or 1) * (run.config.parallel.stages_per_rank if dims.pp else 1))
 

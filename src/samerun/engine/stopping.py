@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from samerun.data.stalls import StallWatch
+from samerun.data.watchdog import LoaderWatchdog
 from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import STOP_SIGNALS, signals_to_handle
 
 # Handlers belong to the process, and two loops that run side by side may end in either order.
 _listeners: list["StopRequests"] = []
 _replaced: dict[int, Any] = {}
-_watches: list[StallWatch] = []
+_watches: list[LoaderWatchdog] = []
 
 
 class StopRequests:
@@ -77,7 +77,7 @@ def _handle(number: int, _frame: object) -> None:
     for listener in _listeners:
         listener._note(number)
     if not _watches:
-        _watches.append(StallWatch(lambda: any(each.signal and not each._is_paused for each in _listeners)))
+        _watches.append(LoaderWatchdog(lambda: any(each.signal and not each._is_paused for each in _listeners)))
     if number == signal.SIGINT and STORE_VARIABLE not in os.environ:
         if any(listener.is_urgent for listener in _listeners):
             raise KeyboardInterrupt

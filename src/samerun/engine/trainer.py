@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from samerun.checkpoint.state import Small
 from samerun.config import Config
 from samerun.data.batches import MicroBatch, StepBatch
-from samerun.device import allocator
+from samerun.device import memory
 from samerun.device.scalars import AsTensors
 from samerun.device.threads import sharing_cores
 from samerun.distributed.cpu_group import is_lost_connection
@@ -263,7 +263,7 @@ class Trainer:
 
     def _check_loss(self, phase: StepPhase) -> bool:
         """Whether the passes that have just run can stand."""
-        if phase.name in self._checked or self._placed.cutting.micro_batches == 1:
+        if phase.name in self._checked or self._placed.batch_sizes.micro_batches == 1:
             return True
         is_sound = check_by_halving(self._run, phase, self._origin, self._feed)
         self._checked.add(phase.name)
@@ -305,7 +305,7 @@ class Trainer:
             on_end = partial(self._call, "on_end")
             stack.enter_context(self._session.running(self.step, post_step, runtime.in_control, on_end, self._rescue))
             if runtime.world.device.type == "cpu":
-                allocator.tune(run.model_bytes, runtime.dims.shards_weights)
+                memory.tune(run.model_bytes, runtime.dims.shards_weights)
             stack.enter_context(sharing_cores(runtime.world.device))
             with runtime.in_control():
                 self._call("on_start", summary=summarise(run, self._origin), _last_step=run.cadences.last_step)
@@ -349,11 +349,11 @@ class Trainer:
             return
         model = self._placed.model.module
         event = Event(trainer=self, model=model, step=self.step + 1, micro_batch=micro.index, **fields)
-        with generators.borrowed(), runner.allowing_collectives():  # watching a run must not change its draws
+        with generators.forked(), runner.allowing_collectives():  # watching a run must not change its draws
             generators.seed(point, event.step, micro.index)
             try:
                 self._hooks.call(point, event)
-                self._placed.model.keys.look_for_draws(of_hook=True)
+                self._placed.model.seeder.check_rng_use(of_hook=True)
             except Exception as error:
                 if self._runtime.world.size == 1 or self._ends_all_talk(error):
                     raise

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samerun.tensors.lazy import LazyTensor
-from samerun.tensors.meta import blank, is_planning
+from samerun.tensors.meta import is_planning, placeholder
 from samerun.tensors.shards import Shard
 
 CODES, SCALES = "weight_codes", "weight_scales"
@@ -29,7 +29,7 @@ class Nf4Linear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = rows, columns = linear.weight.shape
         shapes = ((rows, columns // 2), torch.uint8), ((rows, columns // _BLOCK), torch.float32)
-        codes, scales = (blank(*shape) for shape in shapes) if is_blank else _quantize(linear.weight.detach())
+        codes, scales = (placeholder(*shape) for shape in shapes) if is_blank else _quantize(linear.weight.detach())
         self.weight_codes, self.weight_scales = nn.Parameter(codes, False), nn.Parameter(scales, False)
         self.bias = linear.bias
 
@@ -55,16 +55,16 @@ class _Product(torch.autograd.Function):
         return gradient @ _dequantize(codes, scales, gradient.dtype), None, None
 
 
-def quantize(model: Any, blanks: set[Tensor]) -> None:
-    """Each frozen linear layer but the head, if its rows are whole blocks. `blanks` is kept up to date."""
+def quantize(model: Any, placeholders: set[Tensor]) -> None:
+    """Each frozen linear layer but the head, if its rows are whole blocks. `placeholders` is kept up to date."""
     head = model.get_output_embeddings()
     for name, layer in list(model.named_modules()):
         is_frozen_linear = type(layer) is nn.Linear and layer is not head and not layer.weight.requires_grad
         if is_frozen_linear and layer.in_features % _BLOCK == 0:
-            model.set_submodule(name, packed := Nf4Linear(layer, layer.weight in blanks or is_planning.get()))
-            if layer.weight in blanks:
-                blanks.remove(layer.weight)
-                blanks.update([packed.weight_codes, packed.weight_scales])
+            model.set_submodule(name, packed := Nf4Linear(layer, layer.weight in placeholders or is_planning.get()))
+            if layer.weight in placeholders:
+                placeholders.remove(layer.weight)
+                placeholders.update([packed.weight_codes, packed.weight_scales])
 
 
 def quantized(weight: LazyTensor, key: str) -> LazyTensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samerun.errors import InputError
 from samerun.hf.loss import row_losses
-from samerun.tensors.meta import blank
+from samerun.tensors.meta import placeholder
 
 REFERENCE = "reference"
 REFERENCE_TENSORS = f"{REFERENCE}.*", f"*.lora_[AB].{REFERENCE}.*"
@@ -46,18 +46,18 @@ class Dpo:
         }
 
 
-def add_reference(model: Any, blanks: set[Tensor] | None) -> dict[str, str]:
+def add_reference(model: Any, placeholders: set[Tensor] | None) -> dict[str, str]:
     """Give the model a frozen copy of its adapters, or else of itself, and pair the copies' names with the originals'.
 
-    With `blanks`, the copies join those, and get their values once the run has its starting weights.
+    With `placeholders`, the copies join those, and get their values once the run has its starting weights.
     """
     layers, before = _adapted_layers(model), model.state_dict().keys()
     for layer in layers:
         for factor in layer.lora_A, layer.lora_B:
-            factor[REFERENCE] = _frozen_copy(factor[_TRAINED], blanks)
+            factor[REFERENCE] = _frozen_copy(factor[_TRAINED], placeholders)
         layer.lora_dropout[REFERENCE], layer.scaling[REFERENCE] = nn.Identity(), layer.scaling[_TRAINED]
     if not layers:
-        setattr(model, REFERENCE, _frozen_copy(model, blanks))
+        setattr(model, REFERENCE, _frozen_copy(model, placeholders))
     copies = [name for name in model.state_dict() if name not in before]
     return {name: name.removeprefix(f"{REFERENCE}.").replace(f".{REFERENCE}.", f".{_TRAINED}.") for name in copies}
 
@@ -71,16 +71,16 @@ def _stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
     return nn.Module.train(model, False)
 
 
-def _frozen_copy(module: Any, blanks: set[Tensor] | None) -> nn.Module:
+def _frozen_copy(module: Any, placeholders: set[Tensor] | None) -> nn.Module:
     memo: dict[int, Any] = {id(module.config): module.config} if hasattr(module, "config") else {}
-    for tensor in module.parameters() if blanks is not None else ():
-        memo[id(tensor)] = nn.Parameter(blank(tensor.shape, tensor.dtype), requires_grad=False)
+    for tensor in module.parameters() if placeholders is not None else ():
+        memo[id(tensor)] = nn.Parameter(placeholder(tensor.shape, tensor.dtype), requires_grad=False)
     frozen = copy.deepcopy(module, memo).requires_grad_(False).eval()
     for inner in frozen.modules():  # as a plan learns of parameters when they are registered
         for key, parameter in list(inner.named_parameters(recurse=False)):
             setattr(inner, key, parameter)
-    if blanks is not None:
-        blanks.update(frozen.state_dict(keep_vars=True).values())
+    if placeholders is not None:
+        placeholders.update(frozen.state_dict(keep_vars=True).values())
     return frozen
 
 

@@ -101,7 +101,7 @@ def _mapped(value: Any, leaf: Callable[[Any, Memo], Any], memo: Memo) -> Any:
 def _save(value: Any, memo: Memo) -> Any:
     if _has_version(value):
         memo[id(value)] = _SavedTensor(value)
-    elif _is_plain_class(type(value)):  # type: ignore[arg-type]
+    elif _is_plain_class(type(value)):
         saved = memo[id(value)] = _SavedObject(value)
         saved.attributes = {name: _mapped(item, _save, memo) for name, item in _attributes_of(value).items()}
     return memo.get(id(value), value)
@@ -130,13 +130,13 @@ def _is_small_state(tensor: Tensor) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _is_plain_class(kind: type) -> bool:
+def _is_plain_class(kind: Any) -> bool:
     """Whether an instance is nothing but its attributes. A module's state is rewound by `Attributes`, and what owns a
     resource or is shared with other threads, such as a logger or a queue, must stay as it is."""
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in ("collections", "argparse"):
         return kind is SimpleNamespace
-    is_python = kind.__new__ is object.__new__ or issubclass(kind, SimpleNamespace)
+    is_python: bool = kind.__new__ is object.__new__ or issubclass(kind, SimpleNamespace)
     return is_python and not issubclass(kind, nn.Module) and not hasattr(kind, "__del__")
 
 

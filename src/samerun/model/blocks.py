@@ -16,11 +16,11 @@ from samerun.model.buffers import Buffers, clones
 from samerun.model.casts import without_cached_casts
 from samerun.model.catalog import saved_buffers
 from samerun.model.forwards import Forward, Forwards
-from samerun.model.keys import BlockKeys
+from samerun.model.random.seeder import BlockSeeder
 
 
 def wrap_blocks(
-    blocks: Sequence[nn.Module], share: float, keys: BlockKeys, attributes: Attributes, forwards: Forwards
+    blocks: Sequence[nn.Module], share: float, seeder: BlockSeeder, attributes: Attributes, forwards: Forwards
 ) -> None:
     """From the inside out: keyed, and recomputed for this share of the blocks."""
     if share and not blocks:
@@ -30,7 +30,7 @@ def wrap_blocks(
             "parallel.activation_checkpointing",
         )
     for index, block in enumerate(blocks):
-        forwards.wrap(block, partial(keys.keyed, index))
+        forwards.wrap(block, partial(seeder.seeded, index))
         if math.ceil((index + 1) * share) > math.ceil(index * share):
             forwards.wrap(block, partial(_checkpointed, block, attributes))
             forwards.wrap(block, without_cached_casts)

@@ -66,7 +66,7 @@ class Buffers:
             self.assign({name: value for name, value in originals.items() if name in self._places})
 
     @contextmanager
-    def spared(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         undo = self.attributes.mark()
         try:
             with self.replaced(self.copies()):
@@ -75,7 +75,7 @@ class Buffers:
             undo()
 
     @contextmanager
-    def spared_each_time(self) -> Iterator[Callable[[], None]]:
+    def preserved_across_forwards(self) -> Iterator[Callable[[], None]]:
         """As `spared`. Gives a way to undo what a forward has done to the stand-ins, in few kernels."""
         proxies, undo_attributes = self.copies(), self.attributes.mark()
         originals = {name: tensor for name, tensor in self.tensors().items() if name in proxies}

@@ -10,27 +10,24 @@ from torch import nn
 
 from samerun.config import recipe
 from samerun.data.order import DataRank
-from samerun.device.compiling import Compiler
+from samerun.device.compiling import Compiler, require_toolchain
 from samerun.device.precision import Precision
 from samerun.device.randomness import Generators
-from samerun.device.toolchain import require_toolchain
 from samerun.distributed.world import World
 from samerun.model import batchnorm, formats, linear
-from samerun.model.attachments import Attachments
 from samerun.model.attributes import Attributes
 from samerun.model.blocks import wrap_blocks
-from samerun.model.catalog import Catalog
+from samerun.model.catalog import Catalog, structure_of
 from samerun.model.construct import construct
-from samerun.model.filling import MetaParameters
 from samerun.model.forwards import Forwards
 from samerun.model.inputs import part_inputs
-from samerun.model.keys import BlockKeys
-from samerun.model.random.fused import unfuse_recurrent_dropout
-from samerun.model.random.operators import SampleDraws
-from samerun.model.structure import structure_of
+from samerun.model.meta import MetaParameters
+from samerun.model.random.operators import PerSampleRng, unfuse_recurrent_dropout
+from samerun.model.random.seeder import BlockSeeder
 from samerun.model.writes import Writes
 from samerun.optim.groups import Grouping
 from samerun.task import Task
+from samerun.tensors.proxies import ParameterExtras
 
 ModelOrBuilder = nn.Module | Callable[[], nn.Module]
 
@@ -47,9 +44,9 @@ class ModelSettings:
     micro_batches: int
     channels_last: bool
     sync_batchnorm: bool
-    recomputed_share: float
+    checkpointed_fraction: float
     compile: bool
-    draws_by_sample: bool
+    has_per_sample_rng: bool
     is_exact: bool
     has_old_defaults: bool
 
@@ -61,7 +58,7 @@ class Model:
     blocks: list[nn.Module]
     catalog: Catalog
     meta_parameters: MetaParameters
-    keys: BlockKeys
+    seeder: BlockSeeder
     compiler: Compiler
     attributes: Attributes
     has_old_defaults: bool
@@ -111,23 +108,23 @@ def build_model(task: Task, settings: ModelSettings, placement: Placement, world
             settings.teachers,
             settings.has_old_defaults,
         )
-        draws = SampleDraws(parts[0]) if settings.draws_by_sample else None
+        draws = PerSampleRng(parts[0]) if settings.has_per_sample_rng else None
         # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
         compiler = Compiler(settings.compile, cache_tag="-by-sample" if draws else "")
-        keys = BlockKeys(Generators(settings.seed, world.device), draws)
+        seeder = BlockSeeder(Generators(settings.seed, world.device), draws)
         attributes = Attributes(parts[0], settings.compile, may_undo=not settings.has_old_defaults)
-        model = Model(*parts, keys, compiler, attributes, settings.has_old_defaults)
+        model = Model(*parts, seeder, compiler, attributes, settings.has_old_defaults)
         model.structure = structure_of(model.module)
         _transform(model, settings, placement, world)
-        attachments = Attachments(model.module)
+        extras = ParameterExtras(model.module)
         called = placement.cut(model)
         placement.split(model)
         for module in (model.blocks or called) if settings.compile else ():
             model.forwards.wrap(module, model.compiler.wrapper_for(module))
-        wrap_blocks(model.blocks, settings.recomputed_share, model.keys, attributes, model.forwards)
+        wrap_blocks(model.blocks, settings.checkpointed_fraction, model.seeder, attributes, model.forwards)
         part_inputs(model.blocks if settings.is_exact else (), model.forwards)
         placement.shard(model)
-        attachments.carry_over(model.module)
+        extras.transfer(model.module)
     return model
 
 
@@ -142,5 +139,5 @@ def _transform(model: Model, settings: ModelSettings, placement: Placement, worl
     if settings.channels_last:
         formats.use_channels_last(module, forwards)
     formats.autocast_experts(module, forwards)
-    if settings.draws_by_sample:
+    if settings.has_per_sample_rng:
         unfuse_recurrent_dropout(module, forwards)

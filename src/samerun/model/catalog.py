@@ -1,7 +1,9 @@
 """The tensors of the whole model, by name."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -110,3 +112,27 @@ def _saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if name in saved:
             yield name, buffer, False
+
+
+_OF_THIS_PROCESS = re.compile(r" at 0x[0-9a-f]+|,? ?device=[\w:'\"]+")
+
+
+def structure_of(model: nn.Module) -> dict[str, Any]:
+    """Its entries in the record of a run."""
+    modules = dict(model.named_modules())
+    found: dict[str, Any] = {"modules": {name: _text_of(module) for name, module in modules.items()}}
+    # peft's LoRA layers multiply what their adapters give by alpha / rank.
+    adapted = (module for module in modules.values() if hasattr(module, "lora_A"))
+    if scales := {scale for module in adapted for scale in _values(getattr(module, "scaling", None))}:
+        found["adapter_scales"] = sorted(scales)
+    return found
+
+
+def _text_of(module: nn.Module) -> str:
+    """As `print(model)` shows it."""
+    name = next(kind.__name__ for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+    return f"{name}({_OF_THIS_PROCESS.sub('', module.extra_repr())})"
+
+
+def _values(scaling: object) -> list[float]:
+    return [float(value) for value in (scaling.values() if isinstance(scaling, dict) else ())]

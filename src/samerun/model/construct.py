@@ -13,13 +13,12 @@ from samerun.device.precision import Precision
 from samerun.device.randomness import Generators
 from samerun.errors import InputError
 from samerun.model.catalog import Catalog
-from samerun.model.filling import MetaParameters
 from samerun.model.initializers import Initialize
-from samerun.model.meta import from_meta
-from samerun.model.modes import set_training_mode
+from samerun.model.meta import MetaParameters, from_meta
+from samerun.model.step_context import set_training_mode
 from samerun.model.teachers import start_teachers
 from samerun.optim.groups import Grouping, freeze, make_groups
-from samerun.tensors.meta import Deferring, Unloaded, blank, is_planning
+from samerun.tensors.meta import LazyModel, MetaModel, is_planning, placeholder
 
 
 def construct(
@@ -37,28 +36,28 @@ def construct(
     built = _build(source, initialize, seed, has_old_defaults)
     model = built.module
     freeze(model, optimizer, has_old_defaults)
-    _cast(model, precision, built.blanks)
+    _cast(model, precision, built.placeholders)
     tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     for name, original in built.copies.items():  # so that it also rounds as that one does
-        _widen(tensors[name], tensors[original].dtype, built.blanks)
-    taught = start_teachers(model, teachers, built.blanks)
+        _widen(tensors[name], tensors[original].dtype, built.placeholders)
+    taught = start_teachers(model, teachers, built.placeholders)
     set_training_mode(model, has_old_defaults)
     blocks = _check_blocks(model, list(find_blocks(model))) if find_blocks else _repeated_children(model)
     blocks = list(dict.fromkeys(blocks))
     firsts = [*model.named_parameters(), *model.named_buffers()]
-    names = frozenset(name for name, tensor in firsts if tensor in built.blanks and tensor not in taught)
+    names = frozenset(name for name, tensor in firsts if tensor in built.placeholders and tensor not in taught)
     catalog = Catalog.of(model, make_groups(model, blocks, groupings))
-    return model, blocks, catalog, MetaParameters(names, built.stored, built.copies, built.passed_over)
+    return model, blocks, catalog, MetaParameters(names, built.stored, built.copies, built.not_from_init)
 
 
 def _build(
     source: nn.Module | Callable[[], nn.Module], initialize: Initialize | None, seed: int, has_old_defaults: bool
-) -> Unloaded:
+) -> MetaModel:
     build = None if isinstance(source, nn.Module) else source
     if build:
         Generators(seed).seed_plainly()
     built = (
-        build.unloaded() if isinstance(build, Deferring) else Unloaded(build() if build else cast(nn.Module, source))
+        build.unloaded() if isinstance(build, LazyModel) else MetaModel(build() if build else cast(nn.Module, source))
     )
     _check(model := built.module)
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
@@ -91,24 +90,24 @@ def _check(model: object) -> None:
             raise InputError(f"{name or 'The model'} has sparse gradients, which are not supported. Set sparse=False.")
 
 
-def _cast(model: nn.Module, precision: Precision, blanks: Collection[Tensor]) -> None:
+def _cast(model: nn.Module, precision: Precision, placeholders: Collection[Tensor]) -> None:
     if not precision.is_mixed:
         for tensor in (*model.parameters(), *model.buffers()):
-            _widen(tensor, precision.dtype, blanks)
+            _widen(tensor, precision.dtype, placeholders)
     else:
         # An update of 1e-6 is lost on a 16-bit weight near 1. Frozen weights get none, so they may stay small.
         for module in model.modules():
             if trainable := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]:
                 for tensor in (*trainable, *module.buffers(recurse=False)):
-                    _widen(tensor, torch.float32, blanks)
+                    _widen(tensor, torch.float32, placeholders)
 
 
-def _widen(tensor: Tensor, dtype: torch.dtype, blanks: Collection[Tensor]) -> None:
+def _widen(tensor: Tensor, dtype: torch.dtype, placeholders: Collection[Tensor]) -> None:
     if tensor.is_complex():
         dtype = torch.promote_types(tensor.dtype, dtype)
     elif not (tensor.is_floating_point() and 2 <= tensor.element_size() < dtype.itemsize):
         return
-    tensor.data = blank(tensor.shape, dtype) if tensor in blanks else tensor.data.to(dtype)
+    tensor.data = placeholder(tensor.shape, dtype) if tensor in placeholders else tensor.data.to(dtype)
 
 
 def _repeated_children(module: nn.Module) -> list[nn.Module]:

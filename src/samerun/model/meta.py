@@ -1,8 +1,9 @@
-"""A model that is built on the meta device: its parameters become blanks, and its buffers get their true values."""
+"""Meta parameters: a model that is built without weights, and how it gets their values once it is sharded."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from samerun.device.memory import release_freed_memory
 from samerun.device.randomness import Generators
+from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.internals.core import buffer_slots, child_slots, makes_tensors, parameter_slots, shallow_copy, version_of
-from samerun.model.attachments import Attachments
 from samerun.model.initializers import (
     Call,
     Initialize,
@@ -23,12 +25,49 @@ from samerun.model.initializers import (
     initializers,
     reset_calls,
 )
+from samerun.model.weights import Weights
 from samerun.tensors.lazy import LazyTensor
-from samerun.tensors.meta import Unloaded, blank, make_meta, parameters_on_meta
+from samerun.tensors.meta import MetaModel, parameters_on_meta, placeholder, replace_meta_parameters
+from samerun.tensors.proxies import ParameterExtras
 from samerun.tensors.shards import Shard
 
 
-def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Initialize | None, seed: int) -> Unloaded:
+@dataclass(frozen=True)
+class MetaParameters:
+    names: frozenset[str] = frozenset()
+    stored: Callable[[], Mapping[str, LazyTensor]] | None = None
+    copies: Mapping[str, str] = field(default_factory=dict)
+    not_from_init: Sequence[str] = ()
+
+    @torch.no_grad()
+    def fill(self, weights: Weights, loaded: Collection[str], ranks: CpuGroup) -> None:
+        """All but those that `init` has `loaded`. All ranks call it."""
+        if not self.names:
+            return
+        shards = weights.shards()
+
+        def read() -> None:
+            for name, tensor in self.stored().items() if self.stored else ():
+                if name in shards and name in self.names and name not in loaded:
+                    tensor.read_into(shards[name])
+
+        if self.names.difference(loaded, self.copies):
+            ranks.on_each(read)
+        for name, original in self.copies.items():
+            if name in self.names and name not in loaded:
+                ours, theirs = shards.get(name), shards.get(original)
+                is_alike = ours and theirs and (ours.offset, ours.local.shape) == (theirs.offset, theirs.local.shape)
+                if ranks.largest([not is_alike])[0]:
+                    whole = weights.gather(original, theirs)
+                    if ours:
+                        ours.fill_from(whole)
+                elif ours and theirs:
+                    ours.local.copy_(theirs.local)
+        weights.changed()
+        release_freed_memory()
+
+
+def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Initialize | None, seed: int) -> MetaModel:
     """`build` makes the model again, if it came from a function."""
     lacking = {prefix: module for prefix, module, slots, _ in _meta_state(model) if slots is buffer_slots(module)}
     if build and any(_meta_state(model)):
@@ -48,9 +87,9 @@ def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Ini
     for name, tensor in model.named_parameters(remove_duplicate=False):
         names.setdefault(tensor, []).append(name)
     ties = {first: others for first, *others in names.values()}
-    attachments, blanks = Attachments(model), make_meta(model)
-    attachments.carry_over(model)
-    return Unloaded(model, blanks, lambda: _initialized(owners, writes, ties, build, initialize, seed))
+    extras, placeholders = ParameterExtras(model), replace_meta_parameters(model)
+    extras.transfer(model)
+    return MetaModel(model, placeholders, lambda: _initialized(owners, writes, ties, build, initialize, seed))
 
 
 class _OnCpu(TorchFunctionMode):
@@ -194,7 +233,7 @@ def _fill(
     module, empty = lineage[0], {}
     for key in keys:
         meta = getattr(module, key)
-        tensor = blank(meta.shape, meta.dtype)
+        tensor = placeholder(meta.shape, meta.dtype)
         tensor = tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
         empty[key] = nn.Parameter(tensor, meta.requires_grad) if key in parameter_slots(module) else tensor
     with _holding(module, {**given, **empty}):

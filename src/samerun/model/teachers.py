@@ -14,11 +14,13 @@ from samerun.model.catalog import Catalog, place_of
 from samerun.model.weights import Weights
 from samerun.optim.averaging import Averaging
 from samerun.optim.schedules import half_cosine
-from samerun.tensors.meta import blank
+from samerun.tensors.meta import placeholder
 from samerun.tensors.shards import Shard
 
 
-def start_teachers(model: nn.Module, settings: Sequence[recipe.Teacher], blanks: Collection[Tensor]) -> set[Tensor]:
+def start_teachers(
+    model: nn.Module, settings: Sequence[recipe.Teacher], placeholders: Collection[Tensor]
+) -> set[Tensor]:
     """On the bare model: freeze each teacher, and make it a copy of its student. Gives their tensors."""
     taught: set[Tensor] = set()
     for entry in settings:
@@ -35,7 +37,7 @@ def start_teachers(model: nn.Module, settings: Sequence[recipe.Teacher], blanks:
         for name, tensor in own.items():
             theirs = student[name]
             tensor.requires_grad_(False).data = (
-                blank(theirs.shape, theirs.dtype) if theirs in blanks else theirs.detach().clone()
+                placeholder(theirs.shape, theirs.dtype) if theirs in placeholders else theirs.detach().clone()
             )
     if not any(tensor.requires_grad for tensor in model.parameters()):
         raise InputError("teachers leaves the model no parameter to train. Are the two names swapped?", "teachers")

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from samerun.data.batches import MicroBatch
 from samerun.data.order import DataRank
-from samerun.device.allocator import release_freed_memory
 from samerun.device.caveats import Caveat, CaveatKind
+from samerun.device.memory import release_freed_memory
 from samerun.distributed.buckets import in_buckets
 from samerun.distributed.mesh import DATA_AXES, Mesh
 from samerun.engine.step.passes import Passes
@@ -32,7 +32,7 @@ from samerun.parallel.exact.split import SplitSums
 from samerun.parallel.fsdp.sharding import Sharding, self_contained
 from samerun.parallel.protocol import Context, Layout
 from samerun.task import Task
-from samerun.tensors.meta import Deferring
+from samerun.tensors.meta import LazyModel
 from samerun.tensors.shards import Shard
 
 _SPLITTING_AXES = "ddp", "fsdp", "tp"
@@ -72,7 +72,7 @@ class SplitStrategy:
         A model of blanks takes no memory, so once it is known to be one, the rest build at once.
         """
         ranks = self._context.world.background  # whose timeout allows for slow builds
-        is_free = isinstance(given, nn.Module) or (isinstance(given, Deferring) and given.is_all_meta)
+        is_free = isinstance(given, nn.Module) or (isinstance(given, LazyModel) and given.is_all_meta)
         turn = 0 if is_free else self._context.world.local_rank
         turns, waited = ranks.largest([turn])[0] + 1, 0
         while waited < turn and not self._is_blank:

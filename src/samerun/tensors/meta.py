@@ -20,25 +20,25 @@ _SMALL_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Unloaded:
-    """A model, and how its blanks get their values."""
+class MetaModel:
+    """A model, and how its placeholders get their values."""
 
     module: nn.Module
-    blanks: set[Tensor] = field(default_factory=set)
+    placeholders: set[Tensor] = field(default_factory=set)
     stored: Callable[[], Mapping[str, LazyTensor]] | None = None
     """By the model's names. It is called only if the run starts from them."""
     copies: Mapping[str, str] = field(default_factory=dict)
     """MetaParameters that start as other tensors of the model do, each with that one's name."""
-    passed_over: Sequence[str] = ()
+    not_from_init: Sequence[str] = ()
     """Patterns of tensors that served only the run that saved them, so `init.path` does not load them."""
 
 
 @dataclass(frozen=True)
-class Deferring:
+class LazyModel:
     """A `Task.model` that gives a caller the model with its weights, and a run one to load after sharding."""
 
     loaded: Callable[[], nn.Module]
-    unloaded: Callable[[], Unloaded]
+    unloaded: Callable[[], MetaModel]
     is_all_meta: bool
 
     def __call__(self) -> nn.Module:
@@ -54,7 +54,7 @@ def planning() -> Iterator[None]:
         is_planning.reset(token)
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeros that the system gives memory only where they are written to. Unlike a meta tensor, any code can use it."""
     if (size := math.prod(shape) * dtype.itemsize) < _SMALL_BYTES:
         return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
@@ -62,16 +62,16 @@ def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).detach()
 
 
-def make_meta(model: nn.Module) -> set[Tensor]:
+def replace_meta_parameters(model: nn.Module) -> set[Tensor]:
     """Put a blank in the place of each meta parameter. Ties stay."""
-    blanks: dict[Tensor, nn.Parameter] = {}
+    placeholders: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if old.is_meta:
-                if old not in blanks:
-                    blanks[old] = nn.Parameter(blank(old.shape, old.dtype), old.requires_grad)
-                setattr(module, key, blanks[old])
-    return set(blanks.values())
+                if old not in placeholders:
+                    placeholders[old] = nn.Parameter(placeholder(old.shape, old.dtype), old.requires_grad)
+                setattr(module, key, placeholders[old])
+    return set(placeholders.values())
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """Tensors that take a sharded parameter's place, where the user's code would else read a part of it, or nothing."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samerun.errors import InputError
-from samerun.internals.core import outside_transforms, tree_map_only
+from samerun.internals.core import gradient_hooks, outside_transforms, tree_map_only
 
 _TRAITS = "dtype", "device", "shape", "ndim", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse"
 NEED_NO_VALUES = {
@@ -77,3 +79,31 @@ def redirect(old: nn.Parameter, find: Callable[[], Tensor]) -> None:
     old.data = old.new_empty(0)
     vars(old)["find"] = find
     old.__class__ = _Redirected
+
+
+class ParameterExtras:
+    """Attributes, gradient hooks, and references in lists and closures."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Weakly, as fsdp moves each old parameter to the device, and must be able to free it.
+        self._old = {
+            name: (weakref.ref(tensor), dict(vars(tensor)), *gradient_hooks(tensor))
+            for name, tensor in model.named_parameters()
+        }
+
+    def transfer(self, model: nn.Module, redirects: bool = True) -> None:
+        for name, (reference, attributes, before, after) in self._old.items():
+            prefix, _, attribute = name.rpartition(".")
+            find = partial(getattr, model.get_submodule(prefix), attribute)
+            old, new = reference(), find()
+            if new is old:
+                continue
+            for key in attributes.keys() - vars(new).keys():
+                setattr(new, key, attributes[key])
+            if new.requires_grad and not new.is_meta:
+                for hook in before:
+                    new.register_hook(hook)
+                for hook in after:
+                    new.register_post_accumulate_grad_hook(hook)
+            if redirects and type(old) is nn.Parameter:
+                redirect(old, find)

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from samerun.device import flops
-from samerun.device.compiling import always_compiled
-from samerun.device.toolchain import missing_tool
+from samerun.device.compiling import always_compiled, missing_tool
 from samerun.internals.core import without_donated_buffers
 from samerun.text.by_document import attend_by_document
 

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samerun.data.batches import MicroBatch
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
 from samerun.engine.step.merging import InstanceNormCalls, Mean, Merge, Rows, RunningStatistics
@@ -36,7 +35,7 @@ class BufferRules:
     is_exact: bool
     has_sync_batchnorm: bool
     is_pipeline: bool
-    cutting: Cutting
+    batch_sizes: BatchSizes
     data_rank: DataRank
     data_group: dist.ProcessGroup | None
 
@@ -50,7 +49,7 @@ class BufferUpdates:
         self._weights, self._buffers, self._rules, self._world = weights, weights.buffers, rules, world
         self._attributes = weights.buffers.attributes
         self._group = rules.data_group if rules.data_rank.ranks > 1 else None
-        rows = rules.cutting.micro_batches if rules.is_exact else rules.data_rank.ranks
+        rows = rules.batch_sizes.micro_batches if rules.is_exact else rules.data_rank.ranks
         self._rows = Rows(rows, self._group, rules.is_exact)
         self._is_apart = rules.is_averaged or rules.is_exact
         """Whether each micro-batch works on copies of the buffers that are merged."""
@@ -94,7 +93,7 @@ class BufferUpdates:
         self._merge = None
         layers = ({} if self._rules.has_sync_batchnorm else self._layers) | self._instance_norms.layers
         if self._rules.is_averaged and tensors:
-            self._merge = Mean(self._start, self._rules.cutting.micro_batches)
+            self._merge = Mean(self._start, self._rules.batch_sizes.micro_batches)
         elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
             self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
@@ -102,7 +101,7 @@ class BufferUpdates:
     def during(self, micro: MicroBatch, counts: bool = True) -> Iterator[None]:
         """For a micro-batch's passes. A forward that does not count sees what the real one will."""
         if micro.is_padding or (self._rules.is_averaged and not counts):
-            with self._buffers.spared():
+            with self._buffers.preserved():
                 yield
             return
         with ExitStack() as stack:

@@ -9,8 +9,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from samerun.data.batches import MicroBatch
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
 from samerun.device.randomness import Key
@@ -27,7 +26,7 @@ from samerun.engine.step.losses import (
     values_of,
     with_shares,
 )
-from samerun.model.keys import BlockKeys
+from samerun.model.random.seeder import BlockSeeder
 from samerun.model.random.streams import Samples
 from samerun.task import Loss, Mean
 
@@ -49,17 +48,17 @@ Reading = list[tuple[str, float, float]]
 class Setting:
     """What every forward runs in."""
 
-    keys: BlockKeys
+    seeder: BlockSeeder
     precision: Precision
     device: torch.device
     compiler: Compiler
-    cutting: Cutting
+    batch_sizes: BatchSizes
     has_old_defaults: bool
     follows_layout: bool
 
 
 class Objective:
-    """From a micro-batch to its terms: placement, keys, autocast, hooks and the task's loss."""
+    """From a micro-batch to its terms: placement, seeding, autocast, hooks and the task's loss."""
 
     is_scored = True
     """Whether its terms count."""
@@ -71,10 +70,10 @@ class Objective:
         criterion: Callable[[Any, Any], Loss] | None = None,
         phase: str | None = None,
     ) -> None:
-        self.keys, self.phase = setting.keys, phase
+        self.seeder, self.phase = setting.seeder, phase
         self.listener: Notify | None = None
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
-        self._compiler, self._cutting = setting.compiler, setting.cutting
+        self._compiler, self._batch_sizes = setting.compiler, setting.batch_sizes
         self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
         self.has_old_defaults = setting.has_old_defaults
         self.has_old_training = setting.has_old_defaults and not setting.follows_layout
@@ -134,14 +133,14 @@ class Objective:
 
     def key_of(self, micro: MicroBatch) -> Key:
         key: Key = ("evaluate",) if micro.step is None else ("step", micro.step)
-        key = key if self.keys.is_by_sample else (*key, micro.index)
+        key = key if self.seeder.is_per_sample else (*key, micro.index)
         return key if self.phase is None else (*key, "phase", self.phase)
 
     def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Is entered for a forward, and for its backward pass, which may repeat a part of it."""
         self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
-        size = self._cutting.evaluation_size if micro.step is None else self._cutting.micro_size
-        return self.keys.drawing(Samples(micro.index * size, micro.size))
+        size = self._batch_sizes.evaluation_size if micro.step is None else self._batch_sizes.micro_size
+        return self.seeder.per_sample(Samples(micro.index * size, micro.size))
 
     def notify(self, point: str, micro: MicroBatch, **fields: Any) -> None:
         if self.listener and micro.step is not None and not micro.is_padding:
@@ -164,7 +163,7 @@ class Objective:
         batch = self.place(micro)
         self.notify("before_forward", micro, batch=batch)
         with self.drawing(micro), self.autocast(), self.watching(micro):
-            self.keys.begin(self.key_of(micro))
+            self.seeder.begin(self.key_of(micro))
             if self._loss:
                 result = self.call_loss(self._loss, model, batch)
                 return self.finish(micro, batch, None, None, lambda _output, _target: result)
@@ -179,7 +178,7 @@ class Objective:
         self.notify("after_forward", micro, batch=batch, output=output)
         self.notify("before_loss", micro, batch=batch, output=output, target=target)
         terms = self._counted(self.call_loss(criterion, output, target), micro)
-        self.keys.look_for_draws()
+        self.seeder.check_rng_use()
         self.notify("after_loss", micro, batch=batch, output=output, target=target, terms=terms)
         return terms
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes
 from samerun.device import scalars
 from samerun.device.randomness import digest
 from samerun.device.scalars import Scalar
@@ -33,8 +33,8 @@ class Totals:
 
 
 class LossReducer:
-    def __init__(self, world: World, cutting: Cutting) -> None:
-        self.world, self._cutting = world, cutting
+    def __init__(self, world: World, batch_sizes: BatchSizes) -> None:
+        self.world, self._batch_sizes = world, batch_sizes
         self._known_names: dict[int, list[str]] = {}
         self._absent = (scalars.on(world.device, 0.0),) * 2
         self.clear()
@@ -42,7 +42,7 @@ class LossReducer:
     @property
     def samples(self) -> int:
         """Of a step."""
-        return self._cutting.size
+        return self._batch_sizes.size
 
     def clear(self) -> None:
         self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
@@ -85,8 +85,8 @@ class LossReducer:
         of_loss = [name for name in columns if name.partition(_PART)[0] == "loss"]
         if len(of_loss) == 1:
             return Totals(_joined(columns), columns[of_loss[0]][1])
-        keys, size = [name.partition(_PART)[2] or SAMPLES for name in of_loss], self._cutting.size
-        counts = read()[1::2] if self._cutting.micro_batches > 1 else []
+        keys, size = [name.partition(_PART)[2] or SAMPLES for name in of_loss], self._batch_sizes.size
+        counts = read()[1::2] if self._batch_sizes.micro_batches > 1 else []
         rows = [dict(zip(keys, counts[first:], strict=False)) for first in range(0, len(counts), len(columns))]
         has_count = sum(columns[name][1] for name in of_loss) > 0
         return Totals(_joined(columns), scalars.on(self.world.device, size) * has_count, shares_of(rows, size))
@@ -108,8 +108,8 @@ class LossReducer:
     def _table_of_all_ranks(self, mine: Tensor, names: int) -> Tensor:
         """Micro-batches by names by total and count."""
         table, rows = mine.view(len(self._rows), names, 2), [*self._rows]
-        if len(table) < self._cutting.micro_batches:
-            own, table = table, table.new_zeros(self._cutting.micro_batches, names, 2)
+        if len(table) < self._batch_sizes.micro_batches:
+            own, table = table, table.new_zeros(self._batch_sizes.micro_batches, names, 2)
             if rows:  # which are evenly spaced, so no index has to be sent to the device
                 table[rows[0] : rows[-1] + 1 : rows[1] - rows[0] if rows[1:] else 1] = own
         return self.world.sum(table)

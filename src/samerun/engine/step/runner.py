@@ -21,7 +21,7 @@ from samerun.engine.step.size_effects import SizeEffects
 from samerun.engine.step.trials import mark_state, samples_apart
 from samerun.errors import AnotherRankFailed
 from samerun.model.build import Model
-from samerun.model.modes import in_eval_mode
+from samerun.model.step_context import in_eval_mode
 from samerun.model.weights import Weights
 
 T = TypeVar("T")
@@ -240,12 +240,12 @@ class StepRunner:
         self, objective: Objective, function: Callable[[Any, Any], Any]
     ) -> Iterator[Callable[[MicroBatch], Any]]:
         """With whole weights, as a function that generates calls the model more often on one rank than on another."""
-        keys = self._model.keys
+        seeder = self._model.seeder
 
         def predict(micro: MicroBatch) -> Any:
             batch = objective.place(micro)
             with objective.drawing(micro), objective.autocast():
-                keys.begin(("predict",) if keys.is_by_sample else ("predict", micro.index))
+                seeder.begin(("predict",) if seeder.is_per_sample else ("predict", micro.index))
                 result = map_tensors(_on_host, function(self._model.module, batch))
             undo_buffers()
             return result
@@ -263,7 +263,7 @@ class StepRunner:
         def one_by_one() -> Iterator[MicroBatch]:
             for micro in micro_batches:
                 yield micro
-                self._model.keys.forget()
+                self._model.seeder.forget()
                 after_each()
 
         with torch.no_grad():
@@ -281,14 +281,18 @@ class StepRunner:
 
     @contextmanager
     def _model_running(self) -> Iterator[None]:
-        self._model.keys.forget()
-        with self._model.forwards.installed(), self._model.keys.running(self._device), self._model.compiler.running():
+        self._model.seeder.forget()
+        with self._model.forwards.installed(), self._model.seeder.running(self._device), self._model.compiler.running():
             yield
 
     @contextmanager
     def _evaluating(self) -> Iterator[Callable[[], None]]:
         # Some modules change their buffers even in eval mode, and evaluating must not change the run.
-        with in_eval_mode(self._model.module), torch.no_grad(), self._weights.buffers.spared_each_time() as undo:
+        with (
+            in_eval_mode(self._model.module),
+            torch.no_grad(),
+            self._weights.buffers.preserved_across_forwards() as undo,
+        ):
             yield undo
 
 

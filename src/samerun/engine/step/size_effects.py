@@ -12,12 +12,12 @@ from samerun.data.batches import MicroBatch
 from samerun.device.caveats import warn
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.errors import listing
-from samerun.model.keys import BlockKeys
+from samerun.model.random.seeder import BlockSeeder
 
 
 class SizeEffects:
-    def __init__(self, batch: Batch, keys: BlockKeys, buffers: BufferUpdates, rank: int) -> None:
-        self._batch, self._keys, self._buffers, self._rank = batch, keys, buffers, rank
+    def __init__(self, batch: Batch, seeder: BlockSeeder, buffers: BufferUpdates, rank: int) -> None:
+        self._batch, self._seeder, self._buffers, self._rank = batch, seeder, buffers, rank
         self._reported: set[str] = set()
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of the first micro-batch of each size."""
@@ -26,27 +26,27 @@ class SizeEffects:
     @contextmanager
     def watching(self, micro_batches: Sequence[MicroBatch], is_thorough: bool) -> Iterator[None]:
         """Is entered for a phase's passes. `is_thorough` allows the checks that take time."""
-        keys, is_split = self._keys, self._batch.follows_layout
-        if not (is_split or keys.is_by_sample):
+        seeder, is_split = self._seeder, self._batch.follows_layout
+        if not (is_split or seeder.is_per_sample):
             yield
             return
         for micro in micro_batches if is_thorough else ():
             shapes = micro.shapes()
             self._is_ragged |= self._shapes.setdefault(micro.size, shapes) != shapes
-        keys.watches_draws = is_split and is_thorough
+        seeder.checks_rng_use = is_split and is_thorough
         try:
             yield
         finally:
-            keys.watches_draws = False
-        if keys.has_drawn:
+            seeder.checks_rng_use = False
+        if seeder.has_used_rng:
             raise self._batch.refusal_to_split("dropout or other code draws random numbers for each micro-batch")
         if is_split and is_thorough and (names := self._buffers.updated_in_turn()):
             raise self._batch.refusal_to_split(f"the forward updates {listing(names, 4)} for each micro-batch")
-        if any(micro.has_drawn for micro in micro_batches):
+        if any(micro.has_used_rng for micro in micro_batches):
             self._report("collate draws random numbers", "Draw in the dataset or in the loss, or keep one size.")
-        if keys.has_met_numpy:
+        if seeder.has_used_numpy:
             self._report("the model or loss draws numbers from numpy.random", "Draw with torch.")
-        if self._is_ragged and keys.has_drawn_rows:
+        if self._is_ragged and seeder.has_random_rows:
             self._report(
                 "micro-batches differ in shape, as when each is padded to its longest row, and so do dropout's masks",
                 "Pad or pack to one length, turn dropout off, or keep one size.",

@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from samerun.data.batches import MicroBatch, map_tensors
-from samerun.data.cutting import Cutting
+from samerun.data.batches import BatchSizes, MicroBatch, map_tensors
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
 from samerun.engine.step.buffers import BufferUpdates
@@ -33,7 +32,7 @@ Embed = Callable[[Any, Any], Any]
 class Exchange:
     """How the data ranks put a batch together."""
 
-    cutting: Cutting
+    batch_sizes: BatchSizes
     data_rank: DataRank
     data_group: dist.ProcessGroup | None
     world: World
@@ -81,7 +80,7 @@ class WholeBatch(Objective):
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         self._joined, self._gradients, self._loss_factor = None, None, loss_factor
         if len(micro_batches) > 1 or self._always_replays:
-            with self._buffers.spared():
+            with self._buffers.preserved():
                 self._joined = self._embed_all(run, (micro.copy() for micro in micro_batches))
 
     def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
@@ -97,7 +96,7 @@ class WholeBatch(Objective):
             whole = self._differentiate(model, micro, nest, mine, self._joined)
             terms = whole if self._exchange.data_rank.rank == 0 else terms  # so it counts once
         assert self._gradients is not None
-        first = micro.index * self._exchange.cutting.micro_size
+        first = micro.index * self._exchange.batch_sizes.micro_size
         pairs = [
             (t, g[first : first + micro.size]) for t, g in zip(mine, self._gradients, strict=True) if g is not None
         ]
@@ -110,8 +109,8 @@ class WholeBatch(Objective):
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         """The ranks are in lockstep. They embed about a batch, and the first scores those that are complete."""
         exchange, micro_batches = self._exchange, iter(micro_batches)
-        size = exchange.cutting.size
-        rounds = -(-size // (exchange.cutting.evaluation_size * exchange.data_rank.ranks))
+        size = exchange.batch_sizes.size
+        rounds = -(-size // (exchange.batch_sizes.evaluation_size * exchange.data_rank.ranks))
         waiting: list[Tensor] = []
         number, has_ended = 0, False
         while not has_ended:
@@ -143,10 +142,10 @@ class WholeBatch(Objective):
         self, model: nn.Module, micro: MicroBatch, nest: Any, mine: list[Tensor], joined: list[Tensor]
     ) -> Terms:
         leaves = [whole.requires_grad_(part.requires_grad) for whole, part in zip(joined, mine, strict=True)]
-        self.keys.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
+        self.seeder.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
         with self._updates.whole_batch(), self.autocast():
             result = self.call_loss(self._batch_loss, model, _refilled(nest, [leaf.clone() for leaf in leaves]))
-            terms = as_terms(result, replace(micro, size=self._exchange.cutting.size))
+            terms = as_terms(result, replace(micro, size=self._exchange.batch_sizes.size))
         total, wanted = terms["loss"].total, [leaf for leaf in leaves if leaf.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if wanted and isinstance(total, Tensor) and total.requires_grad:
@@ -178,9 +177,9 @@ class _Embedding(Objective):
 
     def embed(self, model: nn.Module, micro: MicroBatch, batch: Any) -> tuple[Any, list[Tensor]]:
         with self.drawing(micro), self.autocast():
-            self.keys.begin(self.key_of(micro))
+            self.seeder.begin(self.key_of(micro))
             nest = self._embed(model, batch)
-        self.keys.look_for_draws()
+        self.seeder.check_rng_use()
         tensors = _tensors_of(nest)
         if not tensors or any(tensor.shape[:1] != (micro.size,) for tensor in tensors):
             raise InputError(
@@ -210,7 +209,7 @@ class _Scoring(Objective):
         return "evaluate", micro.index, "whole batch"
 
     def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
-        return self.keys.drawing(Samples(0, micro.size))
+        return self.seeder.per_sample(Samples(0, micro.size))
 
 
 class _Carry(torch.autograd.Function):

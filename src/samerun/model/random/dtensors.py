@@ -19,7 +19,7 @@ _FILLING = "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_",
 _MAKING = "bernoulli", "rand_like", "randint_like", "randn_like"
 
 
-def whole_dtensor_draws() -> AbstractContextManager[None]:
+def whole_dtensor_rng() -> AbstractContextManager[None]:
     return handling_dtensor_operators(_handlers())
 
 

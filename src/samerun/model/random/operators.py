@@ -9,28 +9,29 @@ puts that generator back, such as recomputation or the next stage of a pipeline,
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samerun.internals.core import is_backward
-from samerun.internals.dispatcher import random_integer, register_interceptors
-from samerun.model.random.fused import has_recurrent_dropout
+from samerun.internals.dispatcher import composite_kernel, random_integer, register_interceptors, replacing_kernel
+from samerun.model.forwards import Forward, Forwards
 from samerun.model.random.streams import Samples, Streams
 
 Arguments = dict[str, Any]
-Method = Callable[["SampleDraws", Any, Arguments], Any]
+Method = Callable[["PerSampleRng", Any, Arguments], Any]
 
 
-class SampleDraws:
+class PerSampleRng:
     def __init__(self, model: nn.Module) -> None:
         self.samples = Samples(0, 1)
         self.whole_batch_seed: int | None = None
         """While the generator has this seed, the code that draws has the whole batch, and is left alone."""
-        self.has_drawn_rows = False
+        self.has_random_rows = False
         """Whether a draw has had several values for a sample, whose places would move with padding."""
         self._weight_shapes = {tuple(weight.shape) for weight in model.parameters()}
         self._prefers_second = any(map(_has_batch_second, model.modules()))
@@ -66,7 +67,7 @@ class SampleDraws:
 
     def _streams(self, shape: Sequence[int]) -> Streams:
         streams = Streams.of(random_integer(2**62), shape, self.samples, self._prefers_second)
-        self.has_drawn_rows = self.has_drawn_rows or sum(size > 1 for size in shape) > (self.samples.size > 1)
+        self.has_random_rows = self.has_random_rows or sum(size > 1 for size in shape) > (self.samples.size > 1)
         return streams
 
     def _alike(self, func: Any, arguments: Arguments) -> Tensor:
@@ -142,27 +143,27 @@ class SampleDraws:
 
 
 _METHODS: dict[Method, str] = {
-    SampleDraws._alike: "cauchy_ exponential_ geometric_ log_normal_ normal_ random_ random_.from random_.to uniform_",
-    SampleDraws._normal: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor "
+    PerSampleRng._alike: "cauchy_ exponential_ geometric_ log_normal_ normal_ random_ random_.from random_.to uniform_",
+    PerSampleRng._normal: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor "
     "normal.Tensor_Tensor_out normal.Tensor_float_out normal.float_Tensor_out",
-    SampleDraws._bernoulli: "bernoulli.out bernoulli_.Tensor bernoulli_.float",
-    SampleDraws._dropout: "native_dropout",
-    SampleDraws._by_parameters: "binomial poisson _sample_dirichlet _standard_gamma",
-    SampleDraws._multinomial: "multinomial multinomial.out",
-    SampleDraws._at_once: "randperm.generator_out rrelu_with_noise rrelu_with_noise_",
+    PerSampleRng._bernoulli: "bernoulli.out bernoulli_.Tensor bernoulli_.float",
+    PerSampleRng._dropout: "native_dropout",
+    PerSampleRng._by_parameters: "binomial poisson _sample_dirichlet _standard_gamma",
+    PerSampleRng._multinomial: "multinomial multinomial.out",
+    PerSampleRng._at_once: "randperm.generator_out rrelu_with_noise rrelu_with_noise_",
 }
-_drawing: SampleDraws | None = None
+_drawing: PerSampleRng | None = None
 """No context variable, as autograd recomputes blocks on threads of its own."""
 
 
 @cache
 def _register_kernels() -> object:
-    """Once for the process. Outside `SampleDraws.of` they pass each call on."""
+    """Once for the process. Outside `PerSampleRng.of` they pass each call on."""
     interceptors = {}
     for method, names in _METHODS.items():
         for name, _, overload in (name.partition(".") for name in names.split()):
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
-            interceptors[operator] = partial(SampleDraws.intercept, method)
+            interceptors[operator] = partial(PerSampleRng.intercept, method)
     return register_interceptors(interceptors)
 
 
@@ -173,3 +174,40 @@ def _has_batch_second(module: nn.Module) -> bool:
 
 def _delivered(arguments: Arguments, values: Tensor) -> Tensor:
     return arguments["out"].resize_(values.shape).copy_(values) if "out" in arguments else values.contiguous()
+
+
+_DROPOUT_PLACE = 4
+
+
+def unfused_attention_dropout(device: torch.device) -> AbstractContextManager[object]:
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    choose_and_run = composite_kernel(attention)
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if not (len(args) > _DROPOUT_PLACE and args[_DROPOUT_PLACE]):
+            return choose_and_run(*args, **kwargs)
+        with sdpa_kernel(SDPBackend.MATH):
+            return choose_and_run(*args, **kwargs)
+
+    return replacing_kernel(attention, f"Autograd{device.type.upper()}", kernel)
+
+
+def has_recurrent_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
+
+
+def unfuse_recurrent_dropout(model: nn.Module, forwards: Forwards) -> None:
+    for module in filter(has_recurrent_dropout, model.modules()):
+        forwards.wrap(module, partial(_without_cudnn, module))
+
+
+def _without_cudnn(module: nn.Module, forward: Forward) -> Forward:
+    def unfused_forward(*args: Any, **kwargs: Any) -> Any:
+        was_enabled = torch.backends.cudnn.enabled
+        torch.backends.cudnn.enabled = was_enabled and not module.training
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
+
+    return unfused_forward

@@ -15,7 +15,6 @@ from samerun.device.caveats import Caveat
 from samerun.engine.step.passes import Passes
 from samerun.errors import InputError, TrainingError, listing
 from samerun.model import agreement
-from samerun.model.attachments import Attachments
 from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import without_cached_casts
 from samerun.model.root import Work
@@ -28,6 +27,7 @@ from samerun.parallel.deepspeed.gathering import Gathering, split_by_block
 from samerun.parallel.editing import RefusingEmpty
 from samerun.parallel.protocol import Context
 from samerun.parallel.single import Replicated
+from samerun.tensors.proxies import ParameterExtras
 from samerun.tensors.shards import Shard
 
 
@@ -43,7 +43,7 @@ class DeepSpeedStrategy(Replicated):
         # The engine leaves hooks on the parameters that it is given, and stage 3 empties them.
         if not isinstance(given, nn.Module):
             return nullcontext(given)
-        Attachments(given).carry_over(copied := copy.deepcopy(given), redirects=False)
+        ParameterExtras(given).transfer(copied := copy.deepcopy(given), redirects=False)
         return nullcontext(copied)
 
     def shard(self, model: Model) -> None:

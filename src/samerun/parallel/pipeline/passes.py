@@ -64,7 +64,7 @@ class StagePasses:
                 hidden = value
             if stage == part.last_stage:
                 return total_of(self.terms)
-            leaving = Message.of((hidden, self._objective.keys.calls, RngState.now(part.device)))
+            leaving = Message.of((hidden, self._objective.seeder.calls, RngState.now(part.device)))
             return boundary.leave(leaving)
 
         with self._passes.buffers.during(self.micro) if self.micro.step is not None else nullcontext():
@@ -106,10 +106,10 @@ class StagePasses:
     def _resume(self, arrived: Message | None) -> Any:
         """The hidden state, with the generators as one process would have them at this point of the forward."""
         if arrived is None:
-            self._objective.keys.begin(self._objective.key_of(self.micro))
+            self._objective.seeder.begin(self._objective.key_of(self.micro))
             return None
         hidden, calls, rng_state = arrived.open()
-        self._objective.keys.resume(self._objective.key_of(self.micro), calls)
+        self._objective.seeder.resume(self._objective.key_of(self.micro), calls)
         rng_state.restore(self._part.device)
         return hidden
 

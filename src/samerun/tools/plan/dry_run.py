@@ -32,7 +32,7 @@ from samerun.parallel.pipeline.cuts import Stage, choose_stages
 from samerun.parallel.protocol import Context, Layout
 from samerun.parallel.single import Single
 from samerun.task import Task
-from samerun.tensors.meta import Deferring, planning
+from samerun.tensors.meta import LazyModel, planning
 
 
 class DryStrategy:
@@ -43,7 +43,7 @@ class DryStrategy:
     def __init__(self, task: Task, context: Context, fakes: Any, mesh: Any) -> None:
         self._task, self._context, self._fakes, self._mesh = task, context, fakes, mesh
         self.data_rank = DataRank(0, context.micro_batches)
-        self.starts_on_meta = isinstance(task.model, Deferring) and task.model.is_all_meta
+        self.starts_on_meta = isinstance(task.model, LazyModel) and task.model.is_all_meta
         self.layers: list[nn.Module] = []
         self.stages: list[Stage] = []
         self.names_in_layers: list[set[str]] = []
@@ -110,7 +110,7 @@ class DryRun:
 
     def forward(self, micro: MicroBatch, phase: StepPhase) -> Tensor:
         """Call it, and the backward pass, with the model's forwards installed."""
-        self.run.placed.model.keys.forget()
+        self.run.placed.model.seeder.forget()
         with step_context.at(phase.first_step, phase.total_steps):
             return phase.objective.stand_alone(self.run.placed.model.module, micro)
 

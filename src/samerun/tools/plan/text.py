@@ -4,7 +4,7 @@ import math
 from dataclasses import astuple
 
 from samerun.config import Config
-from samerun.data.mixture import Draw
+from samerun.data.mixture import MixtureIndex
 from samerun.engine.step.phases import StepPhase
 from samerun.engine.summary import describe_run, group_table
 from samerun.log.tables import table
@@ -50,7 +50,7 @@ def _samples(dry_run: DryRun) -> list[str]:
     order = () if source.is_stream else source.order(0)
     for place in range(min(_SHOWN_SAMPLES, len(order))):
         dataset, index = source.dataset, order[place]
-        if isinstance(index, Draw):
+        if isinstance(index, MixtureIndex):
             dataset, index = dataset.datasets[index.source], index.sample
         for number, line in enumerate(
             dataset.samerun_show(index).split("\n") if hasattr(dataset, "samerun_show") else ()

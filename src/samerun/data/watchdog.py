@@ -59,7 +59,7 @@ def interruptible(batches: Generator[T]) -> Generator[T]:
             yield batch
 
 
-class StallWatch:
+class LoaderWatchdog:
     """Ends each long wait for a batch while `is_stopping()`. Only the main thread may make one."""
 
     def __init__(self, is_stopping: Callable[[], bool]) -> None:

@@ -7,22 +7,21 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from samerun.device.randomness import Generators, Key, has_numpy_drawn
+from samerun.device.randomness import Generators, Key, has_used_numpy_rng
 from samerun.model.forwards import Forward
-from samerun.model.random.fused import unfused_attention_dropout
-from samerun.model.random.operators import SampleDraws
+from samerun.model.random.operators import PerSampleRng, unfused_attention_dropout
 from samerun.model.random.streams import Samples
 
 
-class BlockKeys:
+class BlockSeeder:
     """Seeds the generators on entering and leaving each call of a block."""
 
-    def __init__(self, generators: Generators, draws: SampleDraws | None = None) -> None:
+    def __init__(self, generators: Generators, draws: PerSampleRng | None = None) -> None:
         """With `draws`, a forward's key is the same for all micro-batches of a step."""
         self._generators, self._draws = generators, draws
-        self.has_met_numpy = False
+        self.has_used_numpy = False
         """Whether, with `draws`, a forward has drawn from NumPy."""
-        self.watches_draws = self.has_drawn = False
+        self.checks_rng_use = self.has_used_rng = False
         """Whether to look for numbers that are drawn for a micro-batch as a whole, and whether there were any."""
         self._micro_batch: Key = ()
         self._calls: Counter[int] = Counter()
@@ -39,19 +38,19 @@ class BlockKeys:
         return dict(self._calls)
 
     @property
-    def is_by_sample(self) -> bool:
+    def is_per_sample(self) -> bool:
         return self._draws is not None
 
     @property
-    def has_drawn_rows(self) -> bool:
-        return self._draws is not None and self._draws.has_drawn_rows
+    def has_random_rows(self) -> bool:
+        return self._draws is not None and self._draws.has_random_rows
 
     def running(self, device: torch.device) -> AbstractContextManager[object]:
         """Is entered for all passes of a step or an evaluation."""
         has_fused_dropout = self._draws is not None and device.type != "cpu"
         return unfused_attention_dropout(device) if has_fused_dropout else nullcontext()
 
-    def drawing(self, samples: Samples) -> AbstractContextManager[object]:
+    def per_sample(self, samples: Samples) -> AbstractContextManager[object]:
         """Is entered for a forward or a backward pass of these samples, and before `begin`."""
         if self._draws is None:
             return nullcontext()
@@ -64,34 +63,34 @@ class BlockKeys:
         if self._draws and is_whole_batch:
             self._draws.whole_batch_seed = torch.default_generator.initial_seed()
 
-    def look_for_draws(self, of_hook: bool = False) -> None:
+    def check_rng_use(self, of_hook: bool = False) -> None:
         """Is called before the generators are seeded again. A hook's draws are never made by sample."""
         if self._draws and not of_hook:
-            self.has_met_numpy = self.has_met_numpy or has_numpy_drawn()
-        elif self.watches_draws:
-            self.has_drawn = self.has_drawn or self._generators.have_drawn()
+            self.has_used_numpy = self.has_used_numpy or has_used_numpy_rng()
+        elif self.checks_rng_use:
+            self.has_used_rng = self.has_used_rng or self._generators.have_been_used()
 
     def resume(self, micro_batch: Key, calls: dict[int, int]) -> None:
         """Go on with a forward that an earlier stage of a pipeline has begun."""
         self._micro_batch, self._calls, self._starts = micro_batch, Counter(calls), {}
 
-    def keyed(self, block: int, forward: Forward) -> Forward:
-        def keyed_forward(*args: Any, **kwargs: Any) -> Any:
+    def seeded(self, block: int, forward: Forward) -> Forward:
+        def seeded_forward(*args: Any, **kwargs: Any) -> Any:
             key = self._key_of_call(block)
             self._seed(*key, "enter")
             output = forward(*args, **kwargs)
             self._seed(*key, "leave")
             return output
 
-        return keyed_forward
+        return seeded_forward
 
     @property
     def _own(self) -> Key:
         return ("from", self._draws.samples.first) if self._draws else ()
 
     def _seed(self, *key: int | str) -> None:
-        if self._draws or self.watches_draws:
-            self.look_for_draws()
+        if self._draws or self.checks_rng_use:
+            self.check_rng_use()
         self._generators.seed(*key, own=self._own if self._draws else ())
 
     def _key_of_call(self, block: int) -> Key:
