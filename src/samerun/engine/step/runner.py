@@ -250,7 +250,7 @@ class StepRunner:
             undo_buffers()
             return result
 
-        with self._layout.gathered(), self._evaluating() as undo_buffers, keys.running(self._device):
+        with self._layout.gathered(), self._evaluating() as undo_buffers, seeder.running(self._device):
             yield predict
 
     def _is_thorough(self, phase: StepPhase) -> bool:
