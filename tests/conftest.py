@@ -12,6 +12,10 @@ if not ON_GPU:
 ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, gloo's polling thread preempts the thread that holds its lock, and then spins on
+    # that lock. Under this policy, which children inherit, a thread that wakes up preempts no other.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,16 +23,29 @@ def token_cache(tmp_path_factory):
     os.environ["SAMERUN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-def pytest_configure(config):
-    import torch._dynamo
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """What earlier tests have imported would slow down every full collection."""
+    gc.collect()
+    gc.freeze()
 
-    torch._dynamo.config.fail_on_recompile_limit_hit = True  # as tests/preloaded.py does for ranks
+
+def pytest_configure(config):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if config.option.markexpr != "pretrained":
         os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft imports bitsandbytes, which asks the hub for a kernel
+
+
+def pytest_collection():
+    """Not in `pytest_configure`, which xdist's controller runs too."""
+    gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
+    import torch._dynamo
+
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # as tests/preloaded.py does for ranks
 
 
 def pytest_collection_modifyitems(config, items):
     if ON_GPU and any(item.path.parent.name != "gpu" for item in items):
         raise pytest.UsageError("SAMERUN_TEST_GPU=1 is for tests/gpu alone.")
     gc.freeze()  # all is imported by now, and the collector need not look through it again
+    gc.enable()

@@ -1,8 +1,13 @@
 """Runs a plain function on real ranks over gloo. They come from a fork server, so a job starts in a blink."""
 
+import gc
+import importlib
 import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -10,16 +15,19 @@ import traceback
 from pathlib import Path
 
 import cloudpickle
+import psutil
 
 from samerun.distributed.launch import STORE_VARIABLE
-from samerun.distributed.processes import exit_with_parent
-from samerun.errors import AnotherRankFailed
+from samerun.distributed.processes import die_with_parent, exit_with_parent
+from samerun.errors import AnotherRankFailed, InputError
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _POOLS = {}
-_MOST_USES = 25
-"""Each run makes process groups, whose threads and sockets add up."""
+_MOST_THREADS = 150
+"""Each new mesh makes process groups, whose threads and sockets add up."""
+_SECONDS_FOR_THE_OTHERS = 1
+"""After a rank has raised, the others may be about to do the same, or may be waiting for it."""
 _OF_THE_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_", "NCCL_", STORE_VARIABLE)
 
 
@@ -71,48 +79,70 @@ def on_kept_ranks(size, function):
     pool = _POOLS.pop(size, None) or _Pool(size)
     try:
         outcomes = pool.run(function)
-        _raise_first_error(outcomes)
     except BaseException:
         pool.job.kill()
         raise
-    if pool.uses < _MOST_USES:
+    if _are_in_step(outcomes) and psutil.Process(pool.job.processes[0].pid).num_threads() < _MOST_THREADS:
         _POOLS[size] = pool
     else:
         pool.job.kill()
+    _raise_first_error(outcomes)
     return outcomes
+
+
+def _are_in_step(outcomes):
+    """Whether no rank has raised, or all have made the same refusal. Else one may have left a collective undone."""
+    if all(isinstance(outcome, InputError) for outcome in outcomes):
+        return len(set(map(str, outcomes))) == 1
+    return not any(isinstance(outcome, BaseException) for outcome in outcomes)
 
 
 class _Pool:
     def __init__(self, size):
         self.pipes, theirs = zip(*(CONTEXT.Pipe() for _ in range(size)), strict=True)
-        self.job, self.uses = Job(size, _serve, pipes=theirs), 0
+        self.job = Job(size, _serve, pipes=theirs)
         multiprocessing.util.Finalize(None, self.job.kill, exitpriority=1)  # before Python waits for its children
 
     def run(self, function, seconds=540):
-        self.uses += 1
+        work = cloudpickle.dumps((cloudpickle.dumps(function), dict(os.environ), Path.cwd()))
+        self._signal(signal.SIGCONT)
         for pipe in self.pipes:
-            pipe.send_bytes(cloudpickle.dumps((cloudpickle.dumps(function), dict(os.environ), Path.cwd())))
-        outcomes = []
-        for rank, pipe in enumerate(self.pipes):
-            if not pipe.poll(seconds):
-                _raise_first_error(outcomes)
-                raise AssertionError(f"rank {rank} hangs")
-            outcomes.append(cloudpickle.loads(pipe.recv_bytes()))
-        return outcomes
+            pipe.send_bytes(work)
+        found, deadline = {}, time.monotonic() + seconds
+        while waiting := [pipe for pipe in self.pipes if pipe not in found]:
+            ready = multiprocessing.connection.wait(waiting, _SECONDS_FOR_THE_OTHERS)
+            found |= {pipe: cloudpickle.loads(pipe.recv_bytes()) for pipe in ready}
+            if not ready:
+                for pipe, process in zip(self.pipes, self.job.processes, strict=True):
+                    if isinstance(found.get(pipe), BaseException):
+                        process.kill()  # which ends the wait of the other ranks
+                if time.monotonic() > deadline:
+                    _raise_first_error(found.values())
+                    raise AssertionError(f"rank {self.pipes.index(waiting[0])} hangs")
+        self._signal(signal.SIGSTOP)  # each of gloo's groups has a thread that polls, even when idle
+        return [found[pipe] for pipe in self.pipes]
+
+    def _signal(self, number):
+        for process in self.job.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
 
 
 def _serve(pipe):
+    # A stopped rank cannot notice that pytest was killed. The fork server does, unless a rank holds its pipe open.
+    os.close(multiprocessing.forkserver._forkserver._forkserver_alive_fd)
+    die_with_parent(os.getppid())
     own = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_RANK)}
     while True:
         work, environ, cwd = cloudpickle.loads(pipe.recv_bytes())
         os.chdir(cwd)
         os.environ.clear()
         os.environ.update(environ | own)
-        outcome = _outcome_of(lambda work=work: cloudpickle.loads(work)())
-        pipe.send_bytes(cloudpickle.dumps(outcome))
-        if isinstance(outcome, BaseException):
-            return  # and so ends the wait of the other ranks
+        outcome = cloudpickle.dumps(_outcome_of(lambda work=work: cloudpickle.loads(work)()))
         sys.modules["torch._dynamo"].reset_code_caches()
+        gc.collect()
+        gc.freeze()  # what a test has imported would slow down every later collection
+        pipe.send_bytes(outcome)
 
 
 def _raise_first_error(outcomes):
@@ -148,6 +178,7 @@ def _run(rank, size, folder, work, environ, cwd, *pipe):
     torch.set_num_threads(1)
 
     def call():
+        importlib.import_module("tests.preloaded")  # the fork server hides an ImportError
         function, args = cloudpickle.loads(work)
         return function(*args, *pipe)
 

@@ -14,7 +14,7 @@ import samerun
 from samerun.config.layout import ParallelDims
 from samerun.device import scalars
 from samerun.paths import as_path
-from tests.ranks import on_kept_ranks, on_ranks
+from tests.ranks import on_kept_ranks
 
 DEFAULTS = {
     "duration": "20 steps",
@@ -80,8 +80,11 @@ def counting_graphs():
         yield graphs
 
 
-def on_layout(layout, function, start=on_ranks):
-    """Each rank's result of `function()`. `single` runs in this process."""
+def on_layout(layout, function, start=on_kept_ranks):
+    """Each rank's result of `function()`. `single` runs in this process.
+
+    A function that changes its process for good, or needs a new one, must pass `start=on_ranks`.
+    """
     return [function()] if layout == "single" else start(ParallelDims.parse(layout).processes, function)
 
 
@@ -95,7 +98,7 @@ def train(task, layout="single", hooks=(), **settings):
         ema = trainer.weights(ema=True) if trainer.config.ema else None
         return Result(trainer.step, trainer.weights(), ema, recorder.lines)
 
-    first, *others = on_layout(layout, run, on_kept_ranks)
+    first, *others = on_layout(layout, run)
     for other in others:
         assert_same_run(other, first)
     return first

@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from tests import toys
+from tests.ranks import on_ranks
 from tests.runs import make_trainer, on_layout
 
 IMPORT_ALL = """
@@ -57,4 +58,4 @@ def test_run_puts_back_variables_warning_filters_and_signal_handlers(layout, tmp
         make_trainer(toys.splittable_task(), layout=layout, run_dir=tmp_path, **settings).fit()
         return {str(change) for change in state() ^ before}
 
-    assert set().union(*on_layout(layout, run)) == set()
+    assert set().union(*on_layout(layout, run, on_ranks)) == set()

@@ -184,11 +184,11 @@ def test_other_file_among_the_tasks_arguments_is_a_change(tmp_path):
 
 def test_export_of_a_wrapped_model_loads_strictly_and_stays_tied(tmp_path):
     def run():
-        # The compiler's wrappers are what renames things. Its kernels take long, and are tested elsewhere.
-        torch.compiler.set_stance("force_eager")
         settings = {"compile": True, "parallel": {"activation_checkpointing": True}, "duration": "2 steps"}
-        trainer = trainer_in(tmp_path / "run", toys.tied_task(), layout="ddp=2", **settings)
-        trainer.fit()
+        # The compiler's wrappers are what renames things. Its kernels take long, and are tested elsewhere.
+        with torch.compiler.set_stance("force_eager"):
+            trainer = trainer_in(tmp_path / "run", toys.tied_task(), layout="ddp=2", **settings)
+            trainer.fit()
         return trainer.weights()
 
     weights, model = on_layout("ddp=2", run)[0], toys.TiedModel()

@@ -18,7 +18,8 @@ from samerun.config.files import ConfigSource
 from samerun.tasks import language_model
 from tests import toys
 from tests.docs.blocks import executed, runs
-from tests.runs import Recorder, assert_same_run, logged, make_trainer, on_layout, train
+from tests.ranks import on_ranks
+from tests.runs import Recorder, assert_same_run, logged, make_trainer, train
 
 
 def value_of(code, **names):
@@ -208,4 +209,4 @@ def test_a_signal_is_caught(code, tmp_path):
         executed(code, samerun=samerun, trainer=trainer, print=printed.append)
         return printed
 
-    assert on_layout("ddp=1", run) == [["Saved step 3 on SIGTERM"]]
+    assert on_ranks(1, run) == [["Saved step 3 on SIGTERM"]]

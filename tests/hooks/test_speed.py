@@ -14,6 +14,7 @@ from samerun.config.layout import ParallelDims
 from samerun.device.flops import peak_flops
 from samerun.tasks.language_model import make_task
 from tests import toys
+from tests.ranks import on_ranks
 from tests.runs import make_trainer, on_layout
 
 WIDTH, DEPTH, CONTEXT = 32, 2, 64
@@ -85,7 +86,7 @@ def test_peak_memory_is_that_of_the_fullest_rank():
         make_trainer(toys.tied_task(val_data=None), [hook := Greedy()], layout="ddp=2", duration="1 step").fit()
         return hook.logged, int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
-    (logged, first), (_, second) = on_layout("ddp=2", run)
+    (logged, first), (_, second) = on_ranks(2, run)
     assert first + 2**27 < logged == pytest.approx(second, rel=0.02)
 
 

@@ -114,7 +114,7 @@ def unbroken(tmp_path_factory):
     def on(layout):
         if layout not in folders:
             folder = folders[layout] = tmp_path_factory.mktemp("unbroken")
-            on_layout(layout, lambda: start(folder, layout, Fault()).fit(), on_kept_ranks)
+            on_layout(layout, lambda: start(folder, layout, Fault()).fit())
         return folders[layout]
 
     return on
@@ -143,7 +143,7 @@ def test_error_on_one_rank_costs_no_step(layout, rank, place, step, saved, tmp_p
         trainer.fit()
         return kept, recorders[0].lines + recorders[1].lines
 
-    (kept, lines), *_ = on_layout(layout, run, on_kept_ranks)
+    (kept, lines), *_ = on_layout(layout, run)
     assert kept[-1] == saved
     assert len(kept) == 2 or place == "after_step"  # the one before it is not given up
     assert_same_folder(tmp_path, unbroken(layout))
@@ -160,7 +160,7 @@ def test_owed_work_that_two_starts_do_is_logged_once(layout, place, tmp_path, un
                 start(tmp_path, layout, fault, checkpoint=SELDOM).fit()
         start(tmp_path, layout, Fault()).fit()
 
-    on_layout(layout, run, on_kept_ranks)
+    on_layout(layout, run)
     assert_same_folder(tmp_path, unbroken(layout))
 
 

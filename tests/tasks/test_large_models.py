@@ -17,7 +17,6 @@ from samerun.hf import pretrained
 from samerun.hf.families import PACKABLE
 from samerun.tasks.language_model import export_folder, make_task
 from tests.commands import Command, output_of
-from tests.ranks import on_kept_ranks
 from tests.runs import assert_weights, logged, make_trainer, on_layout
 from tests.tasks.test_hugging_face import RUN, data, load, own_loss, save_model, sentences  # noqa: F401
 
@@ -60,9 +59,7 @@ def test_ranks_load_their_slices_from_the_task_or_from_init(tmp_path, data, kind
         return make_trainer(task, layout=layout, precision="fp32", **RUN, **settings).weights()
 
     paths = folder, folder / "model.safetensors.index.json"
-    loaded, _ = on_layout(
-        layout, lambda: [weights(True), *(weights(False, init={"path": p}) for p in paths)], on_kept_ranks
-    )
+    loaded, _ = on_layout(layout, lambda: [weights(True), *(weights(False, init={"path": p}) for p in paths)])
     for each in loaded:
         assert_weights(each, load(folder)[0].state_dict())
 
@@ -143,7 +140,7 @@ def test_a_task_of_ones_own_exports_its_transformers_model_to_a_folder(tmp_path)
         trainer.fit()
         return trainer.weights()
 
-    weights, _ = on_layout("fsdp=2", run, on_kept_ranks)
+    weights, _ = on_layout("fsdp=2", run)
     export(tmp_path / "run", tmp_path / "out")
     assert_weights(AutoModelForSequenceClassification.from_pretrained(tmp_path / "out").state_dict(), weights)
 
@@ -173,7 +170,7 @@ def test_lora_on_4_bits_is_lora_on_the_base_that_bitsandbytes_unpacks(tmp_path, 
         trainer.fit()
         return task_args, trainer.weights(), trainer.evaluate()["val/loss"]
 
-    task_args, weights, loss = on_layout(layout, lambda: run(folder, layout, quantize="nf4"), on_kept_ranks)[0]
+    task_args, weights, loss = on_layout(layout, lambda: run(folder, layout, quantize="nf4"))[0]
     _, expected, _ = run(tmp_path / "unpacked", "single")
     assert weights["model.layers.0.mlp.up_proj.base_layer.weight_codes"].nbytes == 64 * 128 // 2
     for name in [name for name in expected if "lora_B" in name]:
