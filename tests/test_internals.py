@@ -5,6 +5,8 @@ methods/ the spectral norms, the function modes and what fsdp/internals.py has. 
 needed for `datasets`, and draws/test_operators.py what the dispatch mode uses.
 """
 
+import sys
+
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -141,3 +143,8 @@ def test_a_groups_collectives_are_counted():
         return core.collectives_so_far(torch.distributed.group.WORLD) - before
 
     assert on_ranks(2, count) == [1, 1]
+
+
+def test_dynamo_can_be_imported_before_a_fork():
+    core.import_dynamo()
+    assert "torch._dynamo" in sys.modules

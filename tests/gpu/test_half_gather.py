@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from samerun import Mean
 from samerun.config.layout import ParallelDims
 from samerun.device.precision import is_cast_only
-from samerun.hf.families import KNOWN_HEAD
+from samerun.hf.families import KNOWN
 from samerun.model.formats import autocast_experts
 from samerun.model.forwards import Forwards
 from samerun.parallel.fsdp import gathering, half_gather
@@ -86,7 +86,7 @@ def test_inference_shows_the_weights_unrounded(data):
     assert on_ranks(2, run) == [True, True]
 
 
-@pytest.mark.parametrize("kind", KNOWN_HEAD)
+@pytest.mark.parametrize("kind", KNOWN)
 def test_rounding_the_declared_weights_of_a_family_changes_no_bit(kind, tmp_path, data):
     def gradients():
         model.zero_grad()

@@ -178,7 +178,7 @@ def test_thoughts_that_a_template_drops_from_the_past_are_counted(qwen, tmp_path
     for _ in "made", "cached":
         caplog.clear()
         learned(qwen, write_records(tmp_path / "a.jsonl", [CHATS["single"], chat, chat]), 2048)
-        assert re.search(r"2 chat\(s\) have thoughts in earlier turns.*a\.jsonl:2", caplog.text)
+        assert re.search(r"2 chat\(s\) have reasoning in earlier turns.*a\.jsonl:2", caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_thoughts_that_a_template_drops_from_the_past_are_counted(qwen, tmp_path
     [
         ("llama3", "tools", "tools"),
         ("lfm2_v3", "tools", r"tool call of message 2 \(assistant\)"),
-        ("deepseek_r1_distill", "inline thoughts", "thoughts of message 2"),
+        ("deepseek_r1_distill", "inline thoughts", "reasoning of message 2"),
     ],
 )
 def test_a_template_that_drops_a_part_is_an_error(name, case, what):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from samerun import InputError
-from samerun.hf.families import PACKABLE
+from samerun.hf.families import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from samerun.text import opening
 from tests.commands import Command
@@ -147,7 +147,7 @@ class OnlyFloat64(TorchFunctionMode):
         return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
 
 
-@pytest.mark.parametrize("kind", PACKABLE)
+@pytest.mark.parametrize("kind", KNOWN)
 @pytest.mark.slow
 def test_packed_and_unpacked_give_the_models_own_loss_and_gradients(tmp_path, data, kind):
     folder = save_model(tmp_path / kind, kind, vocab_size=2100)
@@ -184,7 +184,7 @@ def test_another_architecture_trains_unpacked_only(tmp_path, data):
 
 
 @pytest.mark.parametrize("packing", [True, False])
-@pytest.mark.parametrize("kind", [kind for kind in PACKABLE if kind not in ("gpt2", "olmoe")])
+@pytest.mark.parametrize("kind", [kind for kind in KNOWN if kind not in ("gpt2", "olmoe")])
 @pytest.mark.slow
 def test_the_chain_of_layers_gives_the_models_own_loss(tmp_path, data, kind, packing):
     folder = save_model(tmp_path / kind, kind)
@@ -200,9 +200,9 @@ def test_the_chain_of_layers_gives_the_models_own_loss(tmp_path, data, kind, pac
 
 @pytest.mark.slow
 def test_every_family_and_lora_give_the_single_process_weights_on_other_layouts(tmp_path, data):
-    folders = {kind: save_model(tmp_path / kind, kind, vocab_size=2100) for kind in PACKABLE}
+    folders = {kind: save_model(tmp_path / kind, kind, vocab_size=2100) for kind in KNOWN}
     lora = {"rank": 2, "alpha": 8}
-    cases = [(kind, None, "tp=2") for kind in PACKABLE if kind != "gpt2"] + [("qwen3", lora, "pp=2")]
+    cases = [(kind, None, "tp=2") for kind in KNOWN if kind != "gpt2"] + [("qwen3", lora, "pp=2")]
     cases += [(kind, lora, "tp=2") for kind in ("qwen3", "phi3")]
     cases += [(kind, None, "pp=2") for kind in ("gemma3_text", "gpt_neox", "granite", "phi", "mixtral")]
     cases += [("gpt2", adapters, layout) for layout in ("ddp=2", "zero=2", "fsdp=2") for adapters in (None, lora)]

@@ -14,7 +14,7 @@ from samerun import InputError
 from samerun.cli.export import export
 from samerun.cli.train import train
 from samerun.hf import pretrained
-from samerun.hf.families import PACKABLE
+from samerun.hf.families import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from tests.commands import Command, output_of
 from tests.runs import assert_weights, logged, make_trainer, on_layout
@@ -40,7 +40,7 @@ def write_config(folder, task_args, **settings):
     return folder / "train.json"
 
 
-@pytest.mark.parametrize("kind", [*PACKABLE, "bloom"])
+@pytest.mark.parametrize("kind", [*KNOWN, "bloom"])
 @pytest.mark.slow
 def test_a_run_starts_from_the_very_model_that_from_pretrained_and_peft_give(tmp_path, data, kind):
     folder = in_shards(tmp_path / kind, kind, dtype=torch.bfloat16)

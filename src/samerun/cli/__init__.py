@@ -1,4 +1,4 @@
-"""The `samerun` command. Each subcommand has a file, which imports PyTorch only once its settings are sound."""
+"""The `samerun` command. Each subcommand has a file, which imports PyTorch only once its settings are valid."""
 
 import gc
 

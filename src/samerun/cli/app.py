@@ -60,7 +60,7 @@ def run() -> None:
             app(prog_name="samerun")
     except samerun.SamerunError as error:
         # Under another launcher every rank meets the same bad input, and one message is enough.
-        if not (isinstance(error, samerun.InputError) and _another_rank_has_spoken()):
+        if not (isinstance(error, samerun.InputError) and _another_rank_has_reported()):
             print(error, file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
     except (MemoryError, RuntimeError) as error:
@@ -69,7 +69,7 @@ def run() -> None:
         raise
 
 
-def _another_rank_has_spoken() -> bool:
+def _another_rank_has_reported() -> bool:
     dist = sys.modules.get("torch.distributed")
     try:
         if dist is None or not dist.is_initialized():

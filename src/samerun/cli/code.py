@@ -1,4 +1,4 @@
-"""Finds the code that a config names: its task and its hooks."""
+"""Finds the code that a config names, and makes its task and its hooks."""
 
 import importlib
 import importlib.util
@@ -7,7 +7,6 @@ import json
 import sys
 import typing
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NotRequired, cast
@@ -15,22 +14,20 @@ from typing import TYPE_CHECKING, Any, NotRequired, cast
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
+from samerun import tasks
 from samerun.config import FileConfig
-from samerun.config.files import ConfigSource
+from samerun.config.changes import differences
+from samerun.config.defaults import settled
+from samerun.config.files import ConfigSource, as_data
 from samerun.config.messages import complaint
 from samerun.config.spelling import respelled
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
 
 if TYPE_CHECKING:
+    from samerun.checkpoint.format import Checkpoint
     from samerun.hooks import Hook
     from samerun.task import Task
-
-BUILT_IN_TASKS = {
-    "language-model": "samerun.tasks.language_model:make_task",
-    "image-classifier": "samerun.tasks.image_classifier:make_task",
-}
-ENTRY_POINT_GROUP = "samerun.tasks"
 
 
 def check_references(config: FileConfig, source: ConfigSource) -> None:
@@ -50,13 +47,27 @@ def load_task(config: FileConfig, source: ConfigSource) -> tuple["Task", FileCon
         Generators(config.seed).seed_plainly()  # for data that a module makes as it is imported
         function = _load(config.task, "task", source)
         arguments, recorded = bind_arguments(function, config, source)
-        if config.task in BUILT_IN_TASKS:
+        if tasks.info_of(config.task).takes_defaults:
             arguments["defaults"] = config.defaults
         Generators(config.seed).seed_plainly()
         task = function(**arguments)
     if not isinstance(task, Task):
         raise InputError(f"task is {config.task}, which gave a {type(task).__name__}, not a samerun.Task.", "task")
     return task, config.model_copy(update={"task_args": recorded})
+
+
+def load_stored_task(
+    config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint | None", is_branch: bool = False
+) -> tuple["Task", FileConfig]:
+    """As `load_task`, under the defaults of the checkpoint's run and from its copy of the model's files, if any."""
+    from samerun.checkpoint import model_copy
+    from samerun.checkpoint.record import Record
+
+    config = settled(config, checkpoint.manifest["settings"] if checkpoint else None, is_branch)
+    if not (checkpoint and (model := _same_model(config, source, checkpoint))):
+        return load_task(config, source)
+    with model_copy.read(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use():
+        return load_task(config.model_copy(update={"task_args": config.task_args | {"model": model}}), source)
 
 
 def load_hooks(config: FileConfig, source: ConfigSource) -> list["Hook"]:
@@ -76,7 +87,7 @@ def bind_arguments(
     for name, value in config.task_args.items():
         value = respelled(value, hints.get(name, type(defaults.get(name))))
         key, is_declared = f"task_args.{name}", _mentions_path(hints.get(name))
-        if is_declared and isinstance(value, dict) and config.task in BUILT_IN_TASKS:
+        if is_declared and isinstance(value, dict) and tasks.info_of(config.task).has_standard_arguments:
             recorded[name] = _resolve_dict(value, key, source, dict[Path, float] in typing.get_args(hints[name]))
         else:
             recorded[name] = _resolve_paths(value, key, source, is_declared)
@@ -89,6 +100,22 @@ def bind_arguments(
     except ValidationError as error:
         raise _explain(error, config.task, list(schema.__annotations__)) from None
     return recorded | {name: value for name, value in converted.items() if name in known}, recorded
+
+
+def _same_model(config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> str | None:
+    """`task_args.model`, if it names the checkpoint's. That may be a folder which is gone."""
+    name, saved = config.task_args.get("model"), checkpoint.manifest
+    if not (
+        tasks.info_of(config.task).has_hugging_face_model and isinstance(name, str) and "task" in saved["settings"]
+    ):
+        return None
+    for model in name, str(source.resolve("task_args.model", name)):
+        settings = as_data(config) | {"task_args": {"model": model}}
+        if "task_args.model" not in differences(
+            saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir")
+        ):
+            return model
+    return None
 
 
 def _is_checkable(hint: Any) -> bool:
@@ -150,16 +177,16 @@ def _resolve_dict(value: dict[str, Any], key: str, source: ConfigSource, is_mixt
     """A mixture has its paths as keys, and named sets have theirs as values."""
     if not is_mixture:
         return {name: _resolve_paths(paths, f"{key}.{name}", source, True) for name, paths in value.items()}
-    for path, share in value.items():
-        if type(share) not in (int, float):
-            raise InputError(f"{key} gives {path} the share {share!r}. Give a plain number, such as 3.", key)
-    return {_resolve_paths(str(path), f"{key}.{path}", source, True): share for path, share in value.items()}
+    for path, weight in value.items():
+        if type(weight) not in (int, float):
+            raise InputError(f"{key} gives {path} the weight {weight!r}. Give a plain number, such as 3.", key)
+    return {_resolve_paths(str(path), f"{key}.{path}", source, True): weight for path, weight in value.items()}
 
 
 def _locate(reference: str, setting: str, source: ConfigSource) -> tuple[str, str]:
     """The file or module, and the function's name in it."""
     if setting == "task" and ":" not in reference:
-        registered = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN_TASKS
+        registered = tasks.functions()
         if reference not in registered:
             hint = translate("task", reference) or suggest(reference, registered)
             hint = hint or f" Give {listing(registered)}, or file.py:function."
@@ -196,7 +223,7 @@ def _load(reference: str, setting: str, source: ConfigSource) -> Callable[..., A
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Import a file once, as a script would be: its neighbours can be imported, and its classes pickled."""
+    """Import a file once, as a script would be: the files beside it can be imported, and its classes pickled."""
     for name in (path.stem, f"samerun_user_{abs(hash(path)):x}"):
         if name not in sys.modules and (not name.isidentifier() or name not in sys.stdlib_module_names):
             break

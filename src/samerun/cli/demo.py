@@ -1,12 +1,13 @@
 """`samerun demo`."""
 
 import os
+import pkgutil
 import shlex
 import shutil
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from samerun import tasks
 from samerun.cli import options
 from samerun.cli.train import train_from
 from samerun.config.files import ConfigSource
@@ -14,26 +15,22 @@ from samerun.config.files import ConfigSource
 if TYPE_CHECKING:
     from samerun.engine.trainer import Trainer
 
-_PROMPT = "def "
-
 
 def demo(overrides: options.Overrides = None) -> None:
     """Train a small GPT on the Python standard library's source. It takes about a minute and downloads nothing."""
-    train_from(ConfigSource(Path(__file__).with_name("demo.yaml"), ["run_dir=runs/demo", *(overrides or [])]), _show)
+    train_from(ConfigSource(tasks.DEMO_CONFIG, ["run_dir=runs/demo", *(overrides or [])]), _show)
 
 
 def _show(trainer: "Trainer") -> None:
-    from samerun.tasks.language_model import generate
-
     config: Any = trainer.config
     with trainer.inference() as model:
-        sample = generate(model, _PROMPT, 300, context=config.task_args["context"])
+        sample = pkgutil.resolve_name(tasks.DEMO_SAMPLE)(model, config.task_args)
     if trainer.rank != 0:
         return
     run = shlex.quote(os.path.relpath(config.run_dir))
     command = "samerun" if shutil.which("samerun") else f"{shlex.quote(os.path.relpath(sys.executable))} -m samerun"
     print(
-        f"\nA sample of what it has learnt:\n\n{_PROMPT}{sample}\n\nTo go on:\n"
+        f"\nA sample of what it has learnt:\n\n{sample}\n\nTo go on:\n"
         f"  {command} eval {run}\n"
         f"  {command} export {run} demo.safetensors\n"
         f"  {command} train {run}/config.yaml run_dir=runs/two --layout ddp=2   # two processes\n"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from samerun import tasks
 from samerun.cli import code, options
 from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
@@ -63,16 +64,13 @@ def evaluate(
         if not f"{key}.".startswith(tuple(f"{section}." for section in _OVERRIDABLE)):
             hint = "Use --layout." if key == "layout" else f"It takes {listing(_OVERRIDABLE, 20)}."
             raise InputError(f"{key} is no setting that eval can override. {hint}")
-    config = _config(checkpoint.manifest, checkpoint.run_dir or run, layout or "auto", source)
-    if config.task in code.BUILT_IN_TASKS:
-        _refuse_mistakes(
-            source, _config(checkpoint.manifest, checkpoint.run_dir or run, "auto", replace(source, overrides=()))
-        )
-    if config.task == "language-model" and (files := _in_place_of_training_data(config, source)):
-        source = replace(
-            source, overrides=[*source.overrides, f"task_args.data={json.dumps(files, ensure_ascii=False)}"]
-        )
-        config = _config(checkpoint.manifest, checkpoint.run_dir or run, layout or "auto", source)
+    config_of = partial(_config, checkpoint.manifest, checkpoint.run_dir or run, layout or "auto")
+    info = tasks.info_of((config := config_of(source)).task)
+    if info.has_standard_arguments:
+        _refuse_mistakes(source, config_of(replace(source, overrides=())))
+    if info.scores_without_training_data and (files := _in_place_of_training_data(config, source)):
+        as_data = f"task_args.data={json.dumps(files, ensure_ascii=False)}"
+        config = config_of(source := replace(source, overrides=[*source.overrides, as_data]))
     code.check_references(config, source)
     found = MicroFile(checkpoint.run_dir, None)
     micro = (config.batch.is_auto and found.read()) or config.batch.micro_size
@@ -83,7 +81,7 @@ def evaluate(
 
 
 def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
-    """These overrides only serve to say where something is that has moved."""
+    """An override of `data` or `model` serves only to say where they have moved to."""
 
     def is_in_place(name: str) -> bool:
         value = stored.task_args.get(name) or []
@@ -91,7 +89,7 @@ def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
 
     if source.is_overridden("task_args.data") and not _gives_val_data(source) and is_in_place("data"):
         raise InputError(
-            "task_args.data is what trains, and at most a held-out share of it is scored. To score other files, "
+            "task_args.data is what trains, and at most a held-out fraction of it is scored. To score other files, "
             "give task_args.val_data."
         )
     if source.is_overridden("task_args.model") and is_in_place("model"):
@@ -148,8 +146,8 @@ def _config(manifest: dict[str, Any], run_dir: Path, layout: str, source: Config
         return new if new != value and not _exists(value) and _exists(new) else value
 
     task_args = {name: follow(value) for name, value in saved["task_args"].items()}
-    if _gives_val_data(source) and saved["task"] in code.BUILT_IN_TASKS:
-        task_args.pop("val_share", None)  # which these refuse beside val_data
+    if _gives_val_data(source) and tasks.info_of(saved["task"]).has_standard_arguments:
+        task_args.pop("val_share", None)  # which such a task refuses beside val_data
     config = source.overriding(saved | {"task": follow(saved["task"]), "task_args": task_args, "hooks": []})
     try:
         ParallelDims.parse(layout)
@@ -172,7 +170,6 @@ def _evaluate(
     config: FileConfig, source: ConfigSource, choice: "Choice", first: "Checkpoint", micro: int, only_ema: bool
 ) -> None:
     from samerun.checkpoint.choice import load_average
-    from samerun.cli.stored import as_stored
     from samerun.device.threads import sharing_cores
     from samerun.engine.evaluation import required
     from samerun.engine.placing import place_model
@@ -183,13 +180,13 @@ def _evaluate(
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         runtime = Runtime.join(config)
-        with as_stored(config, source, first) as config:
-            task, config = code.load_task(config, source)
+        task, config = code.load_stored_task(config, source, first)
         batch_changes = first.manifest.get("batch_changes", ())
         with runtime.in_control(), sharing_cores(runtime.world.device):
             runtime.generators.seed("set-up")
-            # For samerun.current(), which the language model does not ask. Its training data may be left out.
-            total_steps = config.task != "language-model" and time_run(task, config, batch_changes)[1].total_steps
+            # For samerun.current(). Without the training data, the run's length is not known.
+            has_data = not tasks.info_of(config.task).scores_without_training_data
+            total_steps = has_data and time_run(task, config, batch_changes)[1].total_steps
             placed = place_model(task, config.on_layout(runtime.dims), runtime)
             placed.batch_sizes.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from samerun import tasks
 from samerun.cli import options
 from samerun.errors import InputError
 
@@ -44,12 +45,12 @@ def export(
     from samerun.checkpoint.record import Record
     from samerun.checkpoint.store import beside_training
     from samerun.distributed.cpu_group import CpuGroup
+    from samerun.hf.building import Builder
+    from samerun.hf.export import write_folder
     from samerun.storage.outputs import Output
 
     choice, is_file = Choice(run, best, step, average), out.suffix.lower() == ".safetensors"
-
     kind = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, None: None}[dtype]
-
     if out.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".gguf"):
         raise InputError(f"The output is {out}, but must be a file that ends in .safetensors, or a folder.")
 
@@ -58,21 +59,20 @@ def export(
         manifest, tensors = checkpoints[0].manifest, exporting.tensors_of(checkpoints, ema)
         record = Record.of(manifest)
         output = Output(out, record.run_id, overwrite)
-        task_args = manifest["settings"]["task_args"] if manifest["settings"].get("task") == "language-model" else {}
+        settings = manifest["settings"]
+        task_args = settings["task_args"] if tasks.info_of(settings.get("task")).has_hugging_face_model else {}
         if adapter and is_file:
-            raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its ending.")
+            raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its extension.")
         if adapter and not task_args.get("lora"):
-            raise InputError("--adapter writes a folder, from a run of the language-model task with task_args.lora.")
+            raise InputError("--adapter writes a folder, from a run of a Hugging Face model with task_args.lora.")
         if is_file:
             exporting.export_file(tensors, [checkpoint.step for checkpoint in checkpoints], output, ema, kind)
             if task_args.get("lora"):
                 logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
         elif task_args.get("model"):
-            from samerun.hf.export import write_folder
-
             with model_copy.read(record, checkpoints[0].run_dir).in_use():
-                check, has_init = partial(model_copy.require_unchanged, record), manifest["settings"]["init"]["path"]
-                write_folder(task_args, tensors, output, kind, adapter, check, bool(has_init))
+                check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
+                write_folder(Builder.of(task_args), tensors, output, kind, adapter, check, bool(has_init))
         elif "transformers" in manifest:
             files = model_copy.read(record, checkpoints[0].run_dir)
             exporting.export_described(manifest["transformers"], tensors, files, output, kind)

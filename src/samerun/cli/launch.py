@@ -39,9 +39,9 @@ class _Kind(IntEnum):
 
     ERROR = 0
     DEATH = 1
-    LOST_ANOTHER = 2
-    HEARD_OF_ANOTHER = 3
-    """That one is about to report."""
+    LOST_CONNECTION = 2
+    ANOTHER_FAILED = 3
+    """Through the error sync. The rank that failed is about to report."""
     STOP = 4
 
 
@@ -64,11 +64,12 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
             f"layout is {layout}, which needs {processes:,} processes, but samerun starts at most {_MOST_LOCAL_RANKS} "
             "on one host.\nLaunch on several with torchrun or srun."
         )
-    import torch._dynamo
     import torch.multiprocessing
 
     import samerun.engine.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
+    from samerun.internals.core import import_dynamo
 
+    import_dynamo()
     gc.freeze()  # a rank's collector would copy every page that it shares with this process
     with ExitStack() as stack:
         with holding_stop_signals():
@@ -81,7 +82,7 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
                 join=False,
                 start_method="fork" if sys.platform == "linux" else "spawn",
             ).processes
-            stack.enter_context(_answering_for(ranks))
+            stack.enter_context(_supervising(ranks))
         reports = _wait(ranks, folder)
     if reports:
         cause = min(reports, key=lambda report: (report.kind, report.at))
@@ -90,7 +91,7 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _answering_for(ranks: Sequence[BaseProcess]) -> Iterator[None]:
+def _supervising(ranks: Sequence[BaseProcess]) -> Iterator[None]:
     """Pass signals on to the ranks, and leave none alive."""
     is_interrupted = False
 
@@ -129,7 +130,7 @@ def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
         reports = [report for rank, process in enumerate(ranks) if (report := _report_on(rank, process, folder))]
         if not running:
             return reports
-        if any(report.kind < _Kind.HEARD_OF_ANOTHER for report in reports):
+        if any(report.kind < _Kind.ANOTHER_FAILED for report in reports):
             deadline = time.monotonic() + _GRACE_SECONDS
             while time.monotonic() < deadline and any(process.exitcode is None for process in ranks):
                 time.sleep(_POLL_SECONDS)
@@ -153,6 +154,8 @@ def _report_on(rank: int, process: BaseProcess, folder: Path) -> _Report | None:
 def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[], None]) -> None:
     import torch
 
+    from samerun.storage import disk
+
     die_with_parent(launcher)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -168,9 +171,8 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
         for stream in (sys.stdout, sys.stderr):  # the launcher may kill this process once it has the report
             with suppress(OSError, ValueError):
                 stream.flush()
-        partial = folder / f"partial-{rank}"
-        partial.write_text(json.dumps(astuple(_describe(rank, error))))
-        partial.rename(folder / f"report-{rank}")
+        with disk.replacing(folder / f"report-{rank}") as partial:
+            partial.write_text(json.dumps(astuple(_describe(rank, error))))
 
     last_words.append(report)
     try:
@@ -186,9 +188,9 @@ def _describe(rank: int, error: BaseException) -> _Report:
         return _Report(_Kind.STOP, "", 128 + error.signal)
     if isinstance(error, KeyboardInterrupt):
         return _Report(_Kind.ERROR, "", 128 + signal.SIGINT)
-    kind = _Kind.LOST_ANOTHER if is_lost_connection(error) or is_lost_connection(error.__cause__) else _Kind.ERROR
+    kind = _Kind.LOST_CONNECTION if is_lost_connection(error) or is_lost_connection(error.__cause__) else _Kind.ERROR
     if isinstance(error, AnotherRankFailed):
-        return _Report(_Kind.HEARD_OF_ANOTHER, f"{error}\n", 1)
+        return _Report(_Kind.ANOTHER_FAILED, f"{error}\n", 1)
     if message := out_of_memory(error):
         return _Report(kind, f"Rank {rank}: {message}\n", 1)
     if isinstance(error, SamerunError):

@@ -27,14 +27,12 @@ def train_from(source: ConfigSource, then: Callable[["Trainer"], None] | None = 
 
 def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"], None] | None) -> None:
     from samerun.checkpoint.resume import coming_checkpoint
-    from samerun.cli.stored import as_stored
     from samerun.engine.runtime import Runtime
     from samerun.engine.trainer import Trainer
 
     with source.locating_errors():
         config.on_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
-        with as_stored(config, source, *coming_checkpoint(config)) as config:
-            task, config = code.load_task(config, source)
+        task, config = code.load_stored_task(config, source, *coming_checkpoint(config))
         trainer = Trainer(task, config, code.load_hooks(config, source))
         trainer.fit()
         if then:

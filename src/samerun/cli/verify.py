@@ -50,8 +50,8 @@ def verify(
 
         signal.signal(signal.SIGTERM, _stop)
         runner = Runner(partial(_load, source), run_on_ranks)
-        is_sound = Verification(settings, layouts, steps, runner, list(dict.fromkeys(micro or ()))).run()
-    raise typer.Exit(0 if is_sound else 1)
+        has_passed = Verification(settings, layouts, steps, runner, list(dict.fromkeys(micro or ()))).run()
+    raise typer.Exit(0 if has_passed else 1)
 
 
 def _load(source: ConfigSource, config: FileConfig) -> tuple["Task", FileConfig, list["Hook"]]:

@@ -1,4 +1,4 @@
-"""Hugging Face models in the `language-model` task. See docs/hugging-face.md.
+"""Transformers and peft models: loading, adapters, chat templates, losses and export. See docs/hugging-face.md.
 
-transformers and peft are an extra and take seconds to import, so functions import them when they are called.
+Both libraries are an extra and take seconds to import, so functions import them when they are called.
 """

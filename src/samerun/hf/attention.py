@@ -1,4 +1,4 @@
-"""Gives a Transformers model the task's attention, for calls that bring the documents' masks.
+"""Gives a Transformers model the attention for packed rows, in calls that bring the documents' masks.
 
 Any other call, such as one from `generate`, gets the attention and the mask that the model would have had.
 """
@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun.hf.families import is_known, unwrapped, window_of
 from samerun.internals import compat
 from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys
 
 _OURS = {"sdpa": "samerun_sdpa", "eager": "samerun_eager"}
-"""By the implementation that serves the other calls."""
-_SLIDING = "mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2"
-"""All their layers have the window, if the config sets one."""
+"""The name that ours is registered under, by the implementation that serves all other calls."""
 _DROPOUTS = "attention_dropout", "attn_pdrop"
 
 
 def install(model: Any) -> None:
+    """A model that cannot take it keeps its own."""
     from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer
 
-    usual = model.config._attn_implementation
+    if not is_known(model := unwrapped(model)) or (usual := model.config._attn_implementation) not in _OURS:
+        return
     AttentionInterface.register(_OURS[usual], _attention)
     AttentionMaskInterface.register(_OURS[usual], AttentionMaskInterface()[usual])
     model.set_attn_implementation(_OURS[usual])
@@ -33,17 +34,10 @@ def install(model: Any) -> None:
         layer.register_forward_pre_hook(partial(_choose_mask, window_of(model.config, number)), with_kwargs=True)
 
 
-def is_used(config: Any, is_training: bool) -> bool:
-    """Neither of our kernels draws attention dropout, whose mask is length x length in any case."""
-    drops = is_training and any(getattr(config, key, 0.0) for key in _DROPOUTS)
-    return config._attn_implementation in _OURS.values() and not drops
-
-
-def window_of(config: Any, layer: int) -> int | None:
-    """How many tokens a query of this layer sees at most."""
-    kinds = getattr(config, "layer_types", None)
-    slides = kinds[layer] == "sliding_attention" if kinds else config.model_type in _SLIDING
-    return config.sliding_window if slides else None
+def is_used(model: Any) -> bool:
+    """Our kernels have no attention dropout, whose mask would be length x length in any case."""
+    drops = model.training and any(getattr(model.config, key, 0.0) for key in _DROPOUTS)
+    return model.config._attn_implementation in _OURS.values() and is_known(model) and not drops
 
 
 class Documents:

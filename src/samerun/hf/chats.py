@@ -9,8 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from samerun.errors import InputError, suggest
-from samerun.hf import spellings
-from samerun.hf.marks import Part, Rendering, with_marks
+from samerun.hf.chat_variants import Part, Rendering, in_parts, is_misread, plain, with_marks
 from samerun.text.documents import Chat, Notes
 from samerun.text.messages import ROLES, function_of
 
@@ -52,7 +51,7 @@ class _Marked:
 
 
 class Template:
-    """Needs no `{% generation %}` marks, and allows for templates that write a turn otherwise once it is past."""
+    """Needs no `{% generation %}` marks, and allows for templates that render a turn differently once it is past."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -61,7 +60,7 @@ class Template:
         self._special = re.compile("|".join(map(re.escape, longest_first)))
 
     def render(self, chat: Chat, notes: Notes) -> tuple[str, list[Span]]:
-        """An answer starts where the model would start to generate, and takes in what stops it."""
+        """An answer starts where the model would start to generate, and includes its stop token."""
         if not self._tokenizer.chat_template:
             raise InputError(
                 f"{chat.place}: the record is a chat, but the tokenizer of {self._tokenizer.name_or_path} has no chat "
@@ -69,7 +68,7 @@ class Template:
                 "completions."
             )
         self._check_roles(chat)
-        marked = self._best_spelling(chat, notes)
+        marked = self._best_variant(chat, notes)
         spans = [self._span(marked, index) for index in chat.answers]
         stop = self._missing_stop(marked, spans[-1]) if chat.answers[-1] + 1 == len(chat.messages) else ""
         text, (start, end) = marked.whole.text + stop, spans[-1]
@@ -107,21 +106,21 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{chat.place}: the model's chat template refuses the record: {error}") from None
 
-    def _best_spelling(self, chat: Chat, notes: Notes) -> _Marked:
+    def _best_variant(self, chat: Chat, notes: Notes) -> _Marked:
         """As it was given, unless the template would refuse or misread that."""
-        plain = spellings.plain(chat)
-        if chat != plain and (marked := self._if_understood(chat, plain, notes)):
+        simplest = plain(chat)
+        if chat != simplest and (marked := self._if_understood(chat, simplest, notes)):
             return marked
         try:
-            return self._whole(plain, notes)
+            return self._whole(simplest, notes)
         except InputError:
-            if marked := self._if_understood(spellings.in_parts(chat), plain, notes):
+            if marked := self._if_understood(in_parts(chat), simplest, notes):
                 return marked
             raise
 
-    def _if_understood(self, chat: Chat, plain: Chat, notes: Notes) -> _Marked | None:
+    def _if_understood(self, chat: Chat, simplest: Chat, notes: Notes) -> _Marked | None:
         with suppress(InputError):
-            if spellings.is_misread(self._apply(chat), self._apply(plain)):
+            if is_misread(self._apply(chat), self._apply(simplest)):
                 return None
         with suppress(InputError):
             return self._whole(chat, notes)
@@ -132,7 +131,7 @@ class Template:
         whole = Rendering.of(self._apply(marked))
         lost = {number: part for number, part in enumerate(parts) if number not in whole.ends}
         for number, part in lost.items():
-            if part.kind != "thoughts" or number not in Rendering.of(self._apply(marked, part.message + 1)).ends:
+            if part.kind != "reasoning" or number not in Rendering.of(self._apply(marked, part.message + 1)).ends:
                 role = chat.messages[part.message]["role"]
                 what = f"{part.kind} of message {part.message + 1} ({role})" if part.message >= 0 else "tools"
                 raise InputError(
@@ -140,7 +139,7 @@ class Template:
                     "put a chat_template.jinja that renders it in the model's folder."
                 )
         if lost:
-            notes.add("chat(s) have thoughts in earlier turns, which the model's template leaves out", chat.place)
+            notes.add("chat(s) have reasoning in earlier turns, which the model's template leaves out", chat.place)
         # A template may act on how a text ends. Then only its prefixes can tell where the answers are.
         return _Marked(marked, parts, whole) if whole.text == text else _Marked(chat, [], Rendering(text, {}))
 
@@ -149,7 +148,7 @@ class Template:
         before = Rendering.of(self._apply(chat, index, then_prompt=True))
         through = whole if index + 1 == len(chat.messages) else Rendering.of(self._apply(chat, index + 1))
         start, end = _end_within(whole, before), _end_within(whole, through)
-        if start is not None and not whole.text.startswith(before.text):  # they may part in the middle of a token
+        if start is not None and not whole.text.startswith(before.text):  # they may diverge mid-token
             start = next((t.start() for t in self._special.finditer(whole.text) if t.start() < start < t.end()), start)
         if start is not None and own:  # the prompt and the answer may happen to start alike
             first, ends_at = marked.parts[own[0]].text, whole.ends[own[0]]
@@ -159,20 +158,20 @@ class Template:
                 f"{chat.place}: the model's chat template rewrites the chat as it grows, so the answer in message "
                 f"{index + 1} cannot be told from the rest. Give the rendered text as a prompt and a completion."
             )
-        said = whole.ends[own[-1]] if own else start
-        if self._always_prompts and (stop := self._special.search(whole.text, said, end)):
+        words_end = whole.ends[own[-1]] if own else start
+        if self._always_prompts and (stop := self._special.search(whole.text, words_end, end)):
             return start, end - len(whole.text[stop.end() : end].lstrip())
-        if self._has_stop(whole.text, said, end, "tool_calls" in chat.messages[index]):
+        if self._has_stop(whole.text, words_end, end, "tool_calls" in chat.messages[index]):
             return start, end
-        if self._end_of_turn.strip() and whole.text.startswith(self._end_of_turn, said):
-            return start, max(end, said + len(self._end_of_turn))
-        following = min((at for at in whole.ends.values() if at > said), default=len(whole.text))
-        stops = (stop.end() for stop in self._special.finditer(whole.text, said, following))
+        if self._end_of_turn.strip() and whole.text.startswith(self._end_of_turn, words_end):
+            return start, max(end, words_end + len(self._end_of_turn))
+        following = min((at for at in whole.ends.values() if at > words_end), default=len(whole.text))
+        stops = (stop.end() for stop in self._special.finditer(whole.text, words_end, following))
         return start, next((at for at in stops if at > end), end)
 
-    def _has_stop(self, text: str, said: int, end: int, has_calls: bool) -> bool:
+    def _has_stop(self, text: str, words_end: int, end: int, has_calls: bool) -> bool:
         """A call has special tokens of its own, so only one at its very end counts."""
-        stops = list(self._special.finditer(text, said, end))
+        stops = list(self._special.finditer(text, words_end, end))
         if not (stops and has_calls):
             return bool(stops)
         rest = text[stops[-1].end() : end].lstrip()
@@ -197,7 +196,7 @@ class Template:
 
     @cached_property
     def _always_prompts(self) -> bool:
-        """Whether it opens a next answer even unasked. That opening is no part of the last one."""
+        """Whether it always adds a generation prompt, which is then no part of the last answer."""
         with suppress(InputError):
             prompted = self._apply(_PROBE, 1, then_prompt=True)
             return prompted == self._apply(_PROBE, 1) and self._apply(_PROBE).endswith(self._end_of_turn)
@@ -212,7 +211,7 @@ class Template:
 
 
 def _end_within(whole: Rendering, shorter: Rendering) -> int | None:
-    """How far the whole chat's text goes along with that of its first messages, from their last words on."""
+    """Where the text of a chat's first messages ends in the whole chat's. They are compared from their last mark on."""
     if whole.text.startswith(shorter.text):
         return len(shorter.text)
     if not (shared := shorter.ends.keys() & whole.ends.keys()):

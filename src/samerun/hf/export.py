@@ -11,8 +11,8 @@ from torch import Tensor
 
 from samerun.errors import InputError
 from samerun.hf import pretrained
+from samerun.hf.building import Builder
 from samerun.hf.chats import NO_STOP, Template
-from samerun.hf.lora import Lora
 from samerun.hf.model_files import ModelFiles, replace_model
 from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource
@@ -25,25 +25,9 @@ logger = logging.getLogger("samerun")
 _GENERATION = "generation_config.json"
 
 
-def export_folder(
-    task_args: Mapping[str, Any],
-    tensors: Mapping[str, Tensor | LazyTensor],
-    folder: Path,
-    *,
-    dtype: torch.dtype | None = None,
-    adapter: bool = False,
-) -> None:
-    """Write the model with its tokenizer, and any LoRA merged in, or else the `adapter`. `folder` must be new or empty.
-
-    `task_args` are the run's saved ones, and `tensors` its whole weights by name, tied names included.
-    The config and the tokenizer are read again from `task_args["model"]`; its weights are not.
-    """
-    write_folder(task_args, tensors, Output(Path(folder)), dtype, adapter)
-
-
 @naming_missing_names()
 def write_folder(
-    task_args: Mapping[str, Any],
+    builder: Builder,
     tensors: Mapping[str, Tensor | LazyTensor],
     output: Output,
     dtype: torch.dtype | None,
@@ -52,21 +36,15 @@ def write_folder(
     has_init_path: bool = False,
 ) -> None:
     """`check` gets the model's name, files and description before anything is kept."""
-    if task_args.get("model") is None:
-        raise InputError(
-            f"The output is the folder {output.path}, but only a run with task_args.model can be exported as one. "
-            "Give a file that ends in .safetensors."
-        )
-    lora = None if task_args.get("lora") is None else Lora.parse(task_args["lora"])
+    source, lora = builder.source, builder.lora
     if adapter and not lora:
         raise InputError("There is no adapter to export, as the run has no task_args.lora.")
-    if adapter and task_args.get("pretrained") is False:
+    if adapter and not builder.is_pretrained:
         raise InputError(
             "The run's base is not pretrained, so nothing could take its adapter. Export without --adapter."
         )
     stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
     with output.folder(replace_model) as partial:
-        source = ModelSource(task_args["model"], task_args.get("model_config") or {})
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):
             model = source.fresh()
@@ -76,7 +54,7 @@ def write_folder(
             if has_init_path or not source.files.commit:  # else the run's base is that commit's
                 _require_own_base(source, stored)
             lora.write_adapter(model, stored, dtype, partial, source)
-            if changes := task_args.get("model_config"):
+            if changes := source.changes:
                 logger.warning("The adapter was trained on a base with these changes. Load it with them: %s", changes)
             if lora.quantize:
                 logger.warning('The adapter was trained on a 4-bit base. Load that with bnb_4bit_quant_type="nf4".')
@@ -110,7 +88,7 @@ def _require_own_base(source: ModelSource, stored: Mapping[str, LazyTensor]) -> 
 
 
 def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:
-    """A base model that was taught a chat template has settings that know only the end of a text."""
+    """Adds the template's stop tokens. A base model that is tuned on chats stops only at the end of a text."""
     settings = json.loads(file.read_bytes())
     given = settings.get("eos_token_id", tokenizer.eos_token_id)
     stops = given if isinstance(given, list) else [] if given is None else [given]

@@ -10,7 +10,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor, nn
 
-from samerun.errors import InputError, listing, missing_extra, suggest
+from samerun.config.arguments import bad_argument, check_keys
+from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import nf4
 from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource
@@ -27,7 +28,7 @@ class Lora(BaseModel):
     # Each description completes "Set it to".
     rank: int = Field(ge=1, description="a whole number from 1, such as 8")
     alpha: float = Field(default_factory=lambda given: given.get("rank"), gt=0, description="a number above 0")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="a share from 0 to below 1")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="a fraction from 0 to below 1")
     targets: list[str] | None = Field(
         default=None,
         min_length=1,
@@ -40,20 +41,15 @@ class Lora(BaseModel):
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Lora":
+        hints = {theirs: f"is no setting. Here that is lora.{ours}." for theirs, ours in _PEFT_NAMES.items()}
+        check_keys("lora", settings, cls.model_fields, hints)
         try:
             lora = cls.model_validate(dict(settings))
         except ValidationError as error:
-            key = str(min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")["loc"][0])
-            if key in cls.model_fields:
-                shown = "not set" if settings.get(key) is None else repr(settings[key])
-                message = f"lora.{key} is {shown}. Set it to {cls.model_fields[key].description}."
-            elif key in _PEFT_NAMES:
-                message = f"lora.{key} is no setting. Here that is lora.{_PEFT_NAMES[key]}."
-            else:
-                message = f"lora.{key} is no setting." + (
-                    suggest(key, cls.model_fields) or f" It takes {listing(cls.model_fields)}."
-                )
-            raise InputError(message, f"task_args.lora.{key}") from None
+            key = str(error.errors()[0]["loc"][0])
+            shown = "not set" if settings.get(key) is None else repr(settings[key])
+            problem = f"is {shown}. Set it to {cls.model_fields[key].description}."
+            raise bad_argument(f"lora.{key}", problem) from None
         if find_spec("peft") is None:
             raise missing_extra("transformers", "LoRA", "task_args.lora")
         if lora.quantize and find_spec("bitsandbytes") is None:
@@ -86,7 +82,7 @@ class Lora(BaseModel):
         self, model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None, folder: Path, base: ModelSource
     ) -> None:
         config, saved = self._config(model), self._find_saved(model)
-        config.task_type, config.base_model_name_or_path, config.inference_mode = "CAUSAL_LM", base.name, True
+        config.task_type, config.base_model_name_or_path, config.inference_mode = base.task_type, base.name, True
         config.modules_to_save, config.revision = list(saved) or None, base.files.commit
         config.save_pretrained(folder)
         prefixes = tuple(f"{name}." for name in saved)
@@ -118,42 +114,36 @@ class Lora(BaseModel):
     def _find_saved(self, model: Any) -> dict[str, nn.Module]:
         """With any module that is tied to one of them, as training one trains both."""
         modules = {name: m for name, m in model.named_modules() if name and next(m.parameters(), None) is not None}
-        found: dict[str, nn.Module] = {}
-        for ending in self.modules_to_save:
-            if not (matched := {name: m for name, m in modules.items() if f".{name}".endswith(f".{ending}")}):
-                endings = dict.fromkeys(name.rpartition(".")[2] for name in modules if not name[-1].isdigit())
-                raise InputError(
-                    f"lora.modules_to_save has {ending!r}, but the model's modules are {listing(endings, 20)}.",
-                    "task_args.lora.modules_to_save",
-                )
-            found |= matched
-        trained, inner = (
-            {p for m in found.values() for p in m.parameters()},
-            {i for m in found.values() for i in m.modules()},
-        )
-        return found | {
-            n: m for n, m in modules.items() if m not in inner and not trained.isdisjoint(m.parameters(False))
+        found = _named(modules, self.modules_to_save, "modules_to_save", "the model's modules")
+        trained = {parameter for module in found.values() for parameter in module.parameters()}
+        inner = {child for module in found.values() for child in module.modules()}
+        tied = {
+            name: m for name, m in modules.items() if m not in inner and not trained.isdisjoint(m.parameters(False))
         }
+        return found | tied
 
     def _find_targets(self, model: Any) -> dict[str, nn.Module]:
         from transformers.pytorch_utils import Conv1D
 
         # Never the head: merging into one that is tied would change the embedding as well.
         head = model.get_output_embeddings()
-        layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+        layers: dict[str, nn.Module] = {
+            n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head
+        }
         saved = {module for whole in self._find_saved(model).values() for module in whole.modules()}
         layers = {name: layer for name, layer in layers.items() if layer not in saved}
         if self.targets is None:
-            return dict(layers)
-        for target in self.targets:
-            if not any(f".{name}".endswith(f".{target}") for name in layers):
-                endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-                raise InputError(
-                    f"lora.targets has {target!r}, but the layers that can take an adapter are {listing(endings, 20)}.",
-                    "task_args.lora.targets",
-                )
-        wanted = tuple(f".{target}" for target in self.targets)
-        return {name: layer for name, layer in layers.items() if f".{name}".endswith(wanted)}
+            return layers
+        return _named(layers, self.targets, "targets", "the layers that can take an adapter")
+
+
+def _named(modules: Mapping[str, nn.Module], suffixes: list[str], key: str, subject: str) -> dict[str, nn.Module]:
+    """Those whose names end in one of the suffixes, as peft matches them."""
+    for suffix in suffixes:
+        if not any(f".{name}".endswith(f".{suffix}") for name in modules):
+            known = dict.fromkeys(last for name in modules if not (last := name.rpartition(".")[2]).isdigit())
+            raise bad_argument(f"lora.{key}", f"has {suffix!r}, but {subject} are {listing(known, 20)}.")
+    return {name: module for name, module in modules.items() if any(f".{name}".endswith(f".{s}") for s in suffixes)}
 
 
 def _without_reference(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

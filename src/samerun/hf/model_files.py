@@ -10,15 +10,8 @@ from pathlib import Path
 
 PATTERNS = (
     *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*"),
-    *(
-        "additional_chat_templates/*.jinja",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "tokenizer.model*",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "tekken.json",
-    ),
+    *("additional_chat_templates/*.jinja", "tokenizer.json", "tokenizer_config.json", "tokenizer.model*"),
+    *("special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "emoji.json", "*piece*.model", "*.spm", "*.tiktoken"),
 )
 

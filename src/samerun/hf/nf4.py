@@ -25,11 +25,13 @@ _BLOCK = 64
 
 
 class Nf4Linear(nn.Module):
-    def __init__(self, linear: nn.Linear, is_blank: bool) -> None:
+    def __init__(self, linear: nn.Linear, is_placeholder: bool) -> None:
         super().__init__()
         self.out_features, self.in_features = rows, columns = linear.weight.shape
         shapes = ((rows, columns // 2), torch.uint8), ((rows, columns // _BLOCK), torch.float32)
-        codes, scales = (placeholder(*shape) for shape in shapes) if is_blank else _quantize(linear.weight.detach())
+        codes, scales = (
+            (placeholder(*shape) for shape in shapes) if is_placeholder else _quantize(linear.weight.detach())
+        )
         self.weight_codes, self.weight_scales = nn.Parameter(codes, False), nn.Parameter(scales, False)
         self.bias = linear.bias
 
@@ -42,7 +44,7 @@ class Nf4Linear(nn.Module):
 
 
 class _Product(torch.autograd.Function):
-    """Unpacks the weight again in the backward pass, so that none is kept."""
+    """Dequantizes the weight again in the backward pass, so that none is kept."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -61,14 +63,14 @@ def quantize(model: Any, placeholders: set[Tensor]) -> None:
     for name, layer in list(model.named_modules()):
         is_frozen_linear = type(layer) is nn.Linear and layer is not head and not layer.weight.requires_grad
         if is_frozen_linear and layer.in_features % _BLOCK == 0:
-            model.set_submodule(name, packed := Nf4Linear(layer, layer.weight in placeholders or is_planning.get()))
+            model.set_submodule(name, replaced := Nf4Linear(layer, layer.weight in placeholders or is_planning.get()))
             if layer.weight in placeholders:
                 placeholders.remove(layer.weight)
-                placeholders.update([packed.weight_codes, packed.weight_scales])
+                placeholders.update([replaced.weight_codes, replaced.weight_scales])
 
 
 def quantized(weight: LazyTensor, key: str) -> LazyTensor:
-    """The codes or the scales. A rank reads and packs only its own rows."""
+    """The codes or the scales. A rank reads and quantizes only its own rows."""
     rows, columns = weight.shape
 
     def read_into(shard: Shard) -> None:
@@ -102,8 +104,8 @@ def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    shape, unpacked = (len(codes), 2 * codes.shape[1]), torch.float32 if dtype == torch.float64 else dtype
-    weight = _kernels().dequantize_4bit(codes.view(-1, 1), scales.float().view(-1), _BLOCK, "nf4", shape, unpacked)
+    shape, computed = (len(codes), 2 * codes.shape[1]), torch.float32 if dtype == torch.float64 else dtype
+    weight = _kernels().dequantize_4bit(codes.view(-1, 1), scales.float().view(-1), _BLOCK, "nf4", shape, computed)
     return weight.view(shape).to(dtype)
 
 

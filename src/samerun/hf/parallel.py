@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from samerun.errors import InputError, listing
-from samerun.hf import attention
-from samerun.hf.families import KNOWN_HEAD
+from samerun.hf import attention, families
 from samerun.hf.loss import features_loss
 from samerun.hf.nf4 import Nf4Linear
 from samerun.internals.core import child_slots, shallow_copy
@@ -20,27 +19,32 @@ if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Calls = tuple[list[Call], attention.Documents | None]
+"""The arguments of each block, and the masks if the attention is ours."""
 
 
 def layers(model: Any) -> list[nn.Module]:
     """The model's own modules, as a chain that computes `causal_loss`."""
+    model = families.unwrapped(model)
     base, names = model.base_model, list(_plan_of(model, "pp"))
+    if not families.has_known_head(model):
+        raise InputError("layout has pp, which needs a causal language model with its own head. Use fsdp.", "layout")
     if getattr(model.config, "output_router_logits", False):
         raise InputError("layout has pp, but the router loss needs all layers' routers at once. Use fsdp.", "layout")
-    rehearsal = _Rehearsal(model, names[-1])
-    calls = OncePerBatch(lambda hidden, batch: rehearsal.calls(batch, inputs_embeds=hidden.detach()))
+    dry_run = _DryRun(model, names[-1])
+    calls = OncePerBatch(lambda hidden, batch: dry_run.calls(batch, inputs_embeds=hidden.detach()))
     blocks = [_BlockLayer(block, index, base.rotary_emb, calls) for index, block in enumerate(base.layers)]
-    entrance = [getattr(base, name) for name in names[: names.index("layers")]]
-    exit_ = _LossLayer(model.config, getattr(base, names[-1]), model.get_output_embeddings())
-    return [_EmbeddingLayer([*entrance, base.rotary_emb], rehearsal), *blocks, exit_]
+    embeddings = [getattr(base, name) for name in names[: names.index("layers")]]
+    last = _LossLayer(model.config, getattr(base, names[-1]), model.get_output_embeddings())
+    return [_EmbeddingLayer([*embeddings, base.rotary_emb], dry_run), *blocks, last]
 
 
 def tensor_plan(model: Any) -> dict[str, "ParallelStyle"]:
-    """Adapters are split along with their layers. The embedding, the head and a mixture's experts stay whole."""
+    """Adapters are split along with their layers. The embedding, the head and an MoE's experts stay whole."""
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 
-    given, config = _plan_of(model, "tp"), model.config
+    given, config = _plan_of(families.unwrapped(model), "tp"), model.config
     if any(isinstance(module, Nf4Linear) for module in model.modules()):
         raise InputError("layout has tp, which cannot split the 4-bit layers of lora.quantize. Use fsdp.", "layout")
     styles = {
@@ -74,8 +78,8 @@ def tensor_plan(model: Any) -> dict[str, "ParallelStyle"]:
 
 def _plan_of(model: Any, factor: str) -> Mapping[str, Any]:
     kind = model.config.model_type
-    if kind not in KNOWN_HEAD:
-        cause = f"which can split models of the types {listing(KNOWN_HEAD, 30)}, but this one is a {kind}"
+    if not families.is_known(model):
+        cause = f"which can split the types {listing(families.KNOWN, 30)}, also with LoRA, but this one is a {kind}"
     elif plan := getattr(model.config, f"base_model_{factor}_plan", None):
         return plan
     else:
@@ -83,18 +87,18 @@ def _plan_of(model: Any, factor: str) -> Mapping[str, Any]:
     raise InputError(f"layout has {factor}, {cause}. Use fsdp.", "layout")
 
 
-class _Rehearsal:
-    """Runs the base model's own forward with stand-ins for its blocks, to learn what each would be given."""
+class _DryRun:
+    """Runs the base model's own forward with proxies for its blocks, to learn what each would be given."""
 
     def __init__(self, model: Any, norm: str) -> None:
         self._base, self._config, self._norm = model.base_model, model.config, norm
 
-    def calls(self, batch: Mapping[str, Tensor], **inputs: Any) -> tuple[list[Call], attention.Documents | None]:
+    def calls(self, batch: Mapping[str, Tensor], **inputs: Any) -> Calls:
         calls: list[Call] = []
         base, positions, documents = shallow_copy(self._base), batch.get("positions"), None
-        proxies = nn.ModuleList(_Noting(block, calls) for block in self._base.layers)
+        proxies = nn.ModuleList(_RecordingProxy(block, calls) for block in self._base.layers)
         child_slots(base).update({"layers": proxies, self._norm: nn.Identity()})
-        if attention.is_used(self._config, self._base.training):
+        if attention.is_used(self._base):
             dtype = inputs["inputs_embeds"].dtype if "inputs_embeds" in inputs else self._config.dtype
             documents = attention.Documents(self._config, batch["tokens"], positions, dtype)
             inputs |= documents.arguments([])
@@ -102,7 +106,7 @@ class _Rehearsal:
         return calls, documents
 
 
-class _Noting(nn.Module):
+class _RecordingProxy(nn.Module):
     def __init__(self, block: nn.Module, calls: list[Call]) -> None:
         super().__init__()
         self._calls, self.attention_type = calls, getattr(block, "attention_type", None)
@@ -113,23 +117,17 @@ class _Noting(nn.Module):
 
 
 class _EmbeddingLayer(nn.Module):
-    def __init__(self, parts: Sequence[nn.Module], rehearsal: _Rehearsal) -> None:
+    def __init__(self, parts: Sequence[nn.Module], dry_run: _DryRun) -> None:
         super().__init__()
-        self.parts, self._rehearsal = nn.ModuleList(parts), rehearsal
+        self.parts, self._dry_run = nn.ModuleList(parts), dry_run
 
     def forward(self, hidden: None, batch: Mapping[str, Tensor]) -> Tensor:
-        ((hidden_state, *_), _), *_ = self._rehearsal.calls(batch, input_ids=batch["tokens"])[0]
+        ((hidden_state, *_), _), *_ = self._dry_run.calls(batch, input_ids=batch["tokens"])[0]
         return hidden_state
 
 
 class _BlockLayer(nn.Module):
-    def __init__(
-        self,
-        block: nn.Module,
-        index: int,
-        rotary: nn.Module,
-        calls: OncePerBatch[tuple[list[Call], attention.Documents | None]],
-    ) -> None:
+    def __init__(self, block: nn.Module, index: int, rotary: nn.Module, calls: OncePerBatch[Calls]) -> None:
         super().__init__()
         self.block, self.rotary, self._index, self._calls = block, rotary, index, calls
 

@@ -1,4 +1,4 @@
-"""Direct preference optimization (Rafailov et al., 2023): a chosen answer is to gain on a rejected one."""
+"""Direct preference optimization (Rafailov et al., 2023): raises a chosen answer's odds against a rejected one's."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samerun.errors import InputError
+from samerun.config.arguments import bad_argument, check_keys
 from samerun.hf.loss import row_losses
 from samerun.tensors.meta import placeholder
 
@@ -27,10 +27,9 @@ class Dpo:
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Dpo":
-        for key in settings.keys() - {"beta"}:
-            raise InputError(f"dpo.{key} is no setting. It takes beta.", f"task_args.dpo.{key}")
+        check_keys("dpo", settings, ["beta"])
         if type(beta := settings.get("beta", 0.1)) not in (int, float) or not 0 < beta < float("inf"):
-            raise InputError(f"dpo.beta is {beta!r}. Set it to a number above 0, such as 0.1.", "task_args.dpo.beta")
+            raise bad_argument("dpo.beta", f"is {beta!r}. Set it to a number above 0, such as 0.1.")
         return cls(beta)
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -76,7 +75,7 @@ def _frozen_copy(module: Any, placeholders: set[Tensor] | None) -> nn.Module:
     for tensor in module.parameters() if placeholders is not None else ():
         memo[id(tensor)] = nn.Parameter(placeholder(tensor.shape, tensor.dtype), requires_grad=False)
     frozen = copy.deepcopy(module, memo).requires_grad_(False).eval()
-    for inner in frozen.modules():  # as a plan learns of parameters when they are registered
+    for inner in frozen.modules():  # `samerun plan` sees a parameter only when it is registered
         for key, parameter in list(inner.named_parameters(recurse=False)):
             setattr(inner, key, parameter)
     if placeholders is not None:

@@ -1,6 +1,6 @@
 """Folders of Transformers models. The names and fused weights in their files differ from the model's own.
 
-Transformers' own rules convert them, here one group at a time. Nothing in this file imports it before it is needed.
+Transformers' own rules convert them, here one group of tensors at a time, so that no whole model is held.
 """
 
 import copy
@@ -106,7 +106,7 @@ def as_its_files_have_them(tensors: Mapping[str, LazyTensor], model: Any) -> dic
 
 
 def _converted(groups: Sequence[tuple[Mapping[str, LazyTensor], Conversion]]) -> dict[str, LazyTensor]:
-    """A rehearsal on meta tensors tells the results' names and shapes. Only the latest group is kept in memory."""
+    """A dry run on meta tensors tells the results' names and shapes. Only the latest group is kept in memory."""
     results = {}
     latest: dict[int, Mapping[str, Tensor]] = {}
 
@@ -128,7 +128,7 @@ def _converted(groups: Sequence[tuple[Mapping[str, LazyTensor], Conversion]]) ->
 
 
 def write_model(model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtype, folder: Path, origin: str) -> None:
-    """The config and the weights. `model` is a skeleton, and `tensors` has its names, tied ones included."""
+    """The config and the weights. `model` is on the meta device, and `tensors` has its names, tied ones included."""
     state = model.state_dict(keep_vars=True)
     expected = {(name, tuple(tensor.shape)) for name, tensor in state.items()}
     if differing := expected ^ {(name, tensor.shape) for name, tensor in tensors.items()}:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.errors import InputError, listing, missing_extra, suggest
+from samerun.config.arguments import bad_argument, check_choice, check_keys
+from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import model_files
-from samerun.hf.families import PACKABLE
 from samerun.hf.model_files import ModelFiles
 from samerun.hf.pretrained import as_the_model_has_them, public_settings
 from samerun.internals import compat
@@ -22,18 +22,21 @@ from samerun.internals.releases import ReleaseError, naming_missing_names
 from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
 from samerun.tensors.meta import is_planning, parameters_on_meta
 
-_DTYPES = "float32", "bfloat16", "float16"
+_AUTO_CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM"}
 # These say which code runs, and not what it computes.
 _NO_SETTINGS = "architectures", "auto_map", "model_type", "transformers_version"
 
 
 class ModelSource:
-    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any]) -> None:
+    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any], task_type: str = "CAUSAL_LM") -> None:
+        """`changes` are to its config. `task_type` is peft's word for the kind of head that it gets."""
         try:
             import transformers
         except ImportError:
             raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
 
+        self.changes, self.task_type = changes, task_type
+        self._auto_class = getattr(transformers, _AUTO_CLASSES[task_type])
         kept = model_files.of_the_run.get()
         self.name = str(model) if kept and kept.contents else _locate(model)
         with self._loading("config"):
@@ -41,39 +44,18 @@ class ModelSource:
             with self.files.as_folder() as folder:
                 stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         settings = public_settings(stored.to_dict())
-        changes = dict(changes)
-        asked = _check_attention(changes.pop("attn_implementation", None))
         _check_changes(changes, [key for key in settings if key not in _NO_SETTINGS], stored.attribute_map)
+        changes = dict(changes)
+        asked = changes.pop("attn_implementation", None)
         try:
-            self.config: Any = type(stored).from_dict(settings | dict(changes))
+            self.config: Any = type(stored).from_dict(settings | changes)
         except Exception as error:  # the validators' errors share no narrower class
-            raise InputError(
-                f"model_config does not suit {self.name}: {_cause(error)}", "task_args.model_config"
-            ) from None
+            raise bad_argument("model_config", f"does not suit {self.name}: {_cause(error)}") from None
         self._dtype = changes.get("dtype")
         self._attention = "eager" if compat.needs_eager_attention(self.config) else asked
-        self.takes_our_attention = asked is None and self.config.model_type in PACKABLE
-        self._check_trainable()
-
-    def check_rows(self, context: int, packing: bool) -> None:
-        config = self.config.get_text_config()
-        if 0 < (longest := getattr(config, "max_position_embeddings", None) or 0) < context:
-            raise InputError(
-                f"context is {context}, but {self.name} has {longest} positions. Set it to {longest} or less.",
-                "task_args.context",
-            )
-        if packing and self.config.model_type not in PACKABLE:
-            raise InputError(
-                f"Packed documents might see each other in a model of type {self.config.model_type}. "
-                f"Set task_args.packing to false.\nPacking works with {listing(sorted(PACKABLE), 30)}.",
-                "task_args.packing",
-            )
-        rope = getattr(config, "rope_parameters", None) or {}
-        if packing and rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
-            raise InputError(
-                f"In {self.name}, a document of over {rope['original_max_position_embeddings']} tokens changes the "
-                "rotary frequencies of those beside it. Lower context to that, or set task_args.packing to false.",
-                "task_args.packing",
+        if getattr(self.config, "quantization_config", None):
+            raise self._error(
+                "is quantized, and such weights cannot be sharded or saved. Choose its unquantized original."
             )
 
     def tokenizer(self) -> Any:
@@ -84,17 +66,13 @@ class ModelSource:
         tokenizer.name_or_path = self.name
         # Without its files, transformers makes up a tokenizer that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise InputError(
-                f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained.", "task_args.model"
-            )
+            raise self._error("has no tokenizer. Save one there with tokenizer.save_pretrained.")
         return tokenizer
 
     def pretrained(self) -> Any:
         """In the dtype that it is stored in. The run then widens what it trains."""
-        from transformers import AutoModelForCausalLM
-
         with self._loading("weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = self._auto_class.from_pretrained(
                 self.name,
                 revision=self.files.commit or "main",
                 config=copy.deepcopy(self.config),
@@ -162,23 +140,19 @@ class ModelSource:
                     return open_safetensors(folder / WEIGHTS)
                 if (folder / INDEX).exists():
                     return open_shards(folder / INDEX)
-        return {
-            name: LazyTensor.of(tensor) for name, tensor in self.pretrained().state_dict().items()
-        }  # such as a .bin
+        # Any other format, such as a .bin file, has to be loaded whole.
+        return {name: LazyTensor.of(tensor) for name, tensor in self.pretrained().state_dict().items()}
 
     def _require_all(self, lacking: Iterable[str]) -> None:
         if names := sorted(lacking):
-            raise InputError(
-                f"{self.name} has no weights of the right shape for {listing(names, 3)}. "
-                "Undo model_config's changes to the shape, or set task_args.pretrained to false.",
-                "task_args.model",
+            raise self._error(
+                f"has no weights of the right shape for {listing(names, 3)}. "
+                "Undo model_config's changes to the shape, or set task_args.pretrained to false."
             )
 
     def fresh(self, dtype: torch.dtype | None = None) -> Any:
-        from transformers import AutoModelForCausalLM
-
         with self._loading("architecture"):
-            model = AutoModelForCausalLM.from_config(
+            model = self._auto_class.from_config(
                 copy.deepcopy(self.config),
                 dtype=dtype or getattr(torch, self._dtype or "float32"),
                 attn_implementation=self._attention,
@@ -187,32 +161,13 @@ class ModelSource:
         model.samerun_files = self.files  # for the run folder to keep
         return model
 
-    def _check_trainable(self) -> None:
-        from transformers.models.auto import modeling_auto
-
-        config, kind = self.config.get_text_config(), self.config.model_type
-        is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-            config, "is_decoder", False
-        )
-        looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-        if (
-            kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-            or self.config.is_encoder_decoder
-            or is_encoder
-            or looks_ahead
-            or not getattr(config, "is_causal", True)
-        ):
-            problem = f"is no causal language model (its type is {kind}). Choose one, or write a task of your own"
-        elif getattr(self.config, "quantization_config", None):
-            problem = "is quantized, and such weights cannot be sharded or saved. Choose its unquantized original"
-        else:
-            return
-        raise InputError(f"{self.name} {problem}.", "task_args.model")
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"{self.name} {problem}", "task_args.model")
 
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         try:
-            with naming_missing_names(), without_progress_bars():
+            with naming_missing_names(), _without_progress_bars():
                 yield
         except (MemoryError, ReleaseError):
             raise
@@ -230,8 +185,8 @@ class ModelSource:
 
 
 @contextmanager
-def without_progress_bars() -> Iterator[None]:
-    """Each rank would draw its own over the run's. Those of downloads are the hub's, and stay."""
+def _without_progress_bars() -> Iterator[None]:
+    """Each rank would draw its own over the run's progress. The hub's bars for downloads stay."""
     from transformers.utils.logging import set_tqdm_hook
 
     previous = set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
@@ -242,7 +197,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def _read_files(name: str, commit: str | None) -> ModelFiles:
-    """Of a hub model, the commit that it has now unless one is given. Its weights are then taken from the same."""
+    """A hub model is read at `commit`, by default its newest. Its weights are later taken from the same commit."""
     if Path(name).is_dir():
         return ModelFiles.read(Path(name), None)
     from huggingface_hub import snapshot_download
@@ -261,32 +216,21 @@ def _locate(model: str | os.PathLike[str]) -> str:
         return name
     if not name or not (path / "config.json").is_file():
         problem = "has no config.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
-        raise InputError(
-            f"model is {name!r}, which {problem}. Give a hub name, or a folder that save_pretrained wrote.",
-            "task_args.model",
+        raise bad_argument(
+            "model", f"is {name!r}, which {problem}. Give a hub name, or a folder that save_pretrained wrote."
         )
     return str(path.absolute())
 
 
-def _check_attention(name: Any) -> str | None:
-    if name not in (None, "sdpa", "eager"):
-        raise InputError(
-            f"model_config.attn_implementation is {name!r}. Remove it to get a fused kernel, which keeps packed "
-            "documents apart, or set it to sdpa or eager for Transformers' own.",
-            "task_args.model_config.attn_implementation",
-        )
-    return name
-
-
 def _check_changes(changes: Mapping[str, Any], known: list[str], aliases: Mapping[str, str]) -> None:
-    for key in changes:
-        if key not in known:
-            hint = suggest(aliases.get(key, key), known) or f" It has {listing(sorted(known), 60)}."
-            raise InputError(f"model_config.{key} is no setting of this model.{hint}", f"task_args.model_config.{key}")
-    if changes.get("dtype", _DTYPES[0]) not in _DTYPES:
-        raise InputError(
-            f"model_config.dtype is {changes['dtype']!r}. Set it to one of {listing(_DTYPES)}.",
-            "task_args.model_config.dtype",
+    hints = {alias: f"is no setting of this model. Did you mean {key}?" for alias, key in aliases.items()}
+    check_keys("model_config", changes, sorted([*known, "attn_implementation"]), hints)
+    check_choice("model_config.dtype", changes.get("dtype", "float32"), ("float32", "bfloat16", "float16"))
+    if (attention := changes.get("attn_implementation")) not in (None, "sdpa", "eager"):
+        raise bad_argument(
+            "model_config.attn_implementation",
+            f"is {attention!r}. Remove it to get a fused kernel, which keeps packed documents apart, or set it to sdpa "
+            "or eager for Transformers' own.",
         )
 
 

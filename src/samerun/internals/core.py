@@ -4,6 +4,7 @@ Pipelines and `plan` keep theirs beside them, as importing those takes seconds. 
 functions are documented, and used where they are needed.
 """
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -256,3 +257,8 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def import_dynamo() -> None:
+    """Every optimizer imports it, which takes seconds. A process that does so before it forks spares its children."""
+    importlib.import_module("torch._dynamo")

@@ -3,9 +3,8 @@
 See docs/language-model.md and docs/hugging-face.md.
 """
 
-from samerun.hf.export import export_folder
 from samerun.tasks.language_model.model import GPT, next_token_loss
 from samerun.tasks.language_model.sampling import generate
-from samerun.tasks.language_model.task import make_task
+from samerun.tasks.language_model.task import export_folder, make_task
 
 __all__ = ["GPT", "export_folder", "generate", "make_task", "next_token_loss"]

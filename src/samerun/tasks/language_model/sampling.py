@@ -1,5 +1,8 @@
 """Text from a trained model, one byte at a time."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +35,7 @@ def generate(
         with torch.compiler.set_stance("force_eager"):
             for _ in range(tokens):
                 logits = model(torch.tensor([text[-context:]], device=device))[0, -1]
-                token = _draw(logits.cpu().double(), temperature, generator)
+                token = _sample(logits.cpu().double(), temperature, generator)
                 if token == ByteTokenizer.boundary:
                     break
                 text.append(token)
@@ -42,7 +45,11 @@ def generate(
     return bytes(text[start:]).decode(errors="replace")
 
 
-def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+def demo_sample(model: nn.Module, task_args: Mapping[str, Any]) -> str:
+    return "def " + generate(model, "def ", 300, context=task_args["context"])
+
+
+def _sample(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
     if temperature == 0:
         return int(logits.argmax())
     return int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator))

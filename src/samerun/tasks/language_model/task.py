@@ -1,13 +1,23 @@
-"""The task's arguments, checked and turned into a `Task`."""
+"""The task: its arguments are turned into the data of text/, and a GPT or a model of hf/."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from samerun import Task
+import torch
+
+from samerun import InputError, Task
 from samerun.config.arguments import bad_argument, check_fractions, given, refuse
+from samerun.device.precision import declare_linear_layers_cast_only
+from samerun.hf.building import Builder
+from samerun.hf.export import write_folder
+from samerun.hf.families import check_rows
 from samerun.internals.releases import naming_missing_names
-from samerun.tasks.language_model.architectures import built_in, from_hugging_face
+from samerun.storage.outputs import Output
+from samerun.tasks.language_model import parallel
+from samerun.tasks.language_model.model import GPT, check_shape, next_token_loss
+from samerun.tensors.lazy import LazyTensor
 from samerun.text.documents import PAIR
 from samerun.text.files import choose_files
 from samerun.text.holding_out import Overlap
@@ -15,6 +25,7 @@ from samerun.text.opening import Format
 from samerun.text.overlong import Overlong
 from samerun.text.records import EmptyAnswers, Reading, TokenDtype, as_fields
 from samerun.text.rows import TextData
+from samerun.text.tokenizer import ByteTokenizer
 
 _VAL_SHARE = 0.01
 
@@ -96,7 +107,47 @@ def make_task(
     held_out = float(val_share) if val_share is not None else _VAL_SHARE if val_data is None else 0.0
     text = TextData(reading, context, packing, overlong, held_out, val_overlap)
     files = choose_files(data, val_data, reading, has_val_share=val_share is not None)
-    tokenizer, model_fields = (
-        built_in(**shape) if model is None else from_hugging_face(model, context, packing, is_old, **options)
-    )
-    return Task(**model_fields, **text.task_fields(files, tokenizer))
+    if model is None:
+        return Task(**_gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
+    builder = Builder.of({"model": model, **options}, is_old)
+    check_rows(builder.source.config, builder.source.name, context, packing)
+    return Task(**builder.task_fields(), **text.task_fields(files, builder.tokenizer()))
+
+
+@naming_missing_names()
+def export_folder(
+    task_args: Mapping[str, Any],
+    tensors: Mapping[str, torch.Tensor | LazyTensor],
+    folder: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    adapter: bool = False,
+) -> None:
+    """Write the model with its tokenizer, and any LoRA merged in, or else the `adapter`. `folder` must be new or empty.
+
+    `task_args` are the run's saved ones, and `tensors` its whole weights by name, tied names included.
+    The config and the tokenizer are read again from `task_args["model"]`; its weights are not.
+    """
+    if task_args.get("model") is None:
+        raise InputError(
+            f"The output is the folder {folder}, but only a run with task_args.model can be exported as one. "
+            "Give a file that ends in .safetensors."
+        )
+    write_folder(Builder.of(task_args), tensors, Output(Path(folder)), dtype, adapter)
+
+
+def _gpt_fields(*, width: int = 128, depth: int = 4, heads: int = 4, dropout: float = 0.0) -> dict[str, Any]:
+    check_shape(width=width, depth=depth, heads=heads, dropout=dropout)
+
+    def build() -> GPT:
+        model = GPT(vocabulary=ByteTokenizer.vocabulary, width=width, depth=depth, heads=heads, dropout=dropout)
+        declare_linear_layers_cast_only(model)
+        return model
+
+    return {
+        "model": build,
+        "loss": next_token_loss,
+        "blocks": lambda model: model.blocks,
+        "layers": parallel.layers,
+        "tensor_plan": parallel.tensor_plan,
+    }
