@@ -201,11 +201,11 @@ def test_novograd_and_a_buffer_that_is_given_host_tensors_resume_to_the_same_bit
 
 def test_a_buffer_that_is_given_a_host_tensor_stays_on_its_device():
     placed = make_trainer(toys.batchnorm_task(model=Counting))._placed
-    model, updates = placed.model.module, placed.runner._buffers
+    model, updates = placed.model.module, placed.buffers
     model.seen, model.rows = model.seen.to("meta"), model.rows.to("meta")
-    updates.begin()
+    updates.begin(is_thorough=False)
     model.seen = torch.tensor(3)
-    updates.end(torch.tensor(False), is_thorough=False)
+    updates.end(torch.tensor(False))
     assert model.seen.is_meta
 
 

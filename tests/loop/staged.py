@@ -56,7 +56,7 @@ class Mishap(samerun.Hook):
             getattr(self, what)(event.trainer)
 
     def awaits_signal(self, trainer):
-        wait_until(lambda: trainer._stop.signal)
+        wait_until(lambda: trainer._loop.stop.signal)
 
     def hangs(self, trainer):
         while True:

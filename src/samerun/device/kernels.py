@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -22,8 +22,9 @@ class KernelFlags:
         self._autotunes = autotunes and not self._deterministic
         self._shapes: set[tuple[torch.Size, ...]] = set()
 
-    def applied(self) -> AbstractContextManager[None]:
-        return self._applied() if self._deterministic or self._autotunes or self._tf32 is not None else nullcontext()
+    @property
+    def sets_any(self) -> bool:
+        return self._deterministic or self._autotunes or self._tf32 is not None
 
     def note_batch(self, batch: Any) -> None:
         """Stop autotuning if the shapes keep changing. The kernels that it has chosen stay in use."""
@@ -32,7 +33,7 @@ class KernelFlags:
             self._autotunes = len(self._shapes) <= _MOST_SHAPES
 
     @contextmanager
-    def _applied(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         cudnn = torch.backends.cudnn
         with ExitStack() as restore:
             if self._deterministic:

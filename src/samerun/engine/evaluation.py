@@ -11,12 +11,12 @@ from samerun.data.batches import LoadFailure, MicroBatch, StepBatch
 from samerun.data.loading import Loader
 from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
 from samerun.distributed.world import World
+from samerun.engine.batches import require_same_stream
 from samerun.engine.skips import Skips
 from samerun.engine.step.objective import Objective
-from samerun.engine.step.phases import joined
 from samerun.engine.step.runner import StepRunner
-from samerun.engine.streams import require_same_stream
 from samerun.errors import InputError, listing
+from samerun.log.lines import joined
 from samerun.model.weights import Weights
 from samerun.optim.ema import Ema
 
@@ -54,7 +54,7 @@ class Evaluator:
         results = {index: result for part in world.cpu_group.gather_to_first(mine) for index, result in part.items()}
         return [results[index] for index in sorted(results)]
 
-    def try_out(self) -> None:
+    def dry_run(self) -> None:
         """Run one round without counting it, so that an evaluation that cannot work fails before any step is spent.
 
         A stream is left alone, since reading a part of it may move it on.

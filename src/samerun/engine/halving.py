@@ -15,14 +15,11 @@ from typing import Any
 
 import torch
 
-from samerun.checkpoint.checkpointer import Origin
 from samerun.data.batches import BatchSizes
 from samerun.data.order import DataRank
-from samerun.engine.batch_iterator import BatchIterator
 from samerun.engine.run import Run
 from samerun.engine.step.counting import SAMPLES
 from samerun.engine.step.objective import Objective, Reading
-from samerun.engine.step.phases import StepPhase
 from samerun.errors import InputError
 
 _SAMPLES = 8
@@ -38,38 +35,11 @@ _AUXILIARY_FRACTION = 0.1
 _REPEATS = 5
 
 
-def check_by_halving(run: Run, phase: StepPhase, origin: Origin, feed: BatchIterator) -> bool:
-    """Is called after a phase's passes, and tells whether those can stand."""
-    objective, error_sync, step = phase.objective, run.runtime.world.error_sync, run.counters.step + 1
-    if objective.has_old_training:
-        return True
-    is_scalar, objective.has_counted_loss = map(
-        bool, error_sync.check(objective.has_scalar_loss, objective.has_counted_loss)
-    )
-    # A Mean is the user's word on how micro-batches add up. For a batch that they have left whole, it says nothing.
-    if not (is_scalar or (run.config.batch.follows_layout and not run.task.batch_loss)):
-        return True
-    loops, halving = objective.counts.sample_loops, _Halving(run, objective, step, is_scalar)
-    before = {line for line in loops if loops[line]}
-    halving.check(refuses=step == phase.first_step or not _was_checked(origin))
-    if not (run.loader.source.workers or run.loader.source.is_stream):
-        feed.close()  # so that the dataset is told its epoch again
-    if must_recover := halving.has_failed and not run.placed.layout.ownership.is_whole:
-        run.placed.runner.recover()
-    return not error_sync.check(must_recover or before != {line for line in loops if loops[line]})[0]
-
-
-def _was_checked(origin: Origin) -> bool:
-    """A run is judged once. Late in training, an auxiliary loss may have become most of the whole."""
-    batch = origin.manifest["settings"]["batch"] if origin.manifest else {}
-    return not origin.has_changes and batch.get("micro") not in (None, batch.get("size"))
-
-
 class _Inconclusive(Exception):
     """The task cannot run a batch of that size, or not without gradients."""
 
 
-class _Halving:
+class Halving:
     def __init__(self, run: Run, objective: Objective, step: int, is_scalar: bool) -> None:
         self._run, self._objective, self._step, self._is_scalar = run, objective, step, is_scalar
         self._world, self._follows_layout = run.runtime.world, run.config.batch.follows_layout

@@ -1,14 +1,16 @@
-"""From a task's method and the settings to its objectives and phases."""
+"""The phases of a step, from the task and the settings. A task without `Task.phases` has one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from samerun.config import Config
 from samerun.config.duration import Clock
 from samerun.config.phases import PhaseSettings
 from samerun.engine.step.objective import Objective
-from samerun.engine.step.phases import MAIN, StepPhase
 from samerun.errors import InputError, listing, suggest
+from samerun.internals.core import has_step_hooks
+from samerun.log.lines import MAIN
 from samerun.model.catalog import Catalog
 from samerun.model.teachers import Teacher
 from samerun.optim.groups import Grouping
@@ -16,6 +18,34 @@ from samerun.optim.loss_scale import LossScale
 from samerun.optim.trainable import Trainable
 from samerun.optim.updater import Updater
 from samerun.task import Task
+
+
+@dataclass(frozen=True)
+class StepPhase:
+    """A loss, and the update that follows from it."""
+
+    name: str
+    objective: Objective
+    updater: Updater
+    teachers: Sequence[Teacher]
+    """Those that follow its updates."""
+    start: int
+    every: int
+    total_steps: int
+    runs_other_code: bool
+    """Whether the update runs code that is neither samerun's nor PyTorch's."""
+
+    @property
+    def first_step(self) -> int:
+        return (self.start // self.every + 1) * self.every
+
+    @property
+    def update_may_draw(self) -> bool:
+        """If not, the generators need no seeding for it."""
+        return self.runs_other_code or has_step_hooks()
+
+    def runs_at(self, step: int) -> bool:
+        return step > self.start and step % self.every == 0
 
 
 def groupings_of(task: Task, config: Config) -> dict[str, Grouping]:
@@ -53,7 +83,9 @@ def make_phases(
         own = config.phases.get(name, PhaseSettings())
         start, every = clock.steps(own.start, f"phases.{name}.start"), clock.every(own.every, f"phases.{name}.every")
         followers = [teacher for teacher in teachers if name in _moving(teacher, trained)]
-        phases.append(StepPhase(objective, updater, followers, start, every, clock.total_steps))
+        is_pytorchs = type(updater.optimizer).__module__.startswith("torch.optim.")
+        runs_other_code = bool(task.clip or task.optimizer or task.scheduler or not is_pytorchs)
+        phases.append(StepPhase(name, objective, updater, followers, start, every, clock.total_steps, runs_other_code))
     _check_cadences(phases)
     return phases
 

@@ -20,7 +20,6 @@ from samerun.engine.step.guards import Guards
 from samerun.engine.step.objective import Objective, Setting
 from samerun.engine.step.reducer import LossReducer
 from samerun.engine.step.runner import StepRunner
-from samerun.engine.step.size_effects import SizeEffects
 from samerun.engine.step.whole_batch import Exchange, WholeBatch
 from samerun.model.build import Model, ModelSettings, build_model
 from samerun.model.weights import Weights
@@ -41,6 +40,7 @@ class PlacedModel:
     objectives: list[Objective]
     """One for each phase."""
     runner: StepRunner
+    buffers: BufferUpdates
     state: Registry
     load: Callable[[DataSource], Loader]
     """Gives this rank's loader for some data."""
@@ -100,18 +100,11 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         data_rank=data_rank,
         data_group=data_group,
     )
-    buffers, guards = BufferUpdates(weights, rules, world), Guards(model, runtime.dims, layout.ownership.copied, world)
-    reducer, size_effects = LossReducer(world, batch_sizes), SizeEffects(batch, model.seeder, buffers, world.rank)
-    runner = StepRunner(model, weights, layout, reducer, buffers, guards, size_effects, world.device)
-
+    buffers = BufferUpdates(weights, rules, world)
+    # If the layout now splits a stored run's whole batch, that must still give the loss of the whole.
+    has_old_training = config.has_old_defaults and not batch.follows_layout
     setting = Setting(
-        model.seeder,
-        precision,
-        world.device,
-        model.compiler,
-        batch_sizes,
-        config.has_old_defaults,
-        batch.follows_layout,
+        model.seeder, precision, world.device, model.compiler, batch_sizes, config.has_old_defaults, has_old_training
     )
     objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
     if task.embed and task.batch_loss:
@@ -121,8 +114,11 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
         ]
     objectives = objectives or [Objective(setting, task.loss, task.criterion)]
 
-    model.attributes.start(_loss_modules(task, objectives[0].criterion))
+    losses = _loss_modules(task, objectives[0].criterion)
+    model.attributes.start(losses)
     buffers.adopt_unsaved()
+    guards = Guards(model, runtime.dims, layout.ownership.copied, world, has_old_training)
+    runner = StepRunner(model, weights, layout, LossReducer(world, batch_sizes), buffers, guards, losses.values())
 
     def load(source: DataSource, in_lockstep: bool = False) -> Loader:
         rank = replace(data_rank, lockstep=True) if in_lockstep else data_rank
@@ -145,7 +141,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     state.views.append(buffers.checked)
     own = evaluator(val) if val else None
     return PlacedModel(
-        model, layout, weights, ema, objectives, runner, state, load, own, evaluator_of, skips, batch_sizes
+        model, layout, weights, ema, objectives, runner, buffers, state, load, own, evaluator_of, skips, batch_sizes
     )
 
 

@@ -1,28 +1,27 @@
-"""What follows a step's update: the log, the hooks, an evaluation and a save.
+"""The post-step actions: the log, the hooks, an evaluation and a save.
 
-An error in these leaves the weights whole, so the step is saved all the same. The last step is also saved before its
-evaluation. Such a checkpoint records what is still owed, and the next start does that first. So the run ends as the
-unbroken one does.
+An error in these leaves the weights intact, so the step is saved all the same. The last step is also saved before its
+evaluation. Such a checkpoint records which actions are pending, and the next start does those first. So the run ends
+as the unbroken one does.
 """
 
-import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import IntEnum
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from samerun.data.watchdog import is_stall
-from samerun.distributed.cpu_group import is_lost_connection
+from samerun.engine.hook_calls import HookCalls
 from samerun.engine.run import Run
 from samerun.engine.session import Session
-from samerun.errors import CheckpointError, SamerunError, TrainingError
+from samerun.engine.sizing import Sizer, explaining_evaluation_memory
+from samerun.errors import TrainingError
 from samerun.hooks.dispatch import Hooks
 from samerun.log import additions
-
-logger = logging.getLogger("samerun")
+from samerun.log.lines import Log
 
 
 class _Stage(IntEnum):
@@ -32,63 +31,91 @@ class _Stage(IntEnum):
     DONE = 3
 
 
-class CallHooks(Protocol):
-    def __call__(self, point: str, waiting: list[str] | None = None, **fields: Any) -> None: ...
+class Pending:
+    """How far the last step's post-step actions have come."""
+
+    def __init__(self, hooks: Hooks, log: Log, device: torch.device) -> None:
+        self._hooks, self._log, self._device = hooks, log, device
+        self.stage = _Stage.DONE
+        self.waiting: list[str] = []
+        """The hooks that have yet to be called at this stage."""
+        self.metrics: Mapping[str, Tensor] = {}
+        self.scores: dict[str, float] = {}
+        self._is_saved = False
+
+    @property
+    def has_any(self) -> bool:
+        return self.stage != _Stage.DONE
+
+    @property
+    def has_evaluation(self) -> bool:
+        return self.stage <= _Stage.EVALUATION
+
+    def begin(self, metrics: Mapping[str, Tensor]) -> None:
+        self.stage, self.waiting, self.metrics = _Stage.AFTER_STEP, [*self._hooks.listeners["after_step"]], metrics
+
+    @contextmanager
+    def saved(self) -> Iterator[None]:
+        """For a save that may come before the actions are done. Other checkpoints hold none of this."""
+        self._is_saved = True
+        try:
+            yield
+        finally:
+            self._is_saved = False
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._is_saved:
+            return {}
+        log = self._log
+        self._hooks.held_lines += log.take_fresh()
+        state = {"stage": self.stage.name.lower(), "hooks": self.waiting, "lines": self._hooks.held_lines}
+        of_log = {"scores": log.scores, "newest": [*log.newest.items()], "added": dict(log.added)}
+        return state | {"metrics": dict(self.metrics), "evaluation": self.scores} | of_log
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            self.stage, self.waiting = _Stage[state["stage"].upper()], state["hooks"]
+            self.metrics = {name: value.to(self._device) for name, value in state["metrics"].items()}
+            self.scores, self._log.scores = state["evaluation"], state["scores"]
+            self._hooks.held_lines = state["lines"]
+            # If a held line is the newest, both must be one object, so that it gets what hooks add.
+            newest = dict(state.get("newest", ()))
+            self._log.newest = next((line for line in state["lines"] if line == newest), newest)
+            self._log.added |= state.get("added", {})
 
 
 class PostStep:
-    def __init__(
-        self, run: Run, session: Session, hooks: Hooks, call: CallHooks, evaluate: Callable[[], dict[str, float]]
-    ) -> None:
-        self._run, self._session, self._hooks, self._call, self._evaluate = run, session, hooks, call, evaluate
-        self._stage = _Stage.DONE
-        self._waiting: list[str] = []
-        """The hooks that have yet to be called at this stage."""
-        self._metrics: Mapping[str, Tensor] = {}
-        self._scores: dict[str, float] = {}
-        self._saves_what_is_owed = False
+    def __init__(self, run: Run, session: Session, calls: HookCalls, pending: Pending, sizer: Sizer | None) -> None:
+        self._run, self._session, self._calls, self._pending, self._sizer = run, session, calls, pending, sizer
 
-    @property
-    def is_owed(self) -> bool:
-        return self._stage != _Stage.DONE
-
-    @property
-    def owes_evaluation(self) -> bool:
-        return self._stage <= _Stage.EVALUATION
-
-    def owe(self, metrics: Mapping[str, Tensor]) -> None:
-        """A step has been made."""
-        self._stage, self._waiting, self._metrics = _Stage.AFTER_STEP, self._hooks.listeners_at("after_step"), metrics
-
-    def carry_out(self, is_time_to_save: bool) -> None:
-        run, step = self._run, self._run.counters.step
+    def run(self, is_time_to_save: bool) -> None:
+        """Do the actions that are pending."""
+        run, pending, step = self._run, self._pending, self._run.counters.step
         cadences, log, checkpointer = run.cadences, run.log, run.checkpointer
         logs = cadences.logs_at(step)
         checkpointer.outdate()
-        if self._stage == _Stage.AFTER_STEP:
+        if pending.stage == _Stage.AFTER_STEP:
             if logs:
                 self._flush()
-            self._call_with_line("after_step", self._metrics, is_on_host=logs)
-            self._stage = _Stage.EVALUATION
-        if self._stage == _Stage.EVALUATION and cadences.evaluates_at(step):
+            self._call_with_line("after_step", pending.metrics, is_on_host=logs)
+            pending.stage = _Stage.EVALUATION
+        if pending.stage == _Stage.EVALUATION and logs and cadences.evaluates_at(step):
             if step == cadences.last_step:
-                self._save_ahead()
-            self._scores = self._evaluate()
-            self._stage, self._waiting = _Stage.AFTER_EVAL, self._hooks.listeners_at("after_eval")
-            log.add_evaluation(step, self._scores)
-        if self._stage == _Stage.AFTER_EVAL:
-            self._call_with_line("after_eval", MappingProxyType(self._scores), is_on_host=True)
+                self._save_before_evaluation()
+            with explaining_evaluation_memory(self._sizer):
+                pending.scores = self._calls.trainer.evaluate()
+            pending.stage, pending.waiting = _Stage.AFTER_EVAL, [*self._calls.hooks.listeners["after_eval"]]
+            log.add_evaluation(step, pending.scores)
+        if pending.stage == _Stage.AFTER_EVAL:
+            self._call_with_line("after_eval", MappingProxyType(pending.scores), is_on_host=True)
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
             for phase in run.phases:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
                     phase.updater.schedule.plateau.observe(log.scores)
-        self._stage = _Stage.DONE
+        pending.stage = _Stage.DONE
         checkpointer.try_out(step)
-        if (
-            (logs and checkpointer.enters_best(step, log.scores, self._hooks.may_log))
-            or is_time_to_save
-            or cadences.saves_at(step)
-        ):
+        is_best = logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
+        if is_best or is_time_to_save or cadences.saves_at(step):
             self.save()
 
     def save(self) -> None:
@@ -97,86 +124,28 @@ class PostStep:
         self._session.wait_for_save()
         checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.calm_steps)
         run.cadences.note_save()
-        if checkpoint and self._hooks.listen_to("after_save"):
+        if checkpoint and self._calls.hooks.listeners["after_save"]:
             self._session.wait_for_save()
-            self._call("after_save", checkpoint=checkpoint)
-
-    def rescue(self, error: BaseException, seconds: float, may_save: bool) -> bool:
-        """Save the last whole step, if all ranks hear of the error within `seconds`. Says whether it has."""
-        run, world = self._run, self._run.runtime.world
-        if (
-            is_lost_connection(error)
-            or is_lost_connection(error.__cause__)
-            or not world.error_sync.tell(error, seconds)
-        ):
-            return False
-        self._saves_what_is_owed = True
-        try:
-            with run.runtime.in_control(), world.error_sync.telling(world.patience):
-                # The first rank's hooks are those whose state is saved.
-                self._stage, self._waiting = world.cpu_group.on_first(lambda: (self._stage, self._waiting))
-                if not world.error_sync.check(not may_save)[0]:
-                    self._save_and_keep_all("The data loader hangs" if is_stall(error) else "An error ends the run")
-                    return True
-        except Exception as second:
-            if world.rank == 0 and not isinstance(error, CheckpointError) and str(second) != str(error):
-                logger.warning("Step %d could not be saved either. %s", run.counters.step, second)
-        finally:
-            self._saves_what_is_owed = False
-        return False
-
-    def state_dict(self) -> dict[str, Any]:
-        if not self._saves_what_is_owed:
-            return {}
-        self._hooks.held_lines += self._run.log.take_fresh()
-        state = {"stage": self._stage.name.lower(), "hooks": self._waiting, "lines": self._hooks.held_lines}
-        log = self._run.log
-        of_log = {"scores": log.scores, "newest": [*log.newest.items()], "added": dict(log.added)}
-        return state | {"metrics": dict(self._metrics), "evaluation": self._scores} | of_log
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:
-            self._stage, self._waiting = _Stage[state["stage"].upper()], state["hooks"]
-            self._metrics = {name: value.to(self._run.runtime.world.device) for name, value in state["metrics"].items()}
-            self._scores, self._run.log.scores = state["evaluation"], state["scores"]
-            self._hooks.held_lines = state["lines"]
-            newest = dict(state.get("newest", ()))  # as one object with a held line, which then gets what is added
-            self._run.log.newest = next((line for line in state["lines"] if line == newest), newest)
-            self._run.log.added |= state.get("added", {})
+            self._calls.call("after_save", checkpoint=checkpoint)
 
     def _call_with_line(self, point: str, metrics: Mapping[str, Any], is_on_host: bool) -> None:
-        if not self._hooks.may_edit_at(point):
-            self._call(point, self._waiting, metrics=metrics)
+        if not self._calls.hooks.has_user_hook(point):
+            self._calls.call(point, self._pending.waiting, metrics=metrics)
             return
         log, world = self._run.log, self._run.runtime.world
         with additions.taking(log, point, world.device) as add:
-            self._call(point, self._waiting, metrics=metrics, _add_to_line=add)
+            self._calls.call(point, self._pending.waiting, metrics=metrics, _add_to_line=add)
         if is_on_host:
             additions.share(log, world)
 
-    def _save_ahead(self) -> None:
+    def _save_before_evaluation(self) -> None:
         """An evaluation may end the process outright, as when the memory runs out, and so leave no time to save."""
         run = self._run
         self._session.wait_for_save()
-        self._saves_what_is_owed = True
-        try:
+        with self._pending.saved():
             run.checkpointer.save(run.counters.step, run.log.scores, (), keeps_all=True)
-        finally:
-            self._saves_what_is_owed = False
         self._session.wait_for_save()
         run.checkpointer.outdate()
-
-    def _save_and_keep_all(self, cause: str) -> None:
-        """A step that an error has met is no reason to give up an earlier one."""
-        run, step = self._run, self._run.counters.step
-        with suppress(SamerunError):
-            run.log.flush()
-        with suppress(CheckpointError):
-            self._session.wait_for_save()
-        if checkpoint := run.checkpointer.save(step, run.log.scores, (), keeps_all=True):
-            self._session.wait_for_save()
-            if run.runtime.world.rank == 0:
-                logger.warning("%s. Step %d is saved in %s, to go on from.", cause, step, checkpoint)
 
     def _flush(self) -> None:
         self._run.speed.share_peak_memory()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,14 +24,14 @@ from samerun.data.sources import DataSource, describe
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
-from samerun.engine.phases import make_phases
+from samerun.engine.phases import StepPhase, make_phases
 from samerun.engine.placing import Choose, PlacedModel, place_model
 from samerun.engine.recording import files_of, require_same_on_all, run_record
 from samerun.engine.runtime import Runtime
-from samerun.engine.step.phases import MAIN, StepPhase
+from samerun.engine.step.runner import Instrument
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
-from samerun.log.lines import Log
+from samerun.log.lines import MAIN, Log
 from samerun.log.speed import Speed
 from samerun.model import batchnorm
 from samerun.model.teachers import Teacher
@@ -54,6 +54,8 @@ class Run:
     log: Log
     arithmetic: Arithmetic
     checkpointer: Checkpointer
+    instruments: list[Instrument] = field(default_factory=list)
+    """For a tool to add to."""
 
     def restore(self) -> Origin:
         """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""

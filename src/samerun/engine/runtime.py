@@ -1,7 +1,7 @@
 """What a run works out once, at start-up, about the processes and the device that it has."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from samerun.config import Config
@@ -50,13 +50,28 @@ class Runtime:
     @contextmanager
     def in_control(self) -> Iterator[None]:
         """While samerun, not the caller, has the thread."""
+        with self.explaining_errors(), self.process_state():
+            yield
+
+    def process_state(self) -> AbstractContextManager[None]:
+        """Sets the global generators and kernel flags for the run, and then gives the caller's back."""
+        is_plain = not (self.dims.fsdp or self.dims.tp or self.kernels.sets_any)
+        return self.generators.forked() if is_plain else self._all_process_state()
+
+    @contextmanager
+    def _all_process_state(self) -> Iterator[None]:
+        has_dtensors = self.dims.fsdp or self.dims.tp
         with (
-            naming_missing_names(),
             self.generators.forked(),
             self.kernels.applied(),
-            self.world.naming_lost_ranks(),
-            whole_dtensor_rng() if self.dims.fsdp or self.dims.tp else nullcontext(),
+            whole_dtensor_rng() if has_dtensors else nullcontext(),
         ):
+            yield
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Adds the cause or the remedy to a missing private name, a lost rank and a lack of memory."""
+        with naming_missing_names(), self.world.naming_lost_ranks():
             try:
                 yield
             except (MemoryError, RuntimeError) as error:

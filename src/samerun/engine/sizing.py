@@ -6,7 +6,7 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -78,7 +78,7 @@ class Sizer:
         return True
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def explaining_evaluation_memory(self) -> Iterator[None]:
         """The search has not seen the validation data, whose rows may be longer."""
         try:
             yield
@@ -139,7 +139,7 @@ class Sizer:
             chosen = [samples[(index * size + place) % len(samples)] for place in range(size)]
             return run.loader.source.micro_batch(step, index, copy.deepcopy(chosen), is_padding=True)
 
-        with self._sparing_extra_state(), step_context.at(step, run.cadences.total_steps):
+        with step_context.at(step, run.cadences.total_steps):
             for phase in run.phases:
                 run.placed.runner.dry_run(phase, [*map(micro_batch, range(count))])
 
@@ -179,19 +179,13 @@ class Sizer:
         stepped = [shard.local for updater in updaters for shard in updater.stepped.values()]
         return _STATE_PER_WEIGHT * sum(tensor.nbytes for tensor in stepped if tensor.device == self._world.device)
 
-    @contextmanager
-    def _sparing_extra_state(self) -> Iterator[None]:
-        modules = [module for _, module in modules_with_extra_state(self._run.placed.model.module)]
-        states = copy.deepcopy([module.get_extra_state() for module in modules])
-        try:
-            yield
-        finally:
-            for module, state in zip(modules, states, strict=True):
-                module.set_extra_state(state)
-
     def _say(self, text: str) -> None:
         if self._world.rank == 0:
             logger.warning("%s", text)
+
+
+def explaining_evaluation_memory(sizer: Sizer | None) -> AbstractContextManager[None]:
+    return sizer.explaining_evaluation_memory() if sizer else nullcontext()
 
 
 def _extrapolate(peaks: list[tuple[int, int]], size: int) -> float:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from samerun.checkpoint.checkpointer import Origin
 from samerun.data.sources import DataSource
+from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run
-from samerun.engine.step.phases import StepPhase
 from samerun.errors import listing
 from samerun.log.tables import table
 from samerun.optim.optimizers import describe, innermost

@@ -43,10 +43,11 @@ class Hooks:
         hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
         hooks.sort(key=lambda hook: type(hook) in _SEEING_WHAT_OTHERS_LOG)
         own = [hook for hook in hooks if not type(hook).__module__.startswith("samerun.hooks.")]
-        self._edited_at = {point for point in POINTS for hook in own if overrides(hook, point)}
-        for stopper in () if self.may_edit_at("after_eval") else stoppers:
+        self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
+        for stopper in () if self.has_user_hook("after_eval") else stoppers:
             stopper.require_evaluated_metric()
         self.held_lines: list[Mapping[str, Any]] = []
+        """Lines of the log that wait for a point at which all hooks get them."""
         # Named by class, so that adding a hook of another kind does not mix up the saved states.
         self._named: dict[str, Hook] = {}
         seen = Counter[str]()
@@ -54,51 +55,46 @@ class Hooks:
             kind = type(hook).__name__
             self._named[f"{kind}.{seen[kind]}"] = hook
             seen[kind] += 1
-        self._listeners: dict[str, dict[str, Callable[[Event], None]]] = {
+        self.listeners: dict[str, dict[str, Callable[[Event], None]]] = {
             point: {name: getattr(hook, point) for name, hook in self._named.items() if overrides(hook, point)}
             for point in POINTS
         }
-        self._changing_in_passes = [
-            hook
-            for hook in hooks
-            if overrides(hook, "state_dict") and any(overrides(hook, point) for point in _IN_PASSES)
-        ]
+        """By point, and by the hook's name."""
+        self.listen_in_passes = [hook for hook in hooks if any(overrides(hook, point) for point in _IN_PASSES)]
+        self.change_in_passes = [hook for hook in self.listen_in_passes if overrides(hook, "state_dict")]
 
-    def listen_to(self, point: str) -> bool:
-        return bool(self._listeners[point])
-
-    def may_edit_at(self, point: str) -> bool:
-        """Whether a hook of the user's listens."""
-        return point in self._edited_at
+    def has_user_hook(self, point: str) -> bool:
+        return point in self._users_points
 
     def may_log(self, metric: str) -> bool:
         """Whether a hook of the user's could give this name to `event.log`."""
         is_evaluated = metric.startswith(("val/", "val_ema/"))
-        return self.may_edit_at("after_eval") or (self.may_edit_at("after_step") and not is_evaluated)
+        return self.has_user_hook("after_eval") or (self.has_user_hook("after_step") and not is_evaluated)
 
-    def listeners_at(self, point: str) -> list[str]:
-        return list(self._listeners[point])
-
-    def call(self, point: str, event: Event) -> None:
-        event = self._with_lines(point, event)
-        for listener in self._listeners[point].values():
-            listener(event)
-
-    def call_each(
+    def call(
         self,
         point: str,
         event: Event,
-        waiting: list[str],
-        is_final: Callable[[Exception], bool],
-        logged: Mapping[str, float],
+        waiting: list[str] | None = None,
+        is_final: Callable[[Exception], bool] = lambda _: True,
+        logged: Mapping[str, float] | None = None,
     ) -> None:
-        """Call the hooks in `waiting`, and take each that succeeds out of it.
+        """With `waiting`, call only those hooks, and take each that succeeds out of it.
 
-        One hook's error does not cost the others this call, unless it `is_final`. What has been `logged` for an
+        One hook's error then does not cost the others this call, unless it `is_final`. What has been `logged` for an
         evaluation is among the next hook's metrics.
         """
-        listeners, first_error = self._listeners[point], None
-        event = self._with_lines(point, event) if waiting == list(listeners) else self._holding_lines(event)
+        listeners, first_error = self.listeners[point], None
+        # A hook that follows the log need not listen to these two points, and a repeated call reaches only some hooks.
+        if point in ("after_save", "on_start") or not (waiting is None or waiting == list(listeners)):
+            self.held_lines += event.lines
+            event = replace(event, lines=())
+        elif self.held_lines and point in ("after_step", "on_end"):
+            event, self.held_lines = replace(event, lines=[*self.held_lines, *event.lines]), []
+        if waiting is None:
+            for listener in listeners.values():
+                listener(event)
+            return
         for name in list(waiting):
             if logged and point == "after_eval":
                 event = replace(event, metrics=MappingProxyType({**event.metrics, **logged}))
@@ -115,24 +111,13 @@ class Hooks:
 
     def mark(self) -> Callable[[], None]:
         """Gives a way to undo what the micro-batches of a step that fails have done to the hooks' state."""
-        states = [(hook, copy.deepcopy(hook.state_dict())) for hook in self._changing_in_passes]
+        states = [(hook, copy.deepcopy(hook.state_dict())) for hook in self.change_in_passes]
 
         def undo() -> None:
             for hook, state in states:
                 hook.load_state_dict(state)
 
         return undo
-
-    def _with_lines(self, point: str, event: Event) -> Event:
-        if point in ("after_save", "on_start"):  # a hook that follows the log need not listen to these
-            return self._holding_lines(event)
-        if self.held_lines and point in ("after_step", "on_end"):
-            event, self.held_lines = replace(event, lines=[*self.held_lines, *event.lines]), []
-        return event
-
-    def _holding_lines(self, event: Event) -> Event:
-        self.held_lines += event.lines
-        return replace(event, lines=())
 
     def release(self) -> None:
         for hook in self._named.values():

@@ -4,27 +4,52 @@ import json
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, TypeVar
 
 from samerun.checkpoint.log_file import LogFile
 from samerun.device import scalars
-from samerun.engine.step.phases import MAIN, PhaseResult, joined
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
 from samerun.log.speed import Speed
+from samerun.optim.updater import Outcome
+
+MAIN = "main"
+"""The name, as in a checkpoint, of the one phase of a task without `Task.phases`."""
 
 Line = dict[str, Any]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Pending:
+class PhaseResult(NamedTuple):
+    phase: str | None
+    """None without `Task.phases`, where the values have no prefix."""
+    means: Mapping[str, scalars.Scalar]
+    outcome: Outcome
+
+    @property
+    def values(self) -> dict[str, scalars.Scalar]:
+        return {**self.means, **self.outcome.scheduled, **self.outcome.measured}
+
+
+def joined(by_phase: Mapping[str | None, Mapping[str, T]]) -> Mapping[str, T]:
+    """Each phase's values under its name. `loss` is the last one's, and `skipped` tells whether any was."""
+    if None in by_phase:
+        return by_phase[None]
+    flags = [values["skipped"] for values in by_phase.values() if "skipped" in values]
+    named = {f"{phase}/{name}": value for phase, values in by_phase.items() for name, value in values.items()}
+    losses = [values["loss"] for values in by_phase.values() if "loss" in values]
+    return ({"loss": losses[-1]} if losses else {}) | named | ({"skipped": reduce(or_, flags)} if flags else {})
+
+
+class _Pending(NamedTuple):
     step: int
     counts: Mapping[str, int]
     results: Sequence[PhaseResult]
     started: float
     waited_seconds: float
-    added: dict[str, scalars.Scalar] = field(default_factory=dict)
+    added: dict[str, scalars.Scalar]
 
 
 class Log:
@@ -48,7 +73,7 @@ class Log:
         self, step: int, counts: Mapping[str, int], results: Sequence[PhaseResult], started: float, waited: float
     ) -> None:
         """`started` is the step's start by `time.perf_counter`, and `waited` its seconds of waiting for data."""
-        self._pending.append(_Pending(step, counts, results, started, waited))
+        self._pending.append(_Pending(step, counts, results, started, waited, {}))
         self.scores = {}
 
     def add_evaluation(self, step: int, scores: Mapping[str, float]) -> None:

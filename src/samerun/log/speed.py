@@ -1,14 +1,13 @@
 """The `speed/` values of the log."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
 from samerun.data.batches import MicroBatch
 from samerun.device import flops, memory
 from samerun.distributed.world import World
-from samerun.engine.step.phases import StepPhase
 
 
 class Speed:
@@ -20,15 +19,9 @@ class Speed:
         self._peak_flops = flops.peak_flops(torch.cuda.get_device_name(world.device)) if is_gpu else None
         self._peak_bytes = 0
 
-    def counting_flops(
-        self, phase: StepPhase, micro_batches: Sequence[MicroBatch]
-    ) -> AbstractContextManager[Sequence[MicroBatch]]:
-        """An instrument for the step runner, which acts on a phase's first step."""
-        is_counted = phase.name in self.flops_per_sample
-        return nullcontext(micro_batches) if is_counted else self._counting(phase.name, micro_batches)
-
     @contextmanager
-    def _counting(self, phase: str, micro_batches: Sequence[MicroBatch]) -> Iterator[Sequence[MicroBatch]]:
+    def counting_flops(self, phase: str, micro_batches: Sequence[MicroBatch]) -> Iterator[Sequence[MicroBatch]]:
+        """Around the passes of a phase's first step."""
         with flops.FlopCounter() as counter:
             yield micro_batches
         real_share = sum(not micro.is_padding for micro in micro_batches) / len(micro_batches)

@@ -66,6 +66,9 @@ class BufferUpdates:
         self._originals: dict[str, Tensor | None] = {}
         self._start: dict[str, Tensor] = {}
         self._merge: Merge | None = None
+        self._is_open = False
+        self.any_rank_has_reshaped = False
+        """Whether `has_reshaped` held on any rank. The error sync after the passes carries it."""
 
     def adopt_unsaved(self) -> None:
         """`averaged` and `first-rank` also hold for a criterion's buffers, and for those that are not persistent."""
@@ -80,36 +83,41 @@ class BufferUpdates:
         """On any rank."""
         return self._was_built_with_any or bool(self._weights.reshaped)
 
-    def begin(self) -> None:
+    def begin(self, is_thorough: bool) -> None:
+        """Before a phase's passes. `is_thorough` allows a GPU sync, to find changes that leave no other trace."""
         self._steps += 1
         self._watched = 0 if self._steps.bit_count() == 1 else _WATCHED_FORWARDS
         self._undo_attributes = self._attributes.mark()
         self._originals = self._buffers.values()
-        tensors = {name: tensor for name, tensor in self._originals.items() if tensor is not None}
-        self._packed = _Packed(tensors)
-        self._start = self._packed.unpack(self._packed.flats)
         self._reshaped: dict[str, Tensor | None] = {}
         self._of_whole_batch: dict[str, Tensor] = {}
-        self._merge = None
+        self._merge, self._packed, self._start = None, _NO_TENSORS, {}
+        tensors = {name: tensor for name, tensor in self._originals.items() if tensor is not None}
+        if tensors:
+            self._packed = _Packed(tensors)
+            self._start = self._packed.unpack(self._packed.flats)
+        self._is_thorough, self._is_open = is_thorough, True
         layers = ({} if self._rules.has_sync_batchnorm else self._layers) | self._instance_norms.layers
         if self._rules.is_averaged and tensors:
             self._merge = Mean(self._start, self._rules.batch_sizes.micro_batches)
         elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
             self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
-    @contextmanager
-    def during(self, micro: MicroBatch, counts: bool = True) -> Iterator[None]:
+    def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[None]:
         """For a micro-batch's passes. A forward that does not count sees what the real one will."""
-        if micro.is_padding or (self._rules.is_averaged and not counts):
-            with self._buffers.preserved():
-                yield
-            return
+        if micro.is_padding or (not counts and self._rules.is_averaged):
+            return self._buffers.preserved()
+        has_work = self._is_apart or self._merge or self._watched < _WATCHED_FORWARDS
+        return self._following(micro) if counts and has_work else nullcontext()
+
+    @contextmanager
+    def _following(self, micro: MicroBatch) -> Iterator[None]:
         with ExitStack() as stack:
-            if counts and self._is_apart and self._has_any:
+            if self._is_apart and self._has_any:
                 stack.enter_context(self._apart(micro))
-            if counts and isinstance(self._merge, RunningStatistics):
+            if isinstance(self._merge, RunningStatistics):
                 stack.enter_context(self._instance_norms.counting())
-            if counts and self._watched < _WATCHED_FORWARDS:
+            if self._watched < _WATCHED_FORWARDS:
                 self._watched += 1
                 stack.enter_context(self._attributes.watching(every_tensor=bool(self._group) and self._steps == 1))
             yield
@@ -135,19 +143,30 @@ class BufferUpdates:
             if _is_alike(value, start := self._start.get(name)) and not values.equal(value, start)
         ]
 
-    def abandon(self) -> None:
-        self._restore(self._buffers.values().keys() - self._buffers.unsaved)
-        self._undo_attributes()
-        self._steps -= 1
+    def has_reshaped(self) -> bool:
+        """After the passes: whether a buffer may have got another shape or type. Thorough steps look for new ones."""
+        if self._is_thorough or self._reshaped or self._resized:
+            return True
+        for name, value in self._buffers.values().items() if self._has_any else ():
+            if (start := self._start.get(name)) is not value and not _is_alike(value, start):
+                return True
+        return False
 
-    @torch.no_grad()
-    def end(self, skipped: Tensor, is_thorough: bool) -> None:
-        """`is_thorough` allows it to wait for the device, to find changes that leave no other trace."""
-        if is_thorough:
+    def abandon(self) -> None:
+        """Undo the passes since `begin`, if they have not been ended."""
+        if self._is_open:
+            self._is_open, self._steps = False, self._steps - 1
+            self._restore(self._buffers.values().keys() - self._buffers.unsaved)
+            self._undo_attributes()
+
+    def end(self, skipped: Tensor) -> None:
+        """After the update: merge the ranks' buffers, or put the old ones back if it was skipped."""
+        self._is_open = False
+        if self._is_thorough:
             self._find_new()
-        if is_thorough or self._has_any:
+        if self._is_thorough or self._has_any:
             self._settle(skipped)
-        if self._steps.bit_count() == 1 or step_context.current().step == step_context.current().total_steps:
+        if self._group and (self._steps.bit_count() == 1 or (now := step_context.current()).step == now.total_steps):
             self._require_agreement()
 
     def checked(self) -> AbstractContextManager[None]:
@@ -155,9 +174,11 @@ class BufferUpdates:
         self._require_agreement()
         return nullcontext()
 
+    @torch.no_grad()
     def _settle(self, skipped: Tensor) -> None:
         left = self._left(is_first=True)
-        self._share_reshaped()
+        if self.any_rank_has_reshaped:
+            self._share_reshaped()
         final = dict(left)
         if self._merge:
             if not self._is_apart:
@@ -246,6 +267,7 @@ class BufferUpdates:
             self._unmerged[key] = _Unmerged(shapes, merged, kind[1])
         return self._unmerged[key]
 
+    @torch.no_grad()
     def _require_agreement(self) -> None:
         """All ranks call it. It waits for the device."""
         if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
@@ -312,6 +334,9 @@ class _Packed:
     def unpack(self, flats: list[Tensor]) -> dict[str, Tensor]:
         parts = map(_split, flats, self.kinds.values())
         return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+_NO_TENSORS = _Packed({})
 
 
 class _Unmerged:

@@ -1,7 +1,7 @@
 """Refuses what the user's code does to parameters, or with collectives, where a layout cannot follow it."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,12 @@ Repeat = Callable[[Callable[[], list[str]]], list[str]]
 
 
 class Guards:
-    def __init__(self, model: Model, dims: ParallelDims, gathered: Collection[str], world: World) -> None:
-        """`gathered` are the parameters of which a forward gets a copy."""
+    def __init__(
+        self, model: Model, dims: ParallelDims, gathered: Collection[str], world: World, has_old_training: bool
+    ) -> None:
+        """`gathered` are the parameters of which a forward gets a copy. A stored run goes on with what it has done."""
+        self.watches_passes = bool(dims.data_ranks > 1 or dims.fsdp or dims.deepspeed)
+        self._refuses_in_training = not has_old_training
         self._model, self._writes, self._dims, self._world = model, model.writes, dims, world
         self._gathered, self._data_ranks, entries = gathered, dims.data_ranks, model.catalog.entries
         self._own = {name: t for name, t in model.module.named_parameters() if name in entries and not t.is_meta}
@@ -35,18 +39,27 @@ class Guards:
         self._allowed_collectives = 0
 
     @contextmanager
-    def watching(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
-        """Is entered for a phase's passes. `is_thorough` allows it to wait for the device and the other ranks."""
-        self._require_own_parameters(is_thorough)
-        with self._watching_writes(is_thorough, has_old_defaults, repeat), self.refusing_collectives(has_old_defaults):
-            yield
+    def watching(self, is_thorough: bool, repeat: Repeat) -> Iterator[None]:
+        """Around a phase's passes, if it `watches_passes`. `is_thorough` allows a GPU sync and collectives."""
+        self._writes.is_on, self._writes.is_thorough = True, is_thorough
+        try:
+            with self._writes.watching(self._whole), self._counting_collectives(self._refuses_in_training):
+                yield
+        finally:
+            self._writes.is_on = False
+        if (changed := self._judge_writes(is_thorough)) and self._data_ranks > 1 and self._refuses_in_training:
+            self._require_no_further_change(changed, repeat)
+        self._replicas |= changed.keys()
+
+    def watching_evaluation(self) -> AbstractContextManager[None]:
+        return self._counting_collectives(refuses=not self._model.has_old_defaults)
 
     @contextmanager
-    def refusing_collectives(self, has_old_defaults: bool) -> Iterator[None]:
-        """Is entered for a phase's passes, and for an evaluation. The layouts' own collectives use other groups."""
+    def _counting_collectives(self, refuses: bool) -> Iterator[None]:
+        """Those of the default group. The layouts' own use other groups."""
         self._allowed_collectives = self._collectives()
         yield
-        if self._collectives() != self._allowed_collectives and not has_old_defaults:
+        if refuses and self._collectives() != self._allowed_collectives:
             raise InputError(
                 "The model or loss calls a collective of torch.distributed, so the result would depend on the number "
                 "of ranks.\nRemove it, or turn the library's own synchronisation off. Then, to divide by a count of "
@@ -65,7 +78,7 @@ class Guards:
         return collectives_so_far(dist.group.WORLD) if self._data_ranks > 1 else 0
 
     def reachable(self) -> list[tuple[str, Tensor]]:
-        """The parameters, and the gathered copies that now stand for them. Touching a stand-in would gather it."""
+        """The parameters, and the gathered copies that now stand for them. Touching a proxy would gather it."""
         names = {id(tensor): name for name, tensor in self._own.items()}
         copies = [
             (names[id(tensor)], copy)
@@ -73,21 +86,6 @@ class Guards:
             if (copy := slots.get(key, tensor)) is not tensor and not isinstance(copy, Proxy | None) and copy.is_leaf
         ]
         return [*self._own.items(), *copies]
-
-    @contextmanager
-    def _watching_writes(self, is_thorough: bool, has_old_defaults: bool, repeat: Repeat) -> Iterator[None]:
-        if self._data_ranks == 1 and not (self._dims.fsdp or self._dims.deepspeed):
-            yield
-            return
-        self._writes.is_on, self._writes.is_thorough = True, is_thorough
-        try:
-            with self._writes.watching(self._whole):
-                yield
-        finally:
-            self._writes.is_on = False
-        if (changed := self._judge_writes(is_thorough)) and self._data_ranks > 1 and not has_old_defaults:
-            self._require_no_further_change(changed, repeat)
-        self._replicas |= changed.keys()
 
     def _require_no_further_change(self, changed: dict[str, Tensor], repeat: Repeat) -> None:
         """A rank makes the change once for each of its own micro-batches. For a clamp, that is as good as once."""
@@ -126,12 +124,13 @@ class Guards:
                 "follow. Do that in the function that builds the model."
             )
 
-    def _require_own_parameters(self, is_thorough: bool) -> None:
-        if is_thorough or any(slots.get(key) is not tensor for slots, key, tensor in self._places):
+    def check_parameters(self, is_thorough: bool) -> None:
+        """Before a phase's passes: whether a hook has replaced or unfrozen one."""
+        if is_thorough or [key for slots, key, tensor in self._places if slots.get(key) is not tensor]:
             self._find_places()
-        if thawed := [name for name, tensor in self._frozen if tensor.requires_grad]:
+        if unfrozen := [name for name, tensor in self._frozen if tensor.requires_grad]:
             raise InputError(
-                f"requires_grad was turned on for {listing(thawed, 4)}, which started frozen, and so has no place in "
+                f"requires_grad was turned on for {listing(unfrozen, 4)}, which started frozen, and so has no place in "
                 "the optimizer.\nBuild the model with it on, and set optimizer.groups: [{match: ..., start: ...}]."
             )
         if assigned := [name for name, tensor, storage in self._split if storage_id(tensor) != storage]:

@@ -35,7 +35,7 @@ _RESERVED = (
 )
 
 
-Shares = dict[str, float]
+Scales = dict[str, float]
 """For a loss with several counts: what the total of each of its parts is multiplied by, in one step."""
 
 
@@ -50,7 +50,7 @@ def parts_of(term: Mean) -> Mapping[str, Mean]:
     return term.parts if isinstance(term, Counted) else {SAMPLES: term}
 
 
-def shares_of(counts: Sequence[Mapping[str, float]], samples: int) -> Shares | None:
+def scales_of(counts: Sequence[Mapping[str, float]], samples: int) -> Scales | None:
     """From the counts of each of a step's micro-batches. None if their losses can be added up as they are."""
     keys = {key for own in counts for key in own}
     columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
@@ -59,10 +59,10 @@ def shares_of(counts: Sequence[Mapping[str, float]], samples: int) -> Shares | N
     return {key: samples / total for key, column in columns.items() if (total := math.fsum(column))}
 
 
-def with_shares(loss: Mean, shares: Shares, samples: int) -> Counted:
+def with_scales(loss: Mean, scales: Scales, samples: int) -> Counted:
     """As a mean over the samples of the step."""
     parts = parts_of(loss)
-    return Counted(sum((part.total * shares.get(key, 0.0) for key, part in parts.items()), 0.0), samples, parts)
+    return Counted(sum((part.total * scales.get(key, 0.0) for key, part in parts.items()), 0.0), samples, parts)
 
 
 def values_of(result: Loss) -> Mapping[str, Any]:

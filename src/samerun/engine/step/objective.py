@@ -17,14 +17,14 @@ from samerun.distributed.cpu_group import is_lost_connection
 from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher
 from samerun.engine.step.loss_checks import MetricWatcher
 from samerun.engine.step.losses import (
-    Shares,
+    Scales,
     Terms,
     as_terms,
     parts_of,
     prepare_criterion,
     split_batch,
     values_of,
-    with_shares,
+    with_scales,
 )
 from samerun.model.random.seeder import BlockSeeder
 from samerun.model.random.streams import Samples
@@ -54,7 +54,7 @@ class Setting:
     compiler: Compiler
     batch_sizes: BatchSizes
     has_old_defaults: bool
-    follows_layout: bool
+    has_old_training: bool
 
 
 class Objective:
@@ -75,11 +75,9 @@ class Objective:
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
         self._compiler, self._batch_sizes = setting.compiler, setting.batch_sizes
         self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
-        self.has_old_defaults = setting.has_old_defaults
-        self.has_old_training = setting.has_old_defaults and not setting.follows_layout
-        """A stored run's whole batch that is now split must still give the loss of the whole."""
+        self.has_old_defaults, self.has_old_training = setting.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
-        self.shares: Shares | None = None
+        self.scales: Scales | None = None
         """For the step that is being trained."""
         self.has_scalar_loss = False
         """Whether a training step's loss has been a scalar on this rank, and not a `Mean`."""
@@ -89,15 +87,10 @@ class Objective:
         """Only a trial has them: one for each forward that has ended on this rank, or None where it has raised."""
         self._autocasts, self._watches_training = True, not self.has_old_training
 
-    @property
-    def modules(self) -> list[nn.Module]:
-        """Those outside the model that a forward may change."""
-        return [part for part in (self._loss, self.criterion) if isinstance(part, nn.Module)]
-
     def trial(self, autocasts: bool = True, watches: bool = True) -> Self:
         """A copy for forwards that are no part of the run. It keeps their losses, and raises nothing."""
         trial = copy.copy(self)
-        trial.is_scored, trial.listener, trial.shares, trial.readings = False, None, None, []
+        trial.is_scored, trial.listener, trial.scales, trial.readings = False, None, None, []
         trial._autocasts, trial._watches_training = autocasts, watches
         return trial
 
@@ -197,8 +190,8 @@ class Objective:
         self.has_counted_loss |= bool(addends["loss"])
         if self.readings is not None:
             self.readings.append(_reading(terms["loss"], addends["loss"]))
-        if self.shares is not None:
-            terms["loss"] = with_shares(terms["loss"], self.shares, micro.size)
+        if self.scales is not None:
+            terms["loss"] = with_scales(terms["loss"], self.scales, micro.size)
         return terms
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,21 +15,20 @@ from samerun.device.scalars import Scalar
 from samerun.distributed.world import World
 from samerun.engine.step import measures
 from samerun.engine.step.counting import SAMPLES
-from samerun.engine.step.losses import Counted, Shares, Terms, shares_of
+from samerun.engine.step.losses import Counted, Scales, Terms, scales_of
 
 _CODES = 2**62
 _PART = "\0"
 """Stands between a value's name and the key of one of its parts, in the name of a column."""
 
 
-@dataclass(frozen=True)
-class Totals:
+class Totals(NamedTuple):
     means: dict[str, Scalar]
     """`loss` and the task's metrics over the whole step."""
-    count: Scalar
-    """What the loss was divided by."""
-    shares: Shares | None = None
-    """Those that the passes must have had, for their gradients to be right."""
+    divisor: Scalar
+    """The count that the loss was divided by."""
+    scales: Scales | None = None
+    """The scales that the passes must have had, for their gradients to be right."""
 
 
 class LossReducer:
@@ -62,9 +61,17 @@ class LossReducer:
             else:
                 row[name] = scalars.on(device, term.total), scalars.on(device, term.count)
 
-    def finish_step(self) -> Totals:
-        """Each micro-batch has its own row, so the sums do not depend on who ran it."""
-        names, device = self._agree_on_names(), self.world.device
+    def check_values(self) -> tuple[int, int]:
+        """For the error sync after the passes: a hash of this rank's names, with its negative to get the range."""
+        code = _code_of(mine := frozenset().union(*self._rows.values()))
+        return code, -code if mine else -_CODES
+
+    def finish_step(self, largest: Sequence[int]) -> Totals:
+        """Takes the largest of the ranks' `check_values`.
+
+        Each micro-batch has its own row, so the sums do not depend on which rank ran it.
+        """
+        names, device = self._agree_on_names(*largest), self.world.device
         cells = [value for row in self._rows.values() for name in names for value in row.get(name, self._absent)]
         if not scalars.are_plain(device):
             mine = torch.stack(cells) if cells else torch.zeros(0, dtype=torch.float64, device=device)
@@ -89,7 +96,7 @@ class LossReducer:
         counts = read()[1::2] if self._batch_sizes.micro_batches > 1 else []
         rows = [dict(zip(keys, counts[first:], strict=False)) for first in range(0, len(counts), len(columns))]
         has_count = sum(columns[name][1] for name in of_loss) > 0
-        return Totals(_joined(columns), scalars.on(self.world.device, size) * has_count, shares_of(rows, size))
+        return Totals(_joined(columns), scalars.on(self.world.device, size) * has_count, scales_of(rows, size))
 
     def finish_evaluation(self) -> dict[str, float]:
         cells: dict[str, list[Scalar]] = {}
@@ -114,14 +121,11 @@ class LossReducer:
                 table[rows[0] : rows[-1] + 1 : rows[1] - rows[0] if rows[1:] else 1] = own
         return self.world.sum(table)
 
-    def _agree_on_names(self) -> list[str]:
+    def _agree_on_names(self, most: int, negative_least: int) -> list[str]:
         """The names that any rank has in this step: a metric may be missing from some micro-batches."""
-        mine = frozenset(name for row in self._rows.values() for name in row)
-        code = _code_of(mine)
-        most, least = self.world.error_sync.check(code, -code if mine else -_CODES)
-        if most == -least and most in self._known_names:
+        if most == -negative_least and most in self._known_names:
             return self._known_names[most]
-        names = frozenset().union(*self.world.cpu_group.gather(mine))
+        names = frozenset().union(*self.world.cpu_group.gather(frozenset().union(*self._rows.values())))
         return self._known_names.setdefault(_code_of(names), _loss_first(names))
 
 

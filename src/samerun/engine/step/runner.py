@@ -1,8 +1,7 @@
-"""Runs a step, an evaluation or inference on any layout."""
+"""Runs the model on any layout: a phase's passes, an evaluation, inference, and forwards that leave no trace."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -10,14 +9,13 @@ import torch
 from torch import nn
 
 from samerun.data.batches import MicroBatch, map_tensors
+from samerun.engine.phases import StepPhase
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.guards import Guards
-from samerun.engine.step.losses import Shares, shares_of
+from samerun.engine.step.losses import Scales, scales_of
 from samerun.engine.step.objective import Objective, Reading
 from samerun.engine.step.passes import Passes
-from samerun.engine.step.phases import PhaseResult, StepPhase
 from samerun.engine.step.reducer import LossReducer, Totals
-from samerun.engine.step.size_effects import SizeEffects
 from samerun.engine.step.trials import mark_state, samples_apart
 from samerun.errors import AnotherRankFailed
 from samerun.model.build import Model
@@ -63,75 +61,53 @@ class StepRunner:
         reducer: LossReducer,
         buffers: BufferUpdates,
         guards: Guards,
-        size_effects: SizeEffects,
-        device: torch.device,
+        losses: Iterable[nn.Module],
     ) -> None:
-        self.instruments: list[Instrument] = []
+        """`losses` are the modules outside the model that a forward may change."""
         self.is_in_passes = False
         self.deferred_error: Exception | None = None
         """A hook's, which is raised after the passes, as the other ranks need this one until then."""
-        self._model, self._weights, self._layout, self._device = model, weights, layout, device
-        self._reducer, self._buffers, self._guards, self._size_effects = reducer, buffers, guards, size_effects
+        self._model, self._weights, self._layout, self._world = model, weights, layout, reducer.world
+        self._reducer, self._buffers, self._guards, self._roots = reducer, buffers, guards, [model.module, *losses]
         self.allowing_collectives = guards.allowing_collectives
-        self._runs: dict[str, int] = {}
-        self._counting_first: set[str] = set()
-        """The phases whose loss has several counts, which differ between micro-batches."""
-        self._is_recounted = False
-
-    def has_run(self, phase: StepPhase) -> bool:
-        """In this launch."""
-        return phase.name in self._runs
 
     def accumulate(
-        self, phase: StepPhase, micro_batches: Sequence[MicroBatch], approve: Callable[[], bool] = lambda: True
-    ) -> Totals | None:
-        """Run this rank's part of a phase. If it fails, the weights and buffers are as they were.
+        self,
+        phase: StepPhase,
+        micro_batches: Sequence[MicroBatch],
+        is_thorough: bool,
+        instruments: Sequence[Instrument],
+    ) -> Totals:
+        """Run this rank's passes of a phase, which leave the summed gradients on the shards.
 
-        So they are if it gives None, and is to be run again on the same samples: when the passes have had the wrong
-        shares, or `approve`, which is called after them, says no.
+        `is_thorough` allows the checks that need a GPU sync. It holds at a launch's steps 1, 2, 4, 8 and so on.
         """
-        objective, factor = phase.objective, phase.updater.loss_factor
-        undo_state = None if self.has_run(phase) else self._mark_state(objective)
-        self._runs[phase.name] = self._runs.get(phase.name, 0) + 1
-        is_thorough, is_recounted, self._is_recounted = self._is_thorough(phase), self._is_recounted, False
-        self._buffers.begin()
-        self.is_in_passes = True
+        objective, factor, guards = phase.objective, phase.updater.loss_factor, self._guards
+        self._reducer.clear()
+        guards.check_parameters(is_thorough)
         try:
-            if phase.name in self._counting_first and not is_recounted:
-                objective.shares = self._foresee_shares(objective, micro_batches)
-            repeat = partial(self._repeat, objective, micro_batches[0])
-            with self._size_effects.watching(micro_batches, is_thorough), ExitStack() as stack:
-                for instrument in self.instruments:
+            with ExitStack() as stack:
+                for instrument in instruments:
                     micro_batches = stack.enter_context(instrument(phase, micro_batches))
-                guarding = self._guards.watching(is_thorough, objective.has_old_training, repeat)
-                with guarding, self._running(), torch.enable_grad():
+                if guards.watches_passes:
+                    repeat = partial(self._repeat, objective, micro_batches[0])
+                    stack.enter_context(guards.watching(is_thorough, repeat))
+                with self._running(), torch.enable_grad():
                     objective.prepare(self._forward_only, micro_batches, factor)
-                    watched = self._guards.reachable if is_thorough else None
-                    self._layout.train(replace(self._passes(objective, factor), watched=watched), micro_batches)
-            if self.deferred_error:
-                raise self.deferred_error
-            totals = self._reducer.finish_step()
-            if not approve():
-                objective.shares = None
-            elif totals.shares == objective.shares or is_recounted:
-                return totals
-            else:
-                objective.shares, self._is_recounted = totals.shares, True
-                self._counting_first.add(phase.name)
-            self._buffers.abandon()
-            self._runs[phase.name] -= 1
-            if undo_state:
-                undo_state()
-                del self._runs[phase.name]
-            self._layout.end_step()
-            return None
+                    watched = guards.reachable if is_thorough else None
+                    self._layout.train(self._passes(objective, loss_factor=factor, watched=watched), micro_batches)
         except BaseException as error:
-            self._buffers.abandon()
-            if self.deferred_error and error is not self.deferred_error and not isinstance(error, AnotherRankFailed):
-                raise self.deferred_error from None
-            raise
+            if isinstance(error, AnotherRankFailed) or not self.deferred_error:
+                raise
         finally:
-            self.is_in_passes, self.deferred_error = False, None
+            deferred, self.deferred_error = self.deferred_error, None
+        if deferred:  # any later error on this rank has most likely followed from it
+            raise deferred
+        has_reshaped, *name_hashes = self._world.error_sync.check(
+            self._buffers.has_reshaped(), *self._reducer.check_values()
+        )
+        self._buffers.any_rank_has_reshaped = bool(has_reshaped)
+        return self._reducer.finish_step(name_hashes)
 
     def read_apart(
         self, objective: Objective, micro: MicroBatch, autocasts: bool
@@ -141,16 +117,16 @@ class StepRunner:
         All ranks give it the same micro-batch. If the forward raises on any, there is no loss.
         """
         trial = objective.trial(autocasts, watches=objective.has_counted_loss)
-        with self._state_kept(objective), self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
+        with self._state_kept(), self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
             self._forward_only(trial, [micro])
         everyone = self._gather((trial.readings or [], dtypes))
         readings = [reading for own, _ in everyone for reading in own]
         return None if None in readings else readings[0], set().union(*(own for _, own in everyone))
 
-    def _foresee_shares(self, objective: Objective, micro_batches: Sequence[MicroBatch]) -> Shares | None:
+    def count_ahead(self, objective: Objective, micro_batches: Sequence[MicroBatch]) -> Scales | None:
         """The step's counts must be known before its first backward pass, so its forwards are run ahead."""
         trial = objective.trial()
-        with self._state_kept(objective), self._running():
+        with self._state_kept(), self._running():
             self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
         mine = {
             micro.index: {key: count for key, _, count in reading}
@@ -158,70 +134,40 @@ class StepRunner:
             if reading and not micro.is_padding
         }
         counts = {index: own for part in self._gather(mine) for index, own in part.items()}
-        return shares_of([*counts.values()], self._reducer.samples)
+        return scales_of([*counts.values()], self._reducer.samples)
 
     def _repeat(self, objective: Objective, micro: MicroBatch, look: Callable[[], T]) -> T:
         """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""
-        with self._state_kept(objective), self._model_running(), samples_apart(self._model.module), torch.enable_grad():
+        with self._state_kept(), self._running(), samples_apart(self._model.module), torch.enable_grad():
             objective.stand_alone(self._model.module, micro.as_padding())
             return look()
 
+    def mark_state(self) -> Callable[[], None]:
+        """Returns a function that undoes all that later forwards do to the model and the losses."""
+        return mark_state(self._roots, self._model.attributes)
+
     @contextmanager
-    def _state_kept(self, objective: Objective) -> Iterator[None]:
-        """Undoes what the forwards inside it do to buffers and attributes."""
-        undo_state = self._mark_state(objective)
+    def _state_kept(self) -> Iterator[None]:
+        undo = self.mark_state()
         try:
             yield
         finally:
-            undo_state()
-
-    def _mark_state(self, objective: Objective) -> Callable[[], None]:
-        undo_modules = mark_state([self._model.module, *objective.modules])
-        undo_attributes = self._weights.buffers.attributes.mark()  # which also knows arrays and nested containers
-
-        def undo() -> None:
-            undo_attributes()
-            undo_modules()
-
-        return undo
+            undo()
 
     def _gather(self, mine: T) -> list[T]:
-        self._reducer.world.error_sync.check()  # which a rank that has failed would come to
-        return self._reducer.world.cpu_group.gather(mine)
-
-    def recover(self) -> None:
-        """After a forward of `read_apart` has raised. The step's gradients may be gone then."""
-        self._layout.recover()
+        self._world.error_sync.check()  # a rank that has failed would not join the gather
+        return self._world.cpu_group.gather(mine)
 
     def dry_run(self, phase: StepPhase, micro_batches: Sequence[MicroBatch]) -> None:
         """Run passes that leave no trace."""
-        passes = replace(self._passes(phase.objective.for_dry_run(), phase.updater.loss_factor), is_dry_run=True)
-        self.is_in_passes = True
-        try:
-            with self._running(), torch.enable_grad():
-                self._layout.train(passes, micro_batches)
-        finally:
-            self.is_in_passes = False
+        passes = self._passes(phase.objective.for_dry_run(), loss_factor=phase.updater.loss_factor, is_dry_run=True)
+        with self._state_kept(), self._running(), torch.enable_grad():
+            self._layout.train(passes, micro_batches)
         self._layout.end_step()
-
-    def update(self, phase: StepPhase, step: int, totals: Totals, after_clip: Callable[[], None]) -> PhaseResult:
-        """`after_clip` is called only if there is a `Task.clip`: after it, and before any weight changes."""
-        try:
-            if step == phase.first_step:
-                phase.updater.require_gradients(totals.count)
-            outcome = phase.updater.apply(step, totals.means["loss"], totals.count, after_clip)
-        except BaseException:
-            self._buffers.abandon()
-            raise
-        self._buffers.end(outcome.skipped, self._is_thorough(phase))
-        self._layout.end_step()
-        for teacher in phase.teachers:
-            teacher.follow(step, phase.total_steps, outcome.skipped)
-        return PhaseResult(phase.objective.phase, totals.means, outcome)
 
     def evaluate(self, objective: Objective, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        guarding = self._guards.refusing_collectives(objective.has_old_defaults)
-        with guarding, self._running(), self._evaluating() as undo_buffers:
+        self._reducer.clear()
+        with self._guards.watching_evaluation(), self._running(is_training=False), self._evaluating() as undo_buffers:
             # Else a score would depend on which micro-batches a rank has run before.
             objective.evaluate(partial(self._forward_only, after_each=undo_buffers), micro_batches)
         return self._reducer.finish_evaluation()
@@ -250,12 +196,8 @@ class StepRunner:
             undo_buffers()
             return result
 
-        with self._layout.gathered(), self._evaluating() as undo_buffers, seeder.running(self._device):
+        with self._layout.gathered(), self._evaluating() as undo_buffers, seeder.running(self._world.device):
             yield predict
-
-    def _is_thorough(self, phase: StepPhase) -> bool:
-        """Checks that wait for the device are made at a launch's steps 1, 2, 4, 8 and so on."""
-        return self._runs[phase.name].bit_count() == 1
 
     def _forward_only(
         self, objective: Objective, micro_batches: Iterable[MicroBatch], after_each: Callable[[], None] = lambda: None
@@ -269,21 +211,19 @@ class StepRunner:
         with torch.no_grad():
             self._layout.evaluate(self._passes(objective), one_by_one())
 
-    def _passes(self, objective: Objective, loss_factor: torch.Tensor | None = None) -> Passes:
+    def _passes(self, objective: Objective, **options: Any) -> Passes:
         reducer = self._reducer if self._layout.counts_losses and objective.is_scored else None
-        return Passes(self._model.module, objective, self._buffers, reducer, loss_factor)
+        return Passes(self._model.module, objective, self._buffers, reducer, **options)
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        self._reducer.clear()
-        with self._model_running():
-            yield
-
-    @contextmanager
-    def _model_running(self) -> Iterator[None]:
-        self._model.seeder.forget()
-        with self._model.forwards.installed(), self._model.seeder.running(self._device), self._model.compiler.running():
-            yield
+    def _running(self, is_training: bool = True) -> Iterator[None]:
+        model, self.is_in_passes = self._model, is_training
+        model.seeder.forget()
+        try:
+            with model.forwards.installed(), model.seeder.running(self._world.device), model.compiler.running():
+                yield
+        finally:
+            self.is_in_passes = False
 
     @contextmanager
     def _evaluating(self) -> Iterator[Callable[[], None]]:

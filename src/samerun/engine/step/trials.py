@@ -1,7 +1,7 @@
 """For forwards that are no part of the run: they leave no trace, and can be made to treat each sample by itself."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeGuard
 
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from samerun.engine.step.counting import CountWatcher
 from samerun.internals.core import TorchDispatchMode, buffer_slots, storage_id, tree_leaves
+from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -19,9 +20,9 @@ _MOST_CONSTANT_DRAWS = 10_000
 """A loop that draws until it likes the number must come to an end."""
 
 
-def mark_state(roots: Iterable[nn.Module]) -> Callable[[], None]:
-    """Gives a way to undo what forwards do to the modules' buffers, attributes and extra state."""
-    roots = list(roots)
+def mark_state(roots: Sequence[nn.Module], known: Attributes) -> Callable[[], None]:
+    """Returns a function that undoes what forwards do to the modules' buffers, attributes and extra state."""
+    undo_known = known.mark()
     modules = [module for root in roots for module in root.modules()]
     attributes = [value for module in modules for key, value in vars(module).items() if key not in _MODULES_OWN]
     containers: list[Any] = [*map(vars, modules), *map(buffer_slots, modules)]
@@ -34,6 +35,7 @@ def mark_state(roots: Iterable[nn.Module]) -> Callable[[], None]:
     extra = [(m, copy.deepcopy(m.get_extra_state())) for root in roots for _, m in modules_with_extra_state(root)]
 
     def undo() -> None:
+        undo_known()
         for container, content in zip(containers, contents, strict=True):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samerun.data.batches import map_tensors
-from samerun.engine.step.phases import StepPhase
+from samerun.engine.phases import StepPhase
 from samerun.internals.core import TorchDispatchMode
 from samerun.internals.fake_tensors import NEEDS_VALUES, GroupedProducts
 from samerun.tools.plan.dry_run import DryRun

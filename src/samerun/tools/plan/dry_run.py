@@ -18,9 +18,9 @@ from samerun.config.layout import ParallelDims
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
+from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
-from samerun.engine.step.phases import StepPhase
 from samerun.internals.fake_tensors import FakeStore, FakeTensorMode, building_on_fakes
 from samerun.model import step_context
 from samerun.model.batchnorm import batchnorms

@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 from samerun.config import Config
 from samerun.data.mixture import MixtureIndex
-from samerun.engine.step.phases import StepPhase
+from samerun.engine.phases import StepPhase
 from samerun.engine.summary import describe_run, group_table
 from samerun.log.tables import table
 from samerun.task import Task

@@ -15,9 +15,9 @@ from samerun.checkpoint.checkpointer import Origin
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
 from samerun.device.kernels import uses_tf32
+from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
-from samerun.engine.step.phases import StepPhase
 from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
 from samerun.tools.verify.trace import Key, Kind, Load, Reading, Trace, Trial
@@ -38,7 +38,7 @@ def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
     run = build_run(task, config, runtime)
     recorder = _Recorder(run, trial, trace, hooks)
     # No hook point sees a step's micro-batches together, or its gradients before they are clipped.
-    run.placed.runner.instruments.append(recorder.watching)
+    run.instruments.append(recorder.watching)
     trainer = trainer_for(run, [*hooks, recorder, Progress(quiet=True)])
     for step in trainer.steps():
         if step.number == trial.steps:

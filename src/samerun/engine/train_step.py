@@ -1,0 +1,59 @@
+"""One training step: for each phase, gradient accumulation and an update; then the EMA, the counters and the log."""
+
+from functools import reduce
+from operator import and_
+
+from samerun.device.scalars import AsTensors
+from samerun.engine.batches import BatchIterator
+from samerun.engine.phases import StepPhase
+from samerun.engine.post_step import Pending
+from samerun.engine.recovery import Rollback
+from samerun.engine.retries import Retries
+from samerun.engine.run import Run
+from samerun.engine.step.reducer import Totals
+from samerun.hooks import Step
+from samerun.log.lines import PhaseResult, joined
+from samerun.model import step_context
+
+
+class TrainStep:
+    def __init__(
+        self, run: Run, batches: BatchIterator, retries: Retries, rollback: Rollback, pending: Pending
+    ) -> None:
+        self._run, self._batches, self._retries = run, batches, retries
+        self._rollback, self._pending = rollback, pending
+
+    def run(self) -> Step:
+        """Train on the current batch. After an error the state is as before, unless an update has begun."""
+        run, batches, number = self._run, self._batches, self._run.counters.step + 1
+        phases, results = [phase for phase in run.phases if phase.runs_at(number)], []
+        run.runtime.kernels.note_batch(batches.current.micro_batches[0].data)
+        with self._rollback, step_context.at(number, run.cadences.total_steps):
+            for phase in phases:
+                totals = self._retries.accumulate(phase, is_last=phase is phases[-1])
+                results.append(self._update(phase, number, totals))
+            if run.placed.ema:
+                run.placed.ema.update(number, reduce(and_, (result.outcome.skipped for result in results)))
+            run.log.add_step(number, batches.commit(), results, batches.started, batches.waited_seconds)
+            metrics = AsTensors(joined({result.phase: result.values for result in results}), run.runtime.world.device)
+            self._pending.begin(metrics)
+        return Step(number, metrics)
+
+    def _update(self, phase: StepPhase, number: int, totals: Totals) -> PhaseResult:
+        run, updater = self._run, phase.updater
+        if run.task.clip is None:
+            self._rollback.begin_update()
+        if phase.update_may_draw:
+            run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
+        if number == phase.first_step:
+            updater.require_gradients(totals.divisor)
+        outcome = updater.apply(number, totals.means["loss"], totals.divisor, self._after_own_clip)
+        run.placed.buffers.end(outcome.skipped)
+        run.placed.layout.end_step()
+        for teacher in phase.teachers:
+            teacher.follow(number, phase.total_steps, outcome.skipped)
+        return PhaseResult(phase.objective.phase, totals.means, outcome)
+
+    def _after_own_clip(self) -> None:
+        self._run.runtime.world.error_sync.check()  # no rank may update if another rank's `Task.clip` has raised
+        self._rollback.begin_update()
