@@ -11,7 +11,7 @@ import torch
 from benchmarks import busy, loops, text
 from benchmarks.race import Contender, Record, print_table, race
 from benchmarks.workload import Workload
-from samerun.model import linear
+from samerun.model import layers
 
 TINY = Workload(width=32, depth=2, vocabulary=256, batch=4, length=16)
 SMALL = Workload(width=256, depth=4, vocabulary=256, batch=8, length=128)
@@ -37,7 +37,7 @@ def one_process(workload: Workload, rounds: int, dropout: float = 0.0) -> None:
         "samerun, compiled": partial(loops.with_samerun, workload, {"compile": True}),
         "hand-tuned, compiled": partial(loops.hand_tuned, workload, True),
     }
-    if workload.width > TINY.width and not dropout and linear.is_worthwhile(loops.device()):
+    if workload.width > TINY.width and not dropout and layers.prefers_onednn(loops.device()):
         trains["samerun, SAMERUN_ONEDNN=0"] = partial(loops.without_onednn, workload)
     if not dropout:
         trains |= {name: partial(train, workload) for name, (package, train) in PEERS.items() if find_spec(package)}
@@ -121,7 +121,7 @@ def matrix_multiply_peak() -> float:
     side, best = 8192 if torch.cuda.is_available() else 1536, 0.0
     matrix = torch.randn(side, side, device=loops.device())
     products = [partial(torch.mm, matrix, matrix)]
-    if linear.is_worthwhile(loops.device()):
+    if layers.prefers_onednn(loops.device()):
         products.append(partial(torch.conv2d, matrix[None, None].permute(0, 3, 1, 2), matrix[:, :, None, None]))
     for product in products * 8:
         started = time.perf_counter()

@@ -148,3 +148,25 @@ def test_a_groups_collectives_are_counted():
 def test_dynamo_can_be_imported_before_a_fork():
     core.import_dynamo()
     assert "torch._dynamo" in sys.modules
+
+
+def test_both_ways_to_compile_a_module_are_seen():
+    plain, in_place = nn.Linear(1, 1), nn.Linear(1, 1)
+    in_place.compile(backend="eager")
+    modules = plain, in_place, torch.compile(plain, backend="eager")
+    assert [core.is_compiled(module) for module in modules] == [False, True, True]
+    assert [core.is_compile_wrapper(module) for module in modules] == [False, False, True]
+
+
+def test_a_modules_hooks_are_counted():
+    module = nn.Linear(1, 1)
+    module.register_forward_hook(print)
+    module.register_full_backward_hook(print)
+    assert core.hook_count(module) == 2
+
+
+def test_a_tensor_subclass_can_count_as_a_parameter():
+    class Subclass(core.CountsAsParameter, torch.Tensor):
+        pass
+
+    assert isinstance(torch.ones(1).as_subclass(Subclass), nn.Parameter)

@@ -12,8 +12,8 @@ from samerun import Mean
 from samerun.config.layout import ParallelDims
 from samerun.device.precision import is_cast_only
 from samerun.hf.families import KNOWN
-from samerun.model.formats import autocast_experts
 from samerun.model.forwards import Forwards
+from samerun.model.layers import autocast_experts
 from samerun.parallel.fsdp import gathering, half_gather
 from samerun.tasks.language_model import make_task
 from tests.gpu import DEVICE

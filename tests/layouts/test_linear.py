@@ -6,7 +6,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import samerun
-from samerun.model import linear
+from samerun.model import layers
 from tests import toys
 from tests.runs import DEFAULTS, assert_weights, make_trainer, on_layout
 
@@ -30,7 +30,7 @@ def run_with_convolutions(layout, **settings):
     def run():
         task = samerun.Task(model=model, train_data=toys.points(600), criterion=nn.CrossEntropyLoss())
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(linear, "is_worthwhile", lambda device: True)
+            patch.setattr(layers, "prefers_onednn", lambda device: True)
             trainer = make_trainer(task, layout=layout, **SETTINGS | settings)
         with profile(activities=[ProfilerActivity.CPU]) as trace:
             trainer.fit()
@@ -67,10 +67,10 @@ def test_other_precisions_and_the_switch_keep_pytorchs_kernel(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     for name, is_worthwhile in ("Intel Xeon", False), ("AMD EPYC", True):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda name=name: {"cpu_name": name})
-        assert linear.is_worthwhile(torch.device("cpu")) == is_worthwhile
-    assert not linear.is_worthwhile(torch.device("cuda"))
+        assert layers.prefers_onednn(torch.device("cpu")) == is_worthwhile
+    assert not layers.prefers_onednn(torch.device("cuda"))
     monkeypatch.setenv("SAMERUN_ONEDNN", "0")
-    assert not linear.is_worthwhile(torch.device("cpu"))
+    assert not layers.prefers_onednn(torch.device("cpu"))
 
 
 def test_resume_on_which_the_convolutions_stop_applying_says_so(tmp_path, monkeypatch, capsys):

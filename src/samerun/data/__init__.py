@@ -1,1 +1,1 @@
-"""Data as one endless stream of samples, cut into micro-batches and dealt to the data ranks."""
+"""Data as one endless stream of samples, cut into micro-batches and distributed over the data ranks."""

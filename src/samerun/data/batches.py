@@ -1,4 +1,4 @@
-"""Micro-batches, and the position in the stream that they come with."""
+"""Micro-batches, their sizes, and the position in the data that comes with them."""
 
 import copy
 import dataclasses
@@ -47,10 +47,10 @@ class MicroBatch:
     is_padding: bool = False
     """A repeat that is run only for its collectives: it adds no gradient and reaches no buffer, hook or metric."""
     has_used_rng: bool = False
-    """Whether `collate` was seen to draw random numbers."""
+    """Whether `collate` was seen to use random numbers."""
 
     def copy(self) -> "MicroBatch":
-        """For a forward that is not the last on these samples, as it may change them."""
+        """A forward may change its input, so all but the last forward on these samples get a copy."""
         return dataclasses.replace(self, data=_cloned(self.data))
 
     def as_padding(self) -> "MicroBatch":
@@ -155,7 +155,7 @@ def _cloned(data: Any) -> Any:
 
 @dataclass
 class BatchSizes:
-    """A run has one, which all its parts read at each step: under `batch.micro: auto` it changes."""
+    """One mutable object that all parts of a run share, since `batch.micro: auto` changes `micro_size`."""
 
     size: int
     micro_size: int

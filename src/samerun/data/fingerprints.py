@@ -1,7 +1,8 @@
-"""Tells whether a map-style dataset is the one that a checkpoint, or another rank, has.
+"""Tells whether a dataset is the one that a checkpoint, or another rank, has.
 
-A dataset may say so itself, in `samerun_fingerprint`. Of any other, two things are summed up: the arrays that it is
-known to be made of, and as many of its samples as load in a moment.
+A map-style dataset may identify itself with `samerun_fingerprint`. For any other, two things are checksummed: the
+arrays that it is known to be made of, and as many of its samples as load in a moment. A stream is compared by the
+`checksum` of its first samples. Checkpoints store these values, so they must never change.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators
 
 Sums = dict[str, list[Any]]
-"""By what was summed up: the checksum, projection and squared norm of a `_Sum`."""
+"""By what was checksummed: the checksum, projection and squared norm of a `_Sum`."""
 
 _FEWEST_SAMPLES = 16
 _SECONDS = 0.05
@@ -40,25 +42,25 @@ def sums_of(source: DataSource) -> Sums:
     if source.is_stream:
         return {}
     parts = source.dataset.datasets.values() if isinstance(source.dataset, Mixture) else [source.dataset]
-    is_told = all(isinstance(getattr(part, "samerun_fingerprint", None), str) for part in parts)
-    sums, arrays = {}, [] if is_told else [*_arrays_of(source.dataset)]
+    has_fingerprint = all(isinstance(getattr(part, "samerun_fingerprint", None), str) for part in parts)
+    sums, arrays = {}, [] if has_fingerprint else [*_arrays_of(source.dataset)]
     if arrays := [*arrays, *_attributes(source.sampler, "indices", "weights")]:
         total = _Sum()
         for array in arrays:
             total.add(array, _MOST_OF_AN_ARRAY * (1 if getattr(array, "ndim", 1) > 1 else 16))
         sums["arrays"] = total.saved()
-    if is_told:
+    if has_fingerprint:
         return sums
-    sampling = _Sampling(replace(source, sampler=None, workers=min(source.workers, 1)))
     if not source.workers:
-        return sums | sampling[0]
+        return sums | _sums_of_samples(source.dataset)
     # A dataset that opens its files at the first sample must not do so before its workers are forked.
-    with workers.doing(iter([0]), sampling, 1, pin_memory=False) as results:
+    source, job = replace(source, sampler=None, workers=1), partial(_sums_of_samples, source.dataset)
+    with workers.mapping(source, job, iter([0]), 1, pin_memory=False) as results:
         return sums | next(results)
 
 
 def are_alike(one: Sums, other: Sums) -> bool:
-    """By what both have summed up: a slower machine gets through fewer samples."""
+    """Compares only the entries that both have, since a slower machine gets through fewer samples."""
     for name in one.keys() & other.keys():
         (crc, projection, square), (other_crc, other_projection, _) = one[name], other[name]
         if None not in (crc, other_crc) and crc != other_crc:
@@ -71,7 +73,7 @@ def are_alike(one: Sums, other: Sums) -> bool:
 
 @dataclass
 class _Sum:
-    """Integers and text count exactly. Machines round fractions differently, so those go into one weighted sum."""
+    """Integers and text count exactly. Machines round floats differently, so those go into one weighted sum."""
 
     crc: int = 0
     projection: float = 0.0
@@ -124,10 +126,10 @@ def _stride(size: int, most: int) -> int:
 
 
 def _arrays_of(dataset: Any) -> Iterator[Any]:
-    """Of PyTorch's containers, and the labels under their usual names."""
+    """The arrays inside PyTorch's dataset classes, and labels under their usual attribute names."""
     match dataset:
-        case _ if isinstance(told := getattr(dataset, "samerun_fingerprint", None), str):
-            yield told
+        case _ if isinstance(fingerprint := getattr(dataset, "samerun_fingerprint", None), str):
+            yield fingerprint
             for part in dataset.datasets.values() if isinstance(dataset, Mixture) else ():
                 yield from _arrays_of(part)
         case torch.Tensor() | np.ndarray():
@@ -150,44 +152,39 @@ def _attributes(owner: Any, *names: str) -> Iterator[Any]:
             yield value
 
 
-@dataclass(frozen=True)
-class _Sampling(torch_data.Dataset[Sums]):
-    source: DataSource
+def _sums_of_samples(dataset: Any, _job: int = 0) -> Sums:
+    sums: Sums = {}
+    # A sample that fails is reported by the step that needs it.
+    with Generators(0).forked(), suppress(Exception):
+        first, again = (next(_running_sums(dataset)) for _ in range(2))
+        if first != again:  # The dataset has a generator of its own, so only what repeats can be compared.
+            (count, (crc, projection, square)), (_, other) = first, again
+            return {count: [crc if crc == other[0] else None, projection if projection == other[1] else None, square]}
+        for count, saved in _running_sums(dataset):
+            sums[count] = saved
+    return sums
 
-    def __getitem__(self, _job: int) -> Sums:
-        sums: Sums = {}
-        # A sample that fails is reported by the step that needs it.
-        with Generators(0).forked(), suppress(Exception):
-            first, again = (next(self._sums()) for _ in range(2))
-            if first != again:  # The dataset draws from a generator of its own, so only what repeats can be compared.
-                (count, (crc, projection, square)), (_, other) = first, again
-                return {
-                    count: [crc if crc == other[0] else None, projection if projection == other[1] else None, square]
-                }
-            for count, saved in self._sums():
-                sums[count] = saved
-        return sums
 
-    def _sums(self) -> Iterator[tuple[str, list[Any]]]:
-        """After 16 samples, 32, 64 and so on. Slow samples stop short of 16."""
-        dataset, generators, total, started = self.source.dataset, Generators(0), _Sum(), time.perf_counter()
-        if hasattr(dataset, "set_epoch"):
-            generators.seed("epoch")
-            dataset.set_epoch(0)
-        for count, index in enumerate(_spread(len(dataset)), 1):
-            generators.seed("sample", index)
-            total.add(dataset[index], _MOST_OF_A_SAMPLE)
-            if count.bit_count() == 1 or count == len(dataset):
-                seconds = time.perf_counter() - started
-                is_last = seconds > (_SECONDS if count >= _FEWEST_SAMPLES else _SECONDS_FOR_THE_FEWEST)
-                if is_last or count >= min(_FEWEST_SAMPLES, len(dataset)):
-                    yield f"{count} samples", total.saved()
-                if is_last:
-                    return
+def _running_sums(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
+    """After 16 samples, 32, 64 and so on. Slow samples stop short of 16."""
+    generators, total, started = Generators(0), _Sum(), time.perf_counter()
+    if hasattr(dataset, "set_epoch"):
+        generators.seed("epoch")
+        dataset.set_epoch(0)
+    for count, index in enumerate(_spread(len(dataset)), 1):
+        generators.seed("sample", index)
+        total.add(dataset[index], _MOST_OF_A_SAMPLE)
+        if count.bit_count() == 1 or count == len(dataset):
+            seconds = time.perf_counter() - started
+            is_last = seconds > (_SECONDS if count >= _FEWEST_SAMPLES else _SECONDS_FOR_THE_FEWEST)
+            if is_last or count >= min(_FEWEST_SAMPLES, len(dataset)):
+                yield f"{count} samples", total.saved()
+            if is_last:
+                return
 
 
 def _spread(length: int) -> Iterator[int]:
-    """Each index once, in an order whose every start is spread over the whole range: steps of the golden ratio."""
+    """Each index once, in steps of the golden ratio, so that every prefix is spread over the whole range."""
     step = next(n for n in itertools.count(round(length * 0.618)) if math.gcd(n, length) == 1)
     return (number * step % length for number in range(length))
 
@@ -198,7 +195,7 @@ _LOCATION = re.compile(r"(/|\w+:)[^\n]*/[^\n]*")
 
 
 def checksum(sample: Any, so_far: int = 0) -> int:
-    """Of the tensors, arrays, numbers and strings in it. Fractions count roughly, as machines round them otherwise."""
+    """Of a sample's values. Floats count to three digits, as machines round them differently."""
     values: list[Any]
     match sample:
         case torch.Tensor() if sample.layout == torch.strided and not (sample.is_nested or sample.is_quantized):

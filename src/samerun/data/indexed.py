@@ -4,10 +4,8 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-from torch.utils.data import Dataset
 
 from samerun.data.batches import BatchSizes, LoadFailure, Position, StepBatch
 from samerun.data.mixture import Mixture, MixtureIndex
@@ -75,21 +73,18 @@ def evaluation_plans(source: DataSource, batch: BatchSizes, data_rank: DataRank)
             yield Plan(None, index, is_padding, samples, Position(), _spares(source, order, index))
 
 
-class PlanLoader(Dataset[StepBatch | InputError]):
+class PlanLoader:
     def __init__(self, source: DataSource) -> None:
-        self.source = replace(source, sampler=None)  # workers need none, and its generator would not pickle
+        self.source = source
         self._epochs: dict[int, int] = {}
-        """What each dataset, by its id, was last told."""
+        """The latest argument of each dataset's `set_epoch`, by the dataset's id."""
 
-    def __getitem__(self, plan: Plan) -> StepBatch | InputError:
+    def __call__(self, plan: Plan) -> StepBatch:
         failures: list[LoadFailure] = []
-        try:
-            samples, is_padding = self._load(plan, failures), plan.is_padding
-            if not samples:  # the other ranks may still need this one's pass
-                samples, is_padding = [self._replacement(failures[0], plan.spares)], True
-            micro = self.source.micro_batch(plan.step, plan.index, samples, is_padding)
-        except InputError as error:
-            return error  # raised in a worker, it would arrive with a traceback inside its message
+        samples, is_padding = self._load(plan, failures), plan.is_padding
+        if not samples:  # the other ranks may still need this one's pass
+            samples, is_padding = [self._replacement(failures[0], plan.spares)], True
+        micro = self.source.micro_batch(plan.step, plan.index, samples, is_padding)
         return StepBatch([micro], plan.position, tuple(failures))
 
     def _sample(self, generators: Generators, epoch: int, place: int, index: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`Shards`: a stream that is cut into lanes, of which a rank or a worker reads only its own."""
+"""`Shards`: a stream that is split into sub-streams, called lanes. A rank or a worker reads only its own."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ _MOST_EMPTY_SHARDS = 64
 class Shards(IterableDataset[Any]):
     """A stream that scales. `read(shard)` yields one shard's samples, the same ones in the same order each time.
 
-    Each epoch's permutation of the shards is dealt to `lanes` sub-streams, and each of those fills fixed places of
+    Each epoch's permutation of the shards is split among `lanes` sub-streams, each of which fills fixed positions of
     every batch. A lane shuffles `buffer` samples at a time. Iterating over it reads the shards in order.
     """
 
@@ -51,7 +51,7 @@ class Shards(IterableDataset[Any]):
 
 
 class Cursor(NamedTuple):
-    """Where a lane is: at the start of a buffer's worth of samples, of which some are taken."""
+    """A lane's position: where its current shuffle buffer starts, and how many samples were taken from it."""
 
     shards_done: int = 0
     offset: int = 0
@@ -59,7 +59,7 @@ class Cursor(NamedTuple):
 
 
 def cursors_of(shards: Shards, batch_size: int, saved: Sequence[int] | None) -> list[Cursor]:
-    """One for each lane. `saved` is their numbers in a row, from the checkpoint. A run keeps its lanes for good."""
+    """One for each lane. `saved` is the checkpoint's flat list of their fields. The number of lanes never changes."""
     width = len(Cursor._fields)
     fitting = (count for count in range(min(batch_size, len(shards.shards)), 0, -1) if batch_size % count == 0)
     lanes = len(saved) // width if saved else shards.lanes or next(fitting)
@@ -89,7 +89,7 @@ class Lane:
         return list(itertools.islice(self._samples, count))
 
     def _shuffled(self, start: Cursor) -> Iterator[Any]:
-        """Block by block. A sample of the next is read for each that is given, so no step waits for a whole block."""
+        """Shuffles one buffer at a time. The next fills as this one empties, so no step waits for a whole buffer."""
         size, taken, samples = max(self._shards.buffer, 1), start.taken, self._in_order(start)
         ahead: deque[tuple[int, Cursor, Any]] = deque()
         while True:
@@ -107,7 +107,7 @@ class Lane:
             taken = 0
 
     def _in_order(self, start: Cursor) -> Iterator[tuple[int, Cursor, Any]]:
-        """Each sample with its epoch and place. The deal goes on across epochs, so no lane gets more shards."""
+        """Each sample with its epoch and place. The round-robin continues across epochs, so lanes stay even."""
         shards, skipped, empty = self._shards.shards, start.offset, 0
         for done in itertools.count(start.shards_done):
             epoch, place = divmod(self._number + done * self._lanes, len(shards))

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from samerun.data import indexed, streams, watchdog, workers
 from samerun.data.batches import BatchSizes, Position, StepBatch
-from samerun.data.messages import Collator, Message
+from samerun.data.messages import Message, collate, for_sending
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
 from samerun.data.streams import LaneReader, LaneSamples
+
+Read = Callable[[DataSource], Iterator[Message]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Loader:
             elif source.is_stream:
                 parts = self._from_stream(stack, partial(streams.training_messages, **where), count)
             else:
-                parts = self._done(stack, indexed.training_plans(source, **where), indexed.PlanLoader(source), count)
+                parts = self._from_plans(stack, indexed.training_plans(source, **where), count)
             while True:
                 taken = list(islice(parts, count))
                 micro_batches = [micro for part in taken for micro in part.micro_batches]
@@ -54,45 +56,45 @@ class Loader:
         source, batch, rank = self.source, self.batch, self.data_rank
         with ExitStack() as stack:
             if source.is_stream:
-                yield from self._from_stream(
-                    stack, partial(streams.evaluation_messages, batch=batch, data_rank=rank), 1
-                )
+                messages = partial(streams.evaluation_messages, batch=batch, data_rank=rank)
+                yield from self._from_stream(stack, messages, 1)
             else:
-                yield from self._done(
-                    stack, indexed.evaluation_plans(source, batch, rank), indexed.PlanLoader(source), 1
-                )
+                yield from self._from_plans(stack, indexed.evaluation_plans(source, batch, rank), 1)
 
-    def _done(self, stack: ExitStack, jobs: Iterator[Any], loader: Any, ahead: int) -> Iterator[StepBatch]:
-        if self.source.workers:
-            return stack.enter_context(workers.doing(jobs, loader, ahead, self.pin_memory))
-        parts: Iterator[StepBatch] = workers.raising(map(loader.__getitem__, jobs))
-        return map(StepBatch.pin_memory, parts) if self.pin_memory else parts
+    def _from_plans(self, stack: ExitStack, plans: Iterator[indexed.Plan], ahead: int) -> Iterator[StepBatch]:
+        source = replace(self.source, sampler=None)  # workers need none, and its generator would not pickle
+        return self._map(stack, source, indexed.PlanLoader(source), plans, ahead)
 
-    def _from_stream(
-        self, stack: ExitStack, parcels: Callable[[DataSource], Iterator[Message]], ahead: int
-    ) -> Iterator[StepBatch]:
-        """One process reads, as several would each take a part, in an order set by their number. All collate."""
-        source = self.source
-        if not source.workers:
-            return self._done(stack, parcels(source), Collator(source), ahead)
-        read = partial(_read_parcels, parcels)
+    def _from_stream(self, stack: ExitStack, read: Read, ahead: int) -> Iterator[StepBatch]:
+        """One process reads, or the order would depend on the number of workers. All workers collate."""
+        source, in_worker = self.source, partial(_read_messages, read)
         if source.workers == 1:
-            return stack.enter_context(workers.reading(source, read, 1, max(2, ahead), self.pin_memory))
-        sent = stack.enter_context(workers.reading(source, read, 1, max(source.workers, ahead), pin_memory=False))
-        return self._done(stack, sent, Collator(source), ahead)
+            return stack.enter_context(workers.reading(source, in_worker, 1, max(2, ahead), self.pin_memory))
+        if source.workers:
+            messages = stack.enter_context(workers.reading(source, in_worker, 1, max(source.workers, ahead), False))
+        else:
+            messages = read(source)
+        return self._map(stack, source, partial(collate, source), messages, ahead)
 
     def _from_lanes(self, stack: ExitStack, lanes: LaneReader, ahead: int) -> Iterator[StepBatch]:
-        source, hauls = self.source, lanes.hauls(self.source)
+        source, samples = self.source, lanes.read(self.source)
         if source.workers:
-            read = partial(_read_hauls, lanes)
-            hauls = stack.enter_context(workers.reading(source, read, lanes.readers, 2, pin_memory=False))
-        return self._done(stack, lanes.parcels(hauls), Collator(source), ahead)
+            in_worker = partial(_read_lanes, lanes)
+            samples = stack.enter_context(workers.reading(source, in_worker, lanes.readers, 2, pin_memory=False))
+        return self._map(stack, source, partial(collate, source), lanes.messages(samples), ahead)
+
+    def _map(
+        self, stack: ExitStack, source: DataSource, load: Callable[[Any], StepBatch], jobs: Iterator[Any], ahead: int
+    ) -> Iterator[StepBatch]:
+        if source.workers:
+            return stack.enter_context(workers.mapping(source, load, jobs, ahead, self.pin_memory))
+        parts = map(load, jobs)
+        return map(StepBatch.pin_memory, parts) if self.pin_memory else parts
 
 
-def _read_parcels(parcels: Callable[[DataSource], Iterator[Message]], source: DataSource, _: int) -> Iterator[Any]:
-    collator = Collator(source)
-    return map(collator.__getitem__ if source.workers == 1 else collator.for_sending, parcels(source))
+def _read_messages(read: Read, source: DataSource, _reader: int) -> Iterator[Any]:
+    return map(partial(collate if source.workers == 1 else for_sending, source), read(source))
 
 
-def _read_hauls(lanes: LaneReader, source: DataSource, reader: int) -> Iterator[LaneSamples]:
-    return map(LaneSamples.for_sending, lanes.hauls(source, reader))
+def _read_lanes(lanes: LaneReader, source: DataSource, reader: int) -> Iterator[LaneSamples]:
+    return map(LaneSamples.for_sending, lanes.read(source, reader))

@@ -1,4 +1,4 @@
-"""A stream's samples on their way from whoever reads them to whoever collates them."""
+"""Carries a stream's samples from the process that reads them to the one that collates them."""
 
 import io
 import pickle
@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
 
 from samerun.data.batches import Position, StepBatch
 from samerun.data.sources import DataSource
-from samerun.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -22,13 +20,13 @@ class Message:
     index: int
     samples: list[Any]
     position: Position
-    """After the step, in its last parcel."""
+    """After the step, in its last message."""
     is_padding: bool = False
 
 
 @dataclass(frozen=True)
 class Pickled:
-    """Samples in one piece. A queue would give each of their tensors a shared file of its own."""
+    """Samples as one byte string. A queue would create a shared-memory file for each of their tensors."""
 
     content: bytes
 
@@ -40,32 +38,25 @@ class Pickled:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """PyTorch's own way is many times slower, and sends all the storage that a slice is of."""
+        """PyTorch's own pickling is many times slower, and sends a view's whole storage."""
         if type(value) is torch.Tensor:
             with suppress(TypeError, RuntimeError):  # NumPy lacks its type, its layout or its gradient
                 return torch.from_numpy, (value.numpy(),)
         return NotImplemented
 
 
-class Collator(Dataset[StepBatch | InputError]):
-    def __init__(self, source: DataSource) -> None:
-        self.source = source
+def collate(source: DataSource, message: Message | StepBatch) -> StepBatch:
+    if isinstance(message, StepBatch):  # its samples could not be pickled, so the reader has collated them
+        return message
+    samples: list[Any] = []
+    for item in message.samples:
+        samples += pickle.loads(item.content) if isinstance(item, Pickled) else [item]
+    micro = [source.micro_batch(message.step, message.index, samples, message.is_padding)] if samples else []
+    return StepBatch(micro, message.position)
 
-    def __getitem__(self, parcel: Message | StepBatch) -> StepBatch | InputError:
-        if isinstance(parcel, StepBatch):
-            return parcel
-        samples: list[Any] = []
-        for item in parcel.samples:
-            samples += pickle.loads(item.content) if isinstance(item, Pickled) else [item]
-        try:
-            micro = [self.source.micro_batch(parcel.step, parcel.index, samples, parcel.is_padding)] if samples else []
-        except InputError as error:
-            return error  # raised in a worker, it would arrive with a traceback inside its message
-        return StepBatch(micro, parcel.position)
 
-    def for_sending(self, parcel: Message) -> Message | StepBatch | InputError:
-        """Samples that cannot leave this process are collated in it."""
-        try:
-            return replace(parcel, samples=[Pickled.of(parcel.samples)])
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return self[parcel]
+def for_sending(source: DataSource, message: Message) -> Message | StepBatch:
+    try:
+        return replace(message, samples=[Pickled.of(message.samples)])
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return collate(source, message)

@@ -1,4 +1,4 @@
-"""Several map-style datasets as one, in fixed shares."""
+"""Mixes map-style datasets in fixed proportions, and keeps each one's position when a resume changes the data."""
 
 import heapq
 import math
@@ -29,7 +29,7 @@ class Start(TypedDict):
 
 
 class MixtureIndex(NamedTuple):
-    """One sample of a mixture."""
+    """Identifies one sample of a mixture."""
 
     source: str
     epoch: int
@@ -72,10 +72,10 @@ class Mixture(Dataset[Any]):
 
     def __getitem__(self, position: int) -> Any:
         """Without shuffling."""
-        source, _, sample = self._draw(range(len(self))[position], None)
+        source, _, sample = self._index_at(range(len(self))[position], None)
         return self.datasets[source][sample]
 
-    def _draw(self, position: int, seed: int | None, start: Start | None = None) -> MixtureIndex:
+    def _index_at(self, position: int, seed: int | None, start: Start | None = None) -> MixtureIndex:
         repeats, turn = divmod(position, len(self._pattern))
         source, before = self._pattern[turn]
         length, (key, given) = self._lengths[source], start["sources"][source] if start else (source, 0)
@@ -85,7 +85,7 @@ class Mixture(Dataset[Any]):
 
 
 class MixedEpoch:
-    """The draws of one of a mixture's epochs, in which each source goes on from where the last left it."""
+    """The indices of one epoch of a mixture. Each source continues from where the previous epoch left it."""
 
     def __init__(self, mixture: Mixture, seed: int | None, epoch: int, start: Start | None) -> None:
         self._mixture, self._seed, self._start = mixture, seed, start
@@ -95,7 +95,7 @@ class MixedEpoch:
         return len(self._positions)
 
     def __getitem__(self, place: int) -> MixtureIndex:
-        return self._mixture._draw(self._positions[place], self._seed, self._start)
+        return self._mixture._index_at(self._positions[place], self._seed, self._start)
 
 
 @lru_cache(maxsize=256)
@@ -138,7 +138,7 @@ def _whole_shares(shares: Mapping[str, float]) -> list[int]:
 
 
 def _pattern(shares: Sequence[int]) -> list[tuple[int, int]]:
-    """For each turn, its source and the turns that this has had. Stored runs depend on it, so it must never change.
+    """For each turn, its source and that source's earlier turns. Stored runs depend on it, so it must never change.
 
     A source's next sample has a first and a last turn that keep its count within one of its share. The one whose
     last turn comes soonest goes first, which meets them all (Baruah and others, "Proportionate progress", 1996).
@@ -161,14 +161,14 @@ Source = Sequence[Any]
 
 
 def start_after_change(start: Start | None, samples: int, old: Sequence[Source], new: Sequence[Source]) -> Start:
-    """A source that was there before goes on from where it was, in its own order. Any other starts at its start."""
+    """A source that was there before continues from where it was, in its own order. A new one starts from 0."""
     taken = turns_taken([share for _, share, _, _ in old], samples - (start["samples"] if start else 0))
     before: list[list[Any]] = [[None if name == "" else number, 0] for number, (name, *_) in enumerate(old)]
     before = start["sources"] if start else before
     unused, sources = list(range(len(old))), []
     next_key = 1 + max(key or 0 for key, _ in before)
     for number, source in enumerate(new):
-        fitting = (n for is_same in (_has_its_name, _has_its_content) for n in unused if is_same(old[n], source))
+        fitting = (n for is_same in (_has_same_name, _has_same_content) for n in unused if is_same(old[n], source))
         if (found := next(fitting, None)) is None:
             sources.append([next_key + number, 0])
         else:
@@ -183,11 +183,11 @@ def is_same_stream(old: Source, new: Source) -> bool:
     return bool(is_of_same_shards or (old[2] is not None and old[2] == new[2]))
 
 
-def _has_its_name(old: Source, new: Source) -> bool:
-    """And its length. Corrected labels do not make it other data."""
+def _has_same_name(old: Source, new: Source) -> bool:
+    """The length must match too, but not the content: corrected labels do not make it another source."""
     return bool(old[0] == new[0] and old[2] == new[2])
 
 
-def _has_its_content(old: Source, new: Source) -> bool:
-    """A name may be a path, which has moved."""
+def _has_same_content(old: Source, new: Source) -> bool:
+    """For a source whose name is a path that has moved."""
     return bool(old[3] == new[3])

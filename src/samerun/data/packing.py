@@ -15,11 +15,11 @@ from torch.utils.data import Dataset
 from samerun.data.batches import IGNORED_LABEL
 from samerun.errors import InputError
 
-# Pieces that are fitted together at a time. It bounds the memory, and more would hardly fill rows better.
+# How many chunks are packed together. It bounds the memory, and more would hardly fill rows better.
 _WINDOW = 8192
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """Tokens `start` to `start + length` of a document. Their targets lie one token further on."""
 
     document: int
@@ -32,7 +32,7 @@ class Packer:
     """Packs documents into rows of `context` tokens, for predicting the next token.
 
     A row is a dict of three int64 tensors. `tokens` is the input. `targets` has each token's successor in
-    its own document, and -100 under padding. `positions` restarts from 0 with each piece, so token i may
+    its own document, and -100 under padding. `positions` restarts from 0 with each chunk, so token i may
     attend to tokens `i - positions[i]` to i.
 
     `pack` does it all. For documents that do not fit in memory, call `cut`, `fill` and `row` yourself.
@@ -57,43 +57,43 @@ class Packer:
                 )
         return PackedRows(self, documents, list(self.fill(self.cut(lengths))))
 
-    def cut(self, lengths: Iterable[int]) -> Iterator[Piece]:
-        """Cuts documents of these lengths into pieces that fit a row. No cut depends on another document."""
+    def cut(self, lengths: Iterable[int]) -> Iterator[Chunk]:
+        """Cuts documents of these lengths into chunks that fit a row. No cut depends on another document."""
         for document, length in enumerate(lengths):
             inputs = length - 1
             for start in range(0, inputs, self.context):
-                yield Piece(document, start, min(self.context, inputs - start))
+                yield Chunk(document, start, min(self.context, inputs - start))
 
-    def fill(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-        """Deals whole pieces to rows: the longest first, each to the fullest row that has room for it."""
-        pieces = iter(pieces)
-        while window := list(islice(pieces, _WINDOW)):
-            rows: list[list[Piece]] = []
+    def fill(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        """Best-fit decreasing: the longest chunk first, each into the fullest row that has room for it."""
+        chunks = iter(chunks)
+        while window := list(islice(chunks, _WINDOW)):
+            rows: list[list[Chunk]] = []
             open_rows: list[tuple[int, int]] = []  # (room, row), sorted
-            for piece in sorted(window, key=lambda piece: -piece.length):
-                place = bisect_left(open_rows, (piece.length, 0))
+            for chunk in sorted(window, key=lambda chunk: -chunk.length):
+                place = bisect_left(open_rows, (chunk.length, 0))
                 if place < len(open_rows):
                     room, row = open_rows.pop(place)
                 else:
                     room, row = self.context, len(rows)
                     rows.append([])
-                rows[row].append(piece)
-                if room > piece.length:
-                    insort(open_rows, (room - piece.length, row))
-            # Back in the documents' order, or an unshuffled run would meet all short pieces last.
+                rows[row].append(chunk)
+                if room > chunk.length:
+                    insort(open_rows, (room - chunk.length, row))
+            # Back in the documents' order, or an unshuffled run would meet all short chunks last.
             yield from sorted(rows)
 
-    def row(self, pieces: Iterable[tuple[ArrayLike, ArrayLike]]) -> dict[str, Tensor]:
-        """Joins pieces, each given as its tokens and their targets, into one padded row."""
+    def row(self, chunks: Iterable[tuple[ArrayLike, ArrayLike]]) -> dict[str, Tensor]:
+        """Joins chunks, each given as its tokens and their targets, into one padded row."""
         tokens = np.zeros(self.context, np.int64)
         targets = np.full(self.context, self.IGNORED, np.int64)
         positions = np.arange(self.context, dtype=np.int64)
         end = 0
-        for piece_tokens, piece_targets in pieces:
-            piece_tokens = np.asarray(piece_tokens)
-            start, end = end, end + len(piece_tokens)
-            tokens[start:end] = piece_tokens
-            targets[start:end] = piece_targets
+        for chunk_tokens, chunk_targets in chunks:
+            chunk_tokens = np.asarray(chunk_tokens)
+            start, end = end, end + len(chunk_tokens)
+            tokens[start:end] = chunk_tokens
+            targets[start:end] = chunk_targets
             # Padding counts from 0 too, as a document of its own: attention needs a key for every query.
             positions[end:] -= end - start
         return {
@@ -109,7 +109,7 @@ class PackedRows(Dataset[dict[str, Tensor]]):
 
     packer: Packer
     documents: Sequence[Sequence[int] | Tensor | np.ndarray]
-    rows: list[list[Piece]]
+    rows: list[list[Chunk]]
 
     def __len__(self) -> int:
         return len(self.rows)

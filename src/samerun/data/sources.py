@@ -56,9 +56,9 @@ class DataSource:
 
     @property
     def fingerprint(self) -> str | None:
-        """What the dataset says of its content, for a resume to compare."""
-        told = getattr(self.dataset, "samerun_fingerprint", None)
-        return told if isinstance(told, str) else None
+        """The dataset's own `samerun_fingerprint`, for a resume to compare."""
+        fingerprint = getattr(self.dataset, "samerun_fingerprint", None)
+        return fingerprint if isinstance(fingerprint, str) else None
 
     def order(self, epoch: int, start: Start | None = None) -> Sequence[Any]:
         """The indices of one epoch of a map-style dataset."""
@@ -83,7 +83,7 @@ class DataSource:
         return indices
 
     def micro_batch(self, step: int | None, index: int, samples: list[Any], is_padding: bool) -> MicroBatch:
-        if self.collate is torch_data.default_collate:  # it draws no random numbers
+        if self.collate is torch_data.default_collate:  # it uses no random numbers
             return MicroBatch(step, index, len(samples), self.collate(samples), is_padding)
         Generators(self.seed).seed(self.name, "collate", step or 0, index)
         is_checked = step and step.bit_count() <= 2  # ever more rarely, as it takes time
@@ -121,7 +121,7 @@ def describe(
 
 
 def named_sets(val_data: Any) -> dict[str, Any]:
-    """By what stands before their metrics' names, after `val/`."""
+    """The validation sets, by the prefix that their metrics get after `val/`."""
     if not isinstance(val_data, Mapping):
         return {} if val_data is None else {"": val_data}
     return {f"{name}/": data for name, data in val_data.items()}
@@ -159,7 +159,7 @@ def _from_loader(
     if loader.batch_size is None:
         raise InputError(
             f"The DataLoader of {name} makes its own batches (batch_sampler, or batch_size=None), but samerun "
-            f"must cut them to deal them to ranks.\nGive it batch_size={micro}, with a sampler if you need one."
+            f"must split them among the ranks.\nGive it batch_size={micro}, with a sampler if you need one."
         )
     if loader.batch_size != micro and (eval_micro or not batch.is_auto):
         other_way = f", or set eval.micro to {loader.batch_size}" * (name == "val_data" and not eval_micro)
@@ -201,7 +201,7 @@ def _with_sampler(source: DataSource, sampler: Any) -> DataSource:
     if type(sampler) is torch_data.SequentialSampler and len(sampler) == source.length:
         return replace(source, shuffle=False)
     if type(sampler) is torch_data.DistributedSampler and len(cast(Sized, sampler.dataset)) == source.length:
-        return replace(source, shuffle=sampler.shuffle and may_shuffle)  # samerun deals to the ranks itself
+        return replace(source, shuffle=sampler.shuffle and may_shuffle)  # samerun splits among ranks itself
     if type(sampler) is torch_data.RandomSampler and not sampler.replacement:
         if len(sampler) == len(sampler.data_source) == source.length:
             return replace(source, shuffle=may_shuffle)

@@ -1,4 +1,8 @@
-"""Reads an iterable dataset: every rank reads all of it, in one order, and keeps its own micro-batches."""
+"""Reads iterable datasets.
+
+Every rank reads all of a plain stream, in one order, and keeps its own micro-batches. Of `Shards`, a rank reads only
+the lanes that overlap its micro-batches, and splits those among its workers.
+"""
 
 import copy
 import itertools
@@ -100,7 +104,7 @@ def _resumed(source: DataSource, position: Position) -> _Epoch:
         problem = f"Task.{source.name} starts epoch {position.epoch} with other samples than before the checkpoint."
         if not source.may_have_changed:
             raise InputError(
-                f"{problem}\nIf the data is unchanged, have it draw from the global generators, or from a seed and the "
+                f"{problem}\nIf the data is unchanged, have it use the global generators, or a seed and the "
                 f"epoch of set_epoch. To go on as another run, set resume.accept_changes=[{source.name}]."
             )
         if _repeats_itself(source):
@@ -134,15 +138,15 @@ def training_messages(
                 epoch = _Epoch(source, epoch.epoch + 1)
                 samples += epoch.take(batch.micro_size - len(samples))
             if index in mine:
-                parcel = Message(number, index, samples, Position())
+                message = Message(number, index, samples, Position())
                 if index != mine[-1]:
-                    yield parcel
+                    yield message
         after = Position(start + batch.size, epoch.epoch, epoch.place, epoch.state(), epoch.checksum)
-        yield replace(parcel, position=after)
+        yield replace(message, position=after)
 
 
 def evaluation_messages(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Message]:
-    """One pass in rounds. Every rank gets a parcel in each, perhaps an empty one, and one more at the end."""
+    """One pass in rounds. Every rank gets a message in each, perhaps an empty one, and one more at the end."""
     epoch, size = _Epoch(source, 0), batch.evaluation_size
     for first in itertools.count(0, data_rank.ranks):
         samples = epoch.take(size * data_rank.ranks)
@@ -173,7 +177,7 @@ class LaneSamples:
     """What one reader's lanes give to one step."""
 
     samples: dict[int, list[Any]]
-    """Runs that lie within a lane and a micro-batch, by their first place in the batch."""
+    """Consecutive samples of one lane and one micro-batch, by the first one's position in the batch."""
     cursors: dict[int, Cursor]
 
     def for_sending(self) -> "LaneSamples":
@@ -192,7 +196,7 @@ class LaneReader:
         self._numbers = sorted({place // self._width for place in self._places})
         self.readers = max(1, min(source.workers, len(self._numbers)))
 
-    def hauls(self, source: DataSource, reader: int = 0) -> Iterator[LaneSamples]:
+    def read(self, source: DataSource, reader: int = 0) -> Iterator[LaneSamples]:
         lanes = {
             number: Lane(source.dataset, source.seed, source.shuffle, number, len(self._cursors), self._cursors[number])
             for number in self._numbers[reader :: self.readers]
@@ -206,14 +210,14 @@ class LaneReader:
                         runs.setdefault(max(first, place - place % self._batch.micro_size), []).append(sample)
             yield LaneSamples(runs, {number: lane.cursor for number, lane in lanes.items()})
 
-    def parcels(self, hauls: Iterator[LaneSamples]) -> Iterator[Message]:
-        """`hauls` come from the readers in turn. A position has -1 for the lanes that only other ranks know."""
+    def messages(self, parts: Iterator[LaneSamples]) -> Iterator[Message]:
+        """`parts` come from the readers in turn. A position has -1 for the lanes that only other ranks know."""
         size = self._batch.size
         for step, done in enumerate(itertools.count(self._position.samples + size, size), self._step + 1):
             runs, cursors = dict[int, list[Any]](), dict.fromkeys(range(len(self._cursors)), _NOT_READ_HERE)
-            for haul in itertools.islice(hauls, self.readers):
-                runs |= haul.samples
-                cursors |= haul.cursors
+            for part in itertools.islice(parts, self.readers):
+                runs |= part.samples
+                cursors |= part.cursors
             samples: dict[int, list[Any]] = {index: [] for index in self._indices}
             for place in sorted(runs):
                 samples[place // self._batch.micro_size] += runs[place]

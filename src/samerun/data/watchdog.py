@@ -1,4 +1,4 @@
-"""Gives up the wait for a batch that does not come, once a signal has asked the run to stop.
+"""Interrupts a hung data loader, once a signal has asked the run to stop.
 
 A stop signal only sets a flag, which the loop reads between steps. A loop that waits for a hung dataset never gets
 there. So from that signal on, a thread watches the wait, and ends a long one with a second signal whose handler raises.
@@ -16,7 +16,7 @@ from samerun.errors import AnotherRankFailed, TrainingError
 T = TypeVar("T")
 
 _SECONDS_OF_PATIENCE = 3.0
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _WAKE_UP = signal.SIGURG
 """Processes ignore it by default, so one that comes too late does no harm."""
 
@@ -33,7 +33,7 @@ class LoaderStalled(TrainingError):
 
 
 def is_stall(error: BaseException) -> bool:
-    """On this rank or another, of whose error only the text arrives."""
+    """Whether a loader hung, on this rank or on another. Of another rank's error, only the text arrives."""
     is_heard = isinstance(error, AnotherRankFailed) and LoaderStalled.__name__ in str(error)
     return is_heard or isinstance(error, LoaderStalled)
 
@@ -79,7 +79,7 @@ class LoaderWatchdog:
         return since is not None and time.monotonic() - since > _SECONDS_OF_PATIENCE and self._is_stopping()
 
     def _watch(self) -> None:
-        while not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not self._has_ended.wait(_POLL_SECONDS):
             if self._is_due():
                 signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
 

@@ -1,4 +1,4 @@
-"""Worker processes: those that each do the jobs that they are sent, and those that each read a stream."""
+"""DataLoader workers of two kinds: those that run the jobs that they are sent, and those that read a stream."""
 
 import itertools
 import multiprocessing
@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from samerun.data.sources import DataSource
 from samerun.data.watchdog import Interrupt
@@ -25,21 +25,15 @@ _START_METHOD = "fork" if sys.platform == "linux" else None
 """Python's default depends on its version and on how the rank was started, and only forking pickles no dataset."""
 
 
-def raising(results: Iterable[T | InputError]) -> Iterator[T]:
-    """Raised in a worker, an error of ours would arrive with a traceback inside its message. So it is sent."""
-    for result in results:
-        if isinstance(result, InputError):
-            raise result
-        yield result
-
-
 @contextmanager
-def doing(jobs: Iterator[Any], loader: Any, ahead: int, pin_memory: bool) -> Iterator[Iterator[Any]]:
-    """`loader[job]` for each job, in order. At most `ahead` results, or two for each worker, wait to be taken."""
+def mapping(
+    source: DataSource, function: Callable[[Any], T], jobs: Iterator[Any], ahead: int, pin_memory: bool
+) -> Iterator[Iterator[T]]:
+    """`map(function, jobs)` in the source's workers. It prefetches `ahead` results, and at least two a worker."""
     failures = []
 
     def until_failure() -> Iterator[Any]:
-        """Jobs are drawn ahead, and those before an error are still good."""
+        """Jobs are prefetched, so an error must wait until the results before it have been taken."""
         try:
             yield from jobs
         except Exception as error:
@@ -50,10 +44,10 @@ def doing(jobs: Iterator[Any], loader: Any, ahead: int, pin_memory: bool) -> Ite
         for error in failures:
             raise error
 
-    workers, good_jobs = loader.source.workers, until_failure()
+    workers, good_jobs = source.workers, until_failure()
     each = max(2, -(-ahead // workers))
     first = list(itertools.islice(good_jobs, workers * each))  # which may take long, so before any signal is held
-    with _started(loader, workers, each, pin_memory, itertools.chain(first, good_jobs)) as results:
+    with _started(_Mapper(source, function), workers, each, pin_memory, itertools.chain(first, good_jobs)) as results:
         yield then_failure(results)
 
 
@@ -64,6 +58,17 @@ def reading(
     """What `read(source, number)` gives in each of the `readers`, in turn."""
     with _started(_Reader(source, read), readers, ahead, pin_memory) as results:
         yield results
+
+
+class _Mapper(Dataset[Any]):
+    def __init__(self, source: DataSource, function: Callable[[Any], Any]) -> None:
+        self.source, self._function = source, function
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self._function(job)
+        except InputError as error:
+            return error
 
 
 class _Reader(IterableDataset[Any]):
@@ -81,10 +86,10 @@ class _Reader(IterableDataset[Any]):
 
 @contextmanager
 def _started(
-    loader: Any, workers: int, ahead: int, pin_memory: bool, jobs: Iterable[Any] | None = None
+    dataset: _Mapper | _Reader, workers: int, ahead: int, pin_memory: bool, jobs: Iterable[Any] | None = None
 ) -> Iterator[Iterator[Any]]:
     pool = DataLoader(
-        loader,
+        dataset,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
@@ -92,7 +97,7 @@ def _started(
         collate_fn=_unchanged,
         pin_memory=pin_memory,
         worker_init_fn=_start_worker,
-        multiprocessing_context=loader.source.worker_context or _START_METHOD,
+        multiprocessing_context=dataset.source.worker_context or _START_METHOD,
         generator=torch.Generator(),
     )
     earlier, seconds = set(multiprocessing.active_children()), _SECONDS_FOR_WORKERS_TO_END
@@ -100,12 +105,19 @@ def _started(
         results: Any = iter(pool)
     processes = set(multiprocessing.active_children()) - earlier
     try:
-        yield raising(results)
+        yield map(_raise_if_error, results)
     except Interrupt:
         seconds = 0
         raise
     finally:
         _stop_within(seconds, results, processes)
+
+
+def _raise_if_error(result: Any) -> Any:
+    """Workers return an `InputError`. If they raised it, it would arrive with a traceback inside its message."""
+    if isinstance(result, InputError):
+        raise result
+    return result
 
 
 def _stop_within(seconds: float, results: Any, processes: Iterable[BaseProcess]) -> None:

@@ -1,4 +1,4 @@
-"""What a run says about its layout: notes in its summary, as values that code can act on, and warnings."""
+"""Caveats of a layout: notes for the run's summary, with a kind that code can act on, and warnings."""
 
 import warnings
 from dataclasses import dataclass
@@ -21,6 +21,6 @@ class Caveat:
 
 
 def warn(rank: int, text: str) -> None:
-    """For what shows only once the user's code runs. All ranks have seen it, and the first says it."""
+    """For a caveat that shows only once the user's code runs. All ranks call it, and only rank 0 warns."""
     if rank == 0:
         warnings.warn(text, stacklevel=2)

@@ -37,7 +37,7 @@ class Compiler:
         """`is_on` is the setting `compile`. `cache_tag` names whatever else changes what the compiler traces."""
         self.is_on = is_on
         self._cache_tag = f"samerun{cache_tag}"
-        """It is never empty, as the cache cannot see what `inductor.py` changes in Inductor's tables."""
+        """Never empty, since the compile cache cannot see what `internals/inductor.py` changes in Inductor."""
         self._modules = 0
         self._kind: Hashable = None
         self._callers: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
@@ -45,14 +45,14 @@ class Compiler:
         self._called: set[Hashable] = set()
 
     def wrapper_for(self, module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """Modules of one class and size share their graphs. A ResNet's stages would else get one slow dynamic graph."""
+        """Modules of one class and size share their graphs. By class alone, a ResNet would get a slow dynamic one."""
         self._modules += 1
         family: Any = type(module), tuple(tuple(parameter.shape) for parameter in module.parameters())
         return lambda forward: lambda *args, **kwargs: self.call(family, forward, args, kwargs)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Is entered for all passes of a step or an evaluation."""
+        """Enter it around all passes of a step or an evaluation."""
         global _active
         outer, _active = _active, self
         try:
@@ -80,7 +80,7 @@ class Compiler:
 
 _OUTSIDE_RUNS = Compiler(is_on=False)
 _active: Compiler | None = None
-"""No context variable, as autograd recomputes blocks on threads of its own."""
+"""Not a `ContextVar`, since autograd recomputes blocks on its own threads."""
 
 
 def run_compiles() -> bool:
@@ -132,7 +132,7 @@ def require_toolchain(device_type: str) -> None:
 
 @cache
 def missing_tool(device_type: str) -> str | None:
-    """Inductor builds C++ for a CPU. For a GPU it writes Triton, which builds its launchers from C."""
+    """What `torch.compile` lacks here. For a CPU it builds C++. For a GPU, Triton builds its launchers from C."""
     is_gpu = device_type == "cuda"
     language, variable, usual = ("C", "CC", ("gcc", "clang")) if is_gpu else ("C++", "CXX", (_CPU_COMPILER,))
     names = [os.environ[variable]] if variable in os.environ else usual

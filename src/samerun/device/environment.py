@@ -1,4 +1,4 @@
-"""Changes to the whole process that last only as long as they are needed."""
+"""Temporary changes to the process's environment variables and warning filters."""
 
 import os
 import warnings
@@ -21,7 +21,7 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def ignoring(pattern: Any, category: type[Warning]) -> Iterator[None]:
-    """Unlike `catch_warnings`, it does not make each warning that is shown once appear again after every use."""
+    """Ignore a warning. `catch_warnings` would also reset the record of which warnings were already shown once."""
     filters: Any = warnings.filters
     filters.insert(0, rule := ("ignore", pattern, category, None, 0))
     try:

@@ -2,7 +2,7 @@
 
 It counts the model's work, as the PaLM paper defines it for MFU: matrix products, convolutions and attention, forward
 and backward, without what is recomputed. Causal attention counts as its whole square, as torchtitan's and PyTorch's
-own counts do. PyTorch's `FlopCounterMode` would turn `compile` off, and takes recomputation for work.
+own counts do. PyTorch's `FlopCounterMode` would turn `compile` off, and counts recomputation.
 """
 
 import math
@@ -29,7 +29,7 @@ _PEAK_TERAFLOPS = {
     "L4": 121,
     "T4": 65,
 }
-"""Of dense 16-bit products, from NVIDIA's data sheets. The first whose words are in a GPU's name is its."""
+"""For dense 16-bit matmuls, from NVIDIA's data sheets. The first entry whose words are in the GPU's name applies."""
 
 _ACTIVE: ContextVar["FlopCounter | None"] = ContextVar("flop counter", default=None)
 
@@ -52,9 +52,9 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.unsplit = 0.0
-        """At the size that one process would see, as DTensor shows its products."""
+        """FLOPs of the whole model, since DTensor reports a matmul at its global size."""
         self.local = 0.0
-        """Of attention kernels, which under tp see only this rank's heads."""
+        """FLOPs of attention kernels, which under tp see only this rank's heads."""
 
     def __enter__(self) -> Self:
         self._token = _ACTIVE.set(self)
@@ -66,7 +66,7 @@ class FlopCounter(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Compiled code still runs compiled, and the products that it leaves to PyTorch's kernels come by here."""
+        """Compiled code still runs compiled, and the matmuls that it leaves to PyTorch's kernels are counted."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

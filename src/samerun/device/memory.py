@@ -1,4 +1,4 @@
-"""How much memory a rank has needed, and copying from a GPU without pinning much of the host's."""
+"""Memory: peak use and limits, pinned copies from a GPU, and the settings of glibc's allocator."""
 
 import ctypes
 import gc
@@ -17,7 +17,7 @@ from torch import Tensor
 _SLOT_BYTES = 2**26
 _STATUS = Path("/proc/self/status")
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_SHARE_OF_GPU, _SHARE_OF_HOST = 0.9, 0.6
+_GPU_FRACTION, _HOST_FRACTION = 0.9, 0.6
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -31,17 +31,17 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def reset_peak(device: torch.device) -> None:
-    """A host's stays as it is."""
+    """Only a GPU's peak can be reset."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
 
 def usable_bytes(device: torch.device, ranks_on_host: int) -> float:
-    """How high `peak_bytes` may go, with room for fragments on a GPU, and on a host for loaders and saves too."""
+    """How high `peak_bytes` may go, leaving room for fragmentation, and on a host for loaders and saves."""
     if device.type == "cuda":
-        return _SHARE_OF_GPU * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+        return _GPU_FRACTION * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    return _SHARE_OF_HOST * min([host_bytes(), *map(int, filter(str.isdigit, limits))]) / ranks_on_host
+    return _HOST_FRACTION * min([host_bytes(), *map(int, filter(str.isdigit, limits))]) / ranks_on_host
 
 
 def host_bytes() -> int:
@@ -58,12 +58,12 @@ def pinned(tensor: Tensor) -> Tensor:
 class Staging:
     """Copies to the host through two pinned buffers: the device fills one while the host empties the other.
 
-    Pinning each copy would do as well, but PyTorch rounds that memory up to powers of two and keeps it for good.
+    Pinning each copy would work too, but PyTorch rounds that memory up to powers of two and keeps it for good.
     """
 
     def __init__(self, slot_bytes: int = _SLOT_BYTES) -> None:
         self._slot_bytes = slot_bytes
-        self._under_way: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
+        self._pending: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
 
     def copy(self, values: Tensor) -> Tensor:
         """A contiguous copy, which is complete after `finish`."""
@@ -71,21 +71,21 @@ class Staging:
         flat = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in (values, copy))
         sources, targets = (tensor.split(self._slot_bytes) for tensor in flat)
         for source, target in zip(sources, targets, strict=True):
-            if len(self._under_way) == 2:
-                slot = self._land_oldest()
+            if len(self._pending) == 2:
+                slot = self._finish_oldest()
             else:
                 slot = torch.empty(self._slot_bytes, dtype=torch.uint8, device="cpu", pin_memory=values.is_cuda)
             slot[: len(source)].copy_(source, non_blocking=True)
             arrived = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
-            self._under_way.append((slot, target, arrived))
+            self._pending.append((slot, target, arrived))
         return copy
 
     def finish(self) -> None:
-        while self._under_way:
-            self._land_oldest()
+        while self._pending:
+            self._finish_oldest()
 
-    def _land_oldest(self) -> Tensor:
-        slot, target, arrived = self._under_way.popleft()
+    def _finish_oldest(self) -> Tensor:
+        slot, target, arrived = self._pending.popleft()
         if arrived:
             arrived.synchronize()
         target.copy_(slot[: len(target)])

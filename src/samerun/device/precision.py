@@ -19,9 +19,9 @@ _CAST_ONLY = "_samerun_cast_only"
 
 
 def declare_cast_only(module: nn.Module, names: Collection[str]) -> None:
-    """Under autocast, the block around this module reads these weights of its only to cast them to 16 bits.
+    """Declare that under autocast these weights are only ever read to be cast to 16 bits.
 
-    That takes knowing the block's code. fsdp then gathers them in 16 bits.
+    fsdp then gathers them in 16 bits. Only code that knows the surrounding block can declare this.
     """
     setattr(module, _CAST_ONLY, frozenset(names))
 
@@ -44,7 +44,8 @@ class Precision:
     """What fsdp gathers and computes in, in place of autocast. None on every other layout."""
     reduce_dtype: torch.dtype | None = None
     caches_casts: bool = True
-    """Uses of a weight that share one 16-bit copy sum their gradients in that type, and a layout may part them."""
+    """Autocast's cache. With it, several uses of a weight sum their gradients in 16 bits, unless a layout separates
+    the uses. So `exact` turns it off."""
 
     @classmethod
     def of(cls, name: str, parallel: Parallel, dims: ParallelDims, is_exact: bool = False) -> "Precision":

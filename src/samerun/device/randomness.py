@@ -1,6 +1,6 @@
-"""Keyed randomness: the global generators are seeded from where the run is, never carried along.
+"""Seeds the global generators from a key that names a position in the run, such as a step and a block.
 
-No rank enters a key, so a draw is the same on every layout, and there is no generator state to save.
+No key contains a rank, so random numbers are the same on every layout, and there is no generator state to save.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ def torch_generators(device: torch.device | None) -> list[torch.Generator]:
 
 
 def has_used_numpy_rng() -> bool:
-    """Since it was seeded, which leaves its twister at the end of a block of numbers."""
+    """Since it was seeded. Seeding leaves a Mersenne Twister's position at the end of its block."""
     twister = _NUMPY.get_bit_generator()
     return isinstance(twister, np.random.MT19937) and _state_of(twister)[_TWISTER_BLOCK] != _TWISTER_BLOCK
 
@@ -68,7 +68,7 @@ def _numpy_state_if_a_normal_is_cached() -> dict[str, Any] | None:
 
 
 def host_rng_state() -> object:
-    """Changes with any draw from a global generator of the host, after they have been seeded."""
+    """A value that changes whenever a freshly seeded global generator of the CPU is used."""
     return torch.default_generator.get_state().numpy().tobytes(), has_used_numpy_rng(), random.getstate()
 
 
@@ -80,7 +80,7 @@ class Generators:
         self._torch = torch_generators(device)
 
     def seed(self, *key: int | str, own: Key = ()) -> None:
-        """`own` extends the key for NumPy's and a GPU's, where a draw may be an array that samerun does not see."""
+        """`own` extends the key for NumPy's and a GPU's, whose arrays samerun cannot always make per-sample."""
         torch_seed, numpy_seed, python_seed = _SEEDS.unpack(digest_bytes(self._seed, *key))
         if own:
             device_seed, numpy_seed, _ = _SEEDS.unpack(digest_bytes(self._seed, *key, *own))
@@ -95,11 +95,11 @@ class Generators:
         torch.cuda.manual_seed(self._seed % 2**64)  # of the current GPU, if there is one
 
     def position(self) -> tuple[int, torch.Tensor]:
-        """The seed and state of the generator that the device's dropout draws from."""
+        """The seed and state of the generator that the device's dropout uses."""
         return self._torch[-1].initial_seed(), self._torch[-1].get_state()
 
     def have_been_used(self) -> bool:
-        """Since they were seeded. That leaves a twister at the end of a block of numbers."""
+        """Since they were seeded. Seeding leaves a Mersenne Twister's position at the end of its block."""
         for own in self._torch:
             fresh = torch.Generator(own.device).manual_seed(own.initial_seed())
             if not torch.equal(own.get_state(), fresh.get_state()):
@@ -108,11 +108,11 @@ class Generators:
 
     @contextmanager
     def forked(self) -> Iterator[None]:
-        """Leave the generators as the caller had them. Seed them before drawing."""
+        """Restore the generators on leaving, as `torch.random.fork_rng` does. Seed them before use."""
         torch_states = [generator.get_state() for generator in self._torch]
         numpy_bits, numpy_state = _NUMPY.get_bit_generator(), _numpy_state_if_a_normal_is_cached()
         python_state = random.getstate()
-        # NumPy draws from a twister of ours meanwhile: the caller's may be of a kind that draws other numbers.
+        # NumPy gets an MT19937 of ours meanwhile, since the caller's bit generator may be of another kind.
         twister = _spare_twisters.pop() if _spare_twisters else np.random.MT19937(0)
         _NUMPY.set_bit_generator(twister)
         try:

@@ -1,8 +1,7 @@
 """The few numbers that a step computes from its tensors: totals, counts, the norm, whether to skip.
 
-On an accelerator they are tensors, so that the host never waits for it. On a CPU there is nothing to wait for, and
-they are Python's floats and bools, as an operation on a tensor costs far more. Operators and the
-functions here serve both kinds, so a formula is written once.
+On an accelerator they are tensors, which avoids GPU syncs. On a CPU they are Python floats and bools, since
+a tensor operation costs far more. Operators and the functions here take both kinds, so a formula is written once.
 """
 
 import math

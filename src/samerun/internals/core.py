@@ -262,3 +262,27 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 def import_dynamo() -> None:
     """Every optimizer imports it, which takes seconds. A process that does so before it forks spares its children."""
     importlib.import_module("torch._dynamo")
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile(module)` returns. That class has no public name."""
+    return hasattr(module, "_orig_mod")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`, which nothing public reports."""
+    return is_compile_wrapper(module) or bool(vars(module).get("_compiled_call_impl"))
+
+
+def hook_count(module: nn.Module) -> int:
+    """Of all kinds, on the module itself. Hooks cannot be listed in public."""
+    return sum(len(vars(module)[name]) for name in _HOOK_TABLES)
+
+
+_HOOK_TABLES = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+
+
+class CountsAsParameter:
+    """A mixin that makes a tensor subclass pass `isinstance(tensor, nn.Parameter)`, even if it is no leaf."""
+
+    _is_param = True

@@ -1,1 +1,1 @@
-"""The user's model, made ready for a layout. `build` has the order."""
+"""Prepares the user's model for a layout. Start with `build.py`."""

@@ -1,7 +1,7 @@
-"""What modules hold outside `state_dict`: plain attributes, buffers that are not persistent, a criterion's buffers.
+"""Module state outside `state_dict`: plain attributes, non-persistent buffers, and a criterion's buffers.
 
-Whatever of this has changed since the build is state. A few forwards are watched, to tell from state what need not
-be saved: a value that each forward overwrites before it reads it, and a large table that is made once and only read.
+Whatever has changed since the build is saved in checkpoints. A few forwards are watched to find the two exceptions:
+a value that each forward overwrites before reading it, and a large cache that is made once and then only read.
 """
 
 import sys
@@ -16,14 +16,14 @@ import torch
 from torch import nn
 
 from samerun.errors import InputError
-from samerun.internals.core import buffer_slots, unsaved_buffers
+from samerun.internals.core import buffer_slots, hook_count, is_compiled, unsaved_buffers
 from samerun.model import values
 from samerun.model.values import ABSENT, OPAQUE
 
 _SMALL_BYTES = 2**16
-"""A cache up to this size is saved like state, which is always right."""
-_PYTORCHS = frozenset([*vars(nn.Module()), "forward"])
-_DEEPSPEEDS = "ds_", "_ds_", "applied_pre_backward"
+"""A cache up to this size is saved like any other state, which is always safe."""
+_MODULE_FIELDS = frozenset([*vars(nn.Module()), "forward"])
+_DEEPSPEED_PREFIXES = "ds_", "_ds_", "applied_pre_backward"
 
 
 class Slot(NamedTuple):
@@ -48,28 +48,28 @@ class Slot(NamedTuple):
 
 @dataclass
 class _History:
-    """What has been seen of an attribute since it first changed."""
+    """What the watched forwards have done with an attribute since it first changed."""
 
     forwards: frozenset[int] = frozenset()
     """The numbers of the watched forwards that have changed it."""
     is_read: bool = False
-    """A forward has read the value that it found there."""
+    """A forward has read the value that was there before it."""
     is_overwritten: bool = False
     """A forward has replaced that value without reading it."""
     is_kept: bool = False
     """A forward has left it as it was, or has made it smaller."""
     is_updated: bool = False
-    """It has got other values in the same shape."""
+    """Its values have changed while its shape stayed."""
 
 
 class Attributes:
-    def __init__(self, model: nn.Module, is_compiled: bool = False, may_undo: bool = True) -> None:
-        self._model, self._is_compiled, self._may_undo = model, is_compiled, may_undo
+    def __init__(self, model: nn.Module, compiles: bool, may_undo: bool) -> None:
+        self._model, self._is_compiled, self._may_undo = model, compiles, may_undo
         self._names: dict[nn.Module, str] = {}
         self._outside: set[nn.Module] = set()
         self._built: dict[Slot, Any] = {}
         self._latest: dict[Slot, Any] = {}
-        """Copies on the host, as of the last look."""
+        """Copies on the CPU, as of the last `_refresh`."""
         self._originals: dict[Slot, Any] = {}
         """The objects that the modules were built with, which other code may hold too."""
         self._histories: dict[Slot, _History] = defaultdict(_History)
@@ -80,15 +80,15 @@ class Attributes:
         """The caches that the resumed checkpoint has left out."""
 
     def start(self, losses: Mapping[str, nn.Module]) -> None:
-        """Take the placed model, and the task's losses that are modules, as what was built."""
+        """Record the initial values of the sharded model, and of the task's losses that are modules."""
         metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())  # a step fills and empties these itself
         for prefix, root in {"model": self._model, **losses}.items():
             for name, module in root.named_modules(prefix=prefix):
-                self._is_compiled |= hasattr(module, "_orig_mod") or bool(vars(module).get("_compiled_call_impl"))
+                self._is_compiled |= is_compiled(module)
                 if not isinstance(module, metric):
                     self._names.setdefault(module, name)
         self._outside = self._names.keys() - set(self._model.modules())
-        self._hooks = {module: _count_hooks(module) for module in self._names}
+        self._hooks = {module: hook_count(module) for module in self._names}
         self._originals = {slot: slot.value for slot in self._slots(self._names) if values.is_mutable(slot.value)}
         self._built = {slot: values.copy_of(slot.value, "cpu") for slot in self._slots(self._names)}
         self._latest = dict(self._built)
@@ -97,11 +97,14 @@ class Attributes:
         return f"{self._names[slot.module]}.{slot.key}"
 
     def buffers(self) -> dict[str, Slot]:
-        """Those that the modules were built with."""
+        """The buffers that the modules were built with."""
         return {self.name_of(slot): slot for slot in self._originals if slot.key in buffer_slots(slot.module)}
 
     def mark(self, modules: Iterable[nn.Module] | None = None) -> Callable[[], None]:
-        """Gives a way back to the present values. Once a forward has been watched, for the modules that change."""
+        """Returns a function that restores the present values.
+
+        Once a forward has been watched, it covers only the modules that were seen to change.
+        """
         known = {slot.module for slot in self._histories} if self._forwards else self._names.keys()
         if not (known and self._may_undo):
             return lambda: None
@@ -113,7 +116,7 @@ class Attributes:
         def undo() -> None:
             for slot in {*objects, *(slot for slot in self._slots(marked) if not self._is_overwritten(slot))}:
                 old, new = objects.get(slot, ABSENT), slot.value
-                if new is not old and values.is_data(old) and values.is_data(new) and not self._tells_of_hooks(slot):
+                if new is not old and values.is_data(old) and values.is_data(new) and not self._is_hook_flag(slot):
                     slot.assign(old)
             for slot, copy in copies.items():
                 if copy is not OPAQUE and values.is_mutable(objects[slot]) and not values.equal(objects[slot], copy):
@@ -123,15 +126,18 @@ class Attributes:
 
     @contextmanager
     def watching(self, every_tensor: bool) -> Iterator[None]:
-        """Is entered for a forward, and waits for the device. With `every_tensor`, not only for those that change."""
-        self._look()
+        """Enter it around a forward to record what that reads and writes. It costs a GPU sync.
+
+        Reads are recorded for attributes that have changed before, and with `every_tensor` for all tensors too.
+        """
+        self._refresh()
         slots = {*self._histories, *(s for s, v in self._built.items() if every_tensor and torch.is_tensor(v))}
         found = {slot: slot.value for slot in slots if values.is_data(slot.value)}
         before = dict(self._latest)
-        with _noting_reads({} if self._is_compiled else found) as read:  # the compiler would trace the notes too
+        with _recording_reads({} if self._is_compiled else found) as read:  # the compiler would trace the probes
             yield
         self._forwards += 1
-        changed = self._look()
+        changed = self._refresh()
         for slot, history in self._histories.items():
             old, is_replaced = before.get(slot, ABSENT), slot in found and slot.value is not found[slot]
             if slot in changed:
@@ -149,7 +155,7 @@ class Attributes:
 
     def carried(self) -> dict[str, Any]:
         """The tensors and floats that one forward hands to the next."""
-        self._look()
+        self._refresh()
         return {
             self.name_of(slot): self._latest[slot]
             for slot, history in self._histories.items()
@@ -158,13 +164,13 @@ class Attributes:
         }
 
     def moving_buffers(self) -> set[str]:
-        """Those that several forwards have updated, and none has left alone."""
+        """The names of the buffers that several watched forwards have updated, and none has left unchanged."""
         histories = {name: self._histories.get(slot, _History()) for name, slot in self.buffers().items()}
         return {name for name, seen in histories.items() if len(seen.forwards) > 1 and not seen.is_kept}
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """By name, each value to save with how to put it back. A cache has only a few of its values."""
-        self._look()
+        """What to save, by name: each value, and how to restore it. For a cache, only an excerpt to check against."""
+        self._refresh()
         changed = [
             slot
             for slot in self._histories
@@ -176,7 +182,7 @@ class Attributes:
             value = self._latest[slot]
             if slot in caches and torch.is_tensor(value):
                 entries[self.name_of(slot)] = {"excerpt": values.excerpt(value)}
-            elif not (slot in caches or value is OPAQUE or self._is_leftover(slot) or self._tells_of_hooks(slot)):
+            elif not (slot in caches or value is OPAQUE or self._is_kept_output(slot) or self._is_hook_flag(slot)):
                 entries[self.name_of(slot)] = ({} if value is ABSENT else {"value": value}) | {
                     "in_place": slot.value is self._originals.get(slot, ABSENT),
                     "on_device": values.is_on_device(slot.value),
@@ -185,7 +191,7 @@ class Attributes:
         return entries
 
     def inherited(self) -> set[str]:
-        """Those that are as they were loaded, such as the state of another stage of a pipeline."""
+        """The names of the values that are unchanged since `load`, such as those of another pipeline stage."""
         return {self.name_of(slot) for slot, value in self._loaded.items() if self._latest[slot] is value}
 
     def load(self, entries: Mapping[str, Mapping[str, Any]], device: torch.device) -> None:
@@ -211,12 +217,12 @@ class Attributes:
 
     def _slots(self, modules: Iterable[nn.Module]) -> Iterator[Slot]:
         for module in modules:
-            keys = [key for key in vars(module).keys() - _PYTORCHS if not key.startswith(_DEEPSPEEDS)]
+            keys = [key for key in vars(module).keys() - _MODULE_FIELDS if not key.startswith(_DEEPSPEED_PREFIXES)]
             for key in (*keys, *(buffer_slots(module) if module in self._outside else unsaved_buffers(module))):
                 yield Slot(module, key)
 
-    def _look(self) -> set[Slot]:
-        """Gives those that have changed since the last look."""
+    def _refresh(self) -> set[Slot]:
+        """Update `_latest`, and return the slots that have changed."""
         changed = set()
         for slot in {*self._latest, *self._slots(self._names)}:
             old, value = self._latest.get(slot, ABSENT), slot.value
@@ -230,12 +236,12 @@ class Attributes:
     def _is_overwritten(self, slot: Slot) -> bool:
         return (history := self._histories.get(slot)) is not None and history.is_overwritten and not history.is_read
 
-    def _is_leftover(self, slot: Slot) -> bool:
+    def _is_kept_output(self, slot: Slot) -> bool:
         """A tensor that a module keeps of its last forward, such as attention weights."""
         return self._is_overwritten(slot) and values.size_of(self._latest[slot]) > 0
 
     def _is_table(self, slot: Slot) -> bool:
-        """A forward has made it, and it is large and constant, or an object that no checkpoint can hold."""
+        """Whether a forward has made it, and it is either large and constant, or of a type that cannot be saved."""
         history, value = self._histories.get(slot, _History()), self._latest.get(slot)
         if value is OPAQUE:
             return bool(history.forwards) and not values.is_data(slot.value)
@@ -243,7 +249,10 @@ class Attributes:
         return bool(history.forwards) and is_constant and values.size_of(value) > _SMALL_BYTES
 
     def _caches(self, changed: Collection[Slot]) -> set[Slot]:
-        """Tables, with the lengths by which their module tells that it has them. The next forward makes both again."""
+        """The tables, and the lengths or flags by which a module knows that it has built them.
+
+        Neither is saved, so the first forward after a resume builds both again.
+        """
         caches: set[Slot] = set()
         tables = {slot for slot in changed if self._is_table(slot)}
         for module in {slot.module for slot in tables}:
@@ -259,26 +268,22 @@ class Attributes:
             if any(self._latest[slot] is OPAQUE for slot in own):
                 caches |= own | lengths | {slot for slot in companions if type(self._latest[slot]) is bool}
             elif all(slot in lengths or self._latest[slot] is OPAQUE for slot in companions):
-                caches |= own | lengths  # any other might be state, or might tell the module that it has the table
+                caches |= own | lengths  # any other companion might be state, or might mark the table as built
         return caches
 
-    def _tells_of_hooks(self, slot: Slot) -> bool:
-        """A new flag beside new hooks, as Transformers sets one. It holds only for this process."""
+    def _is_hook_flag(self, slot: Slot) -> bool:
+        """Whether it is a flag that came with new hooks, as in Transformers. The hooks are not saved, so nor is it."""
         if slot.value is not True or slot in self._built:
             return False
-        return any(_count_hooks(inner) > self._hooks.get(inner, 0) for inner in slot.module.modules())
-
-
-def _count_hooks(module: nn.Module) -> int:
-    return sum(len(vars(module)[key]) for key in _PYTORCHS if key.endswith("_hooks"))
+        return any(hook_count(inner) > self._hooks.get(inner, 0) for inner in slot.module.modules())
 
 
 @contextmanager
-def _noting_reads(found: Mapping[Slot, Any]) -> Iterator[set[Slot]]:
-    """Gives those that are read while they still hold these objects. For that, their classes get properties."""
+def _recording_reads(found: Mapping[Slot, Any]) -> Iterator[set[Slot]]:
+    """Yields the slots that get read while they still hold these objects. Temporary properties record the reads."""
     read: set[Slot] = set()
 
-    def noting(key: str, default: Any) -> property:
+    def recording(key: str, default: Any) -> property:
         def get(module: nn.Module) -> Any:
             if (value := (slot := Slot(module, key)).value) is ABSENT and default is ABSENT:
                 raise AttributeError(key)  # so that nn.Module looks among its parameters
@@ -296,5 +301,5 @@ def _noting_reads(found: Mapping[Slot, Any]) -> Iterator[set[Slot]]:
         defaults = {(type(module), key): getattr(type(module), key, ABSENT) for module, key in found}
         for (kind, key), default in defaults.items():
             if not hasattr(default, "__get__"):
-                stack.enter_context(mock.patch.object(kind, key, noting(key, default), create=True))
+                stack.enter_context(mock.patch.object(kind, key, recording(key, default), create=True))
         yield read

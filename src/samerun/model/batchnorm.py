@@ -24,7 +24,7 @@ def batchnorms(model: nn.Module) -> list[nn.Module]:
 
 
 def in_training(model: nn.Module) -> list[str]:
-    """The names of those that take their statistics from a micro-batch."""
+    """The names of the BatchNorm layers that normalise by a micro-batch's own statistics."""
     layers = {layer for layer in batchnorms(model) if layer.training}
     return [name for name, module in model.named_modules() if module in layers]
 

@@ -1,7 +1,8 @@
-"""What happens around each call of a block: keyed randomness and recomputation."""
+"""Finds the model's blocks, and wraps their calls in seeding and activation checkpointing."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,11 +20,16 @@ from samerun.model.forwards import Forward, Forwards
 from samerun.model.random.seeder import BlockSeeder
 
 
+def find_blocks(model: nn.Module, given: Callable[[nn.Module], Iterable[nn.Module]] | None) -> list[nn.Module]:
+    """`given` is `Task.blocks`. A block that the model lists twice counts once."""
+    return list(dict.fromkeys(_check_blocks(model, list(given(model))) if given else _repeated_children(model)))
+
+
 def wrap_blocks(
-    blocks: Sequence[nn.Module], share: float, seeder: BlockSeeder, attributes: Attributes, forwards: Forwards
+    blocks: Sequence[nn.Module], fraction: float, seeder: BlockSeeder, attributes: Attributes, forwards: Forwards
 ) -> None:
-    """From the inside out: keyed, and recomputed for this share of the blocks."""
-    if share and not blocks:
+    """Seed each block, and checkpoint `fraction` of them, evenly spaced. A recomputation is seeded again."""
+    if fraction and not blocks:
         raise InputError(
             "parallel.activation_checkpointing recomputes blocks, but the model has none.\n"
             "Give Task.blocks, or turn it off.",
@@ -31,7 +37,7 @@ def wrap_blocks(
         )
     for index, block in enumerate(blocks):
         forwards.wrap(block, partial(seeder.seeded, index))
-        if math.ceil((index + 1) * share) > math.ceil(index * share):
+        if math.ceil((index + 1) * fraction) > math.ceil(index * fraction):
             forwards.wrap(block, partial(_checkpointed, block, attributes))
             forwards.wrap(block, without_cached_casts)
 
@@ -67,3 +73,33 @@ def _checkpointed(block: nn.Module, attributes: Attributes, forward: Forward) ->
         return checkpoint(run, *activations.values(), use_reentrant=False)
 
     return checkpointed_forward
+
+
+def _repeated_children(module: nn.Module) -> list[nn.Module]:
+    """The outermost composite modules that stand beside another of their class in a list."""
+    children = list(module.children())
+    is_list = isinstance(module, nn.Sequential | nn.ModuleList)
+    composite = [child for child in children if is_list and _is_composite(child)]
+    kinds = Counter(map(type, composite))
+    blocks = []
+    for child in children:
+        blocks += [child] if child in composite and kinds[type(child)] > 1 else _repeated_children(child)
+    return blocks
+
+
+def _is_composite(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return False  # these cannot be called
+    return next(module.children(), None) is not None and next(module.parameters(), None) is not None
+
+
+def _check_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    names = {module: name for name, module in model.named_modules()}
+    for block in blocks:
+        if not isinstance(block, nn.Module) or block not in names:
+            raise InputError(f"Task.blocks gave a {type(block).__name__} that is no submodule of the model.")
+        if isinstance(block, nn.ModuleList | nn.ModuleDict):
+            raise InputError(f"Task.blocks gave {names[block]}, which cannot be called. Give its children.")
+        if inner := [module for module in block.modules() if module is not block and module in blocks]:
+            raise InputError(f"Task.blocks gave both {names[block]} and {names[inner[0]]} inside it. Give one.")
+    return blocks

@@ -1,4 +1,4 @@
-"""A model's saved buffers by name, and stand-ins for forwards that must not change them."""
+"""A model's persistent buffers by name, and temporary copies for forwards that must not change them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,15 +13,15 @@ from samerun.model.catalog import place_of
 
 
 class Buffers:
-    """They are looked up anew each time, since a forward may assign to one. One may be None."""
+    """Each access looks them up again, since a forward may assign a new tensor. A buffer may be None."""
 
     def __init__(
         self, model: nn.Module, names: Iterable[str], attributes: Attributes, aliases: Mapping[str, str] | None = None
     ) -> None:
-        """Forwards that spare the buffers spare `attributes` too."""
+        """`preserved` covers `attributes` too."""
         self._model, self.attributes = model, attributes
         self.unsaved: set[str] = set()
-        """Those outside the model's `state_dict`. Sparing them is left to `attributes`."""
+        """The names that are not in the model's `state_dict`. `attributes` preserves those."""
         self._places: dict[str, list[tuple[dict[str, Tensor | None], str]]] = {}
         for name in names:
             self.add(name)
@@ -56,43 +56,34 @@ class Buffers:
                 slots[key] = value
 
     @contextmanager
-    def replaced(self, proxies: Mapping[str, Tensor | None]) -> Iterator[None]:
-        """Let a forward work on stand-ins. Swapping, unlike copying back, spoils no tensor saved for backward."""
-        originals = {name: value for name, value in self.values().items() if name in proxies}
-        self.assign(proxies)
+    def replaced(self, copies: Mapping[str, Tensor | None]) -> Iterator[None]:
+        """Swap these in meanwhile. Copying the old values back instead would invalidate tensors saved for backward."""
+        originals = {name: value for name, value in self.values().items() if name in copies}
+        self.assign(copies)
         try:
             yield
         finally:
             self.assign({name: value for name, value in originals.items() if name in self._places})
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        undo = self.attributes.mark()
-        try:
-            with self.replaced(self.copies()):
-                yield
-        finally:
-            undo()
-
-    @contextmanager
-    def preserved_across_forwards(self) -> Iterator[Callable[[], None]]:
-        """As `spared`. Gives a way to undo what a forward has done to the stand-ins, in few kernels."""
-        proxies, undo_attributes = self.copies(), self.attributes.mark()
-        originals = {name: tensor for name, tensor in self.tensors().items() if name in proxies}
+    def preserved(self) -> Iterator[Callable[[], None]]:
+        """Forwards inside it change only copies. Yields a function that resets those between two forwards."""
+        copies, undo_attributes = self.copies(), self.attributes.mark()
+        originals = {name: tensor for name, tensor in self.tensors().items() if name in copies}
 
         def undo() -> None:
             for name, original in originals.items():
-                proxy = proxies[name]
-                if proxy is None or (proxy.shape, proxy.dtype) != (original.shape, original.dtype):
-                    proxies[name] = original.clone()
+                copy = copies[name]
+                if copy is None or (copy.shape, copy.dtype) != (original.shape, original.dtype):
+                    copies[name] = original.clone()
             for dtype in {original.dtype for original in originals.values()}:
                 names = [name for name, original in originals.items() if original.dtype == dtype]
-                torch._foreach_copy_([cast(Tensor, proxies[n]) for n in names], [originals[n] for n in names])
-            self.assign(proxies)
+                torch._foreach_copy_([cast(Tensor, copies[n]) for n in names], [originals[n] for n in names])
+            self.assign(copies)
             undo_attributes()
 
         try:
-            with self.replaced(proxies):
+            with self.replaced(copies):
                 yield undo
         finally:
             undo_attributes()

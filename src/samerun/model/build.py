@@ -1,12 +1,14 @@
-"""Builds the model for a layout, in one order."""
+"""Builds the model for a layout. Every layout goes through the same stages, in the order of `build_model`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from samerun.config import recipe
 from samerun.data.order import DataRank
@@ -14,19 +16,24 @@ from samerun.device.compiling import Compiler, require_toolchain
 from samerun.device.precision import Precision
 from samerun.device.randomness import Generators
 from samerun.distributed.world import World
-from samerun.model import batchnorm, formats, linear
+from samerun.errors import InputError
+from samerun.internals.core import is_compile_wrapper
+from samerun.model import batchnorm, layers
 from samerun.model.attributes import Attributes
-from samerun.model.blocks import wrap_blocks
+from samerun.model.blocks import find_blocks, wrap_blocks
 from samerun.model.catalog import Catalog, structure_of
-from samerun.model.construct import construct
 from samerun.model.forwards import Forwards
+from samerun.model.initializers import Initialize
 from samerun.model.inputs import part_inputs
-from samerun.model.meta import MetaParameters
+from samerun.model.meta import MetaParameters, from_meta
 from samerun.model.random.operators import PerSampleRng, unfuse_recurrent_dropout
 from samerun.model.random.seeder import BlockSeeder
+from samerun.model.step_context import set_training_mode
+from samerun.model.teachers import start_teachers
 from samerun.model.writes import Writes
-from samerun.optim.groups import Grouping
+from samerun.optim.groups import Grouping, freeze, make_groups
 from samerun.task import Task
+from samerun.tensors.meta import LazyModel, MetaModel, is_planning, placeholder
 from samerun.tensors.proxies import ParameterExtras
 
 ModelOrBuilder = nn.Module | Callable[[], nn.Module]
@@ -37,7 +44,7 @@ class ModelSettings:
     seed: int
     precision: Precision
     optimizer: recipe.Optimizer
-    """For what it freezes."""
+    """It says which parameters to freeze."""
     groupings: Mapping[str, Grouping]
     """By phase."""
     teachers: Sequence[recipe.Teacher]
@@ -54,7 +61,7 @@ class ModelSettings:
 @dataclass
 class Model:
     module: nn.Module
-    """The user's own, under its own names."""
+    """The user's module itself, never wrapped, so that all names stay the user's."""
     blocks: list[nn.Module]
     catalog: Catalog
     meta_parameters: MetaParameters
@@ -93,35 +100,18 @@ class Placement(Protocol):
 
 
 def build_model(task: Task, settings: ModelSettings, placement: Placement, world: World) -> Model:
-    """Construct, transform, cut, split, recompute and compile, shard. It is filled afterwards."""
+    """Meta parameters are still without values afterwards: `MetaParameters.fill` or a checkpoint gives them."""
     if settings.compile:
         require_toolchain(world.device.type)
     with placement.building(task.model) as source:
-        parts = construct(
-            source,
-            task.blocks,
-            task.initialize,
-            settings.seed,
-            settings.precision,
-            settings.optimizer,
-            settings.groupings,
-            settings.teachers,
-            settings.has_old_defaults,
-        )
-        draws = PerSampleRng(parts[0]) if settings.has_per_sample_rng else None
-        # Draws by sample make attention with dropout trace to another kernel, which the compiler's cache cannot see.
-        compiler = Compiler(settings.compile, cache_tag="-by-sample" if draws else "")
-        seeder = BlockSeeder(Generators(settings.seed, world.device), draws)
-        attributes = Attributes(parts[0], settings.compile, may_undo=not settings.has_old_defaults)
-        model = Model(*parts, seeder, compiler, attributes, settings.has_old_defaults)
-        model.structure = structure_of(model.module)
+        model = _construct(source, task, settings, world)
         _transform(model, settings, placement, world)
         extras = ParameterExtras(model.module)
         called = placement.cut(model)
         placement.split(model)
         for module in (model.blocks or called) if settings.compile else ():
             model.forwards.wrap(module, model.compiler.wrapper_for(module))
-        wrap_blocks(model.blocks, settings.checkpointed_fraction, model.seeder, attributes, model.forwards)
+        wrap_blocks(model.blocks, settings.checkpointed_fraction, model.seeder, model.attributes, model.forwards)
         part_inputs(model.blocks if settings.is_exact else (), model.forwards)
         placement.shard(model)
         extras.transfer(model.module)
@@ -135,9 +125,95 @@ def _transform(model: Model, settings: ModelSettings, placement: Placement, worl
         batchnorm.refuse_own_sync(module)
     if settings.sync_batchnorm and placement.data_group:
         batchnorm.synchronise(module, placement.data_group, settings.micro_batches, forwards)
-    model.has_onednn_linear = linear.is_worthwhile(world.device) and linear.speed_up(module, forwards)
+    model.has_onednn_linear = layers.prefers_onednn(world.device) and layers.use_onednn_linear(module, forwards)
     if settings.channels_last:
-        formats.use_channels_last(module, forwards)
-    formats.autocast_experts(module, forwards)
+        layers.use_channels_last(module, forwards)
+    layers.autocast_experts(module, forwards)
     if settings.has_per_sample_rng:
         unfuse_recurrent_dropout(module, forwards)
+
+
+def _construct(source: ModelOrBuilder, task: Task, settings: ModelSettings, world: World) -> Model:
+    """The whole model, still on the device where the user's code built it."""
+    built = _instantiate(source, task.initialize, settings)
+    module, placeholders = built.module, built.placeholders
+    freeze(module, settings.optimizer, settings.has_old_defaults)
+    _cast(module, settings.precision, placeholders)
+    tensors = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    for name, original in built.copies.items():  # a copy must round as its original does
+        _widen(tensors[name], tensors[original].dtype, placeholders)
+    of_teachers = start_teachers(module, settings.teachers, placeholders)
+    set_training_mode(module, settings.has_old_defaults)
+    blocks = find_blocks(module, task.blocks)
+    untied = [*module.named_parameters(), *module.named_buffers()]
+    unfilled = frozenset(name for name, tensor in untied if tensor in placeholders and tensor not in of_teachers)
+    rng = PerSampleRng(module) if settings.has_per_sample_rng else None
+    return Model(
+        module=module,
+        blocks=blocks,
+        catalog=Catalog.of(module, make_groups(module, blocks, settings.groupings)),
+        meta_parameters=MetaParameters(unfilled, built.lazy_tensors, built.copies, built.not_from_init),
+        seeder=BlockSeeder(Generators(settings.seed, world.device), rng),
+        # Per-sample dropout makes attention trace to another kernel, which the compile cache cannot see.
+        compiler=Compiler(settings.compile, cache_tag="-by-sample" if rng else ""),
+        attributes=Attributes(module, settings.compile, may_undo=not settings.has_old_defaults),
+        has_old_defaults=settings.has_old_defaults,
+        structure=structure_of(module),
+    )
+
+
+def _instantiate(source: ModelOrBuilder, initialize: Initialize | None, settings: ModelSettings) -> MetaModel:
+    if isinstance(source, nn.Module):
+        build, built = None, MetaModel(source)
+    else:
+        Generators(settings.seed).seed_plainly()
+        build, built = source, source.without_weights() if isinstance(source, LazyModel) else MetaModel(source())
+    _check(model := built.module)
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        return from_meta(model, build, initialize, settings.seed)
+    if initialize and not (is_planning.get() or settings.has_old_defaults):
+        raise InputError(
+            "Task.initialize would never be called, as Task.model builds nothing on the meta device.\n"
+            "Call it yourself as you build the model, with model.apply, or build under torch.device('meta')."
+        )
+    return built
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Task.model must build an nn.Module, but gave a {type(model).__name__}.")
+    if isinstance(model, DistributedDataParallel | nn.DataParallel) or is_compile_wrapper(model):
+        raise InputError(
+            f"Task.model is wrapped in {type(model).__name__}. Give the plain model, and set layout or compile."
+        )
+    for name, tensor in model.named_parameters():
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"The parameter {name} is lazy. Call the model once in the function that builds it.")
+        if hasattr(tensor, "device_mesh"):
+            raise InputError(
+                f"The parameter {name} is already sharded, perhaps by an earlier Trainer. "
+                "Give Task.model as a function that builds the model."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise InputError(f"{name or 'The model'} has sparse gradients, which are not supported. Set sparse=False.")
+
+
+def _cast(model: nn.Module, precision: Precision, placeholders: Collection[Tensor]) -> None:
+    if not precision.is_mixed:
+        for tensor in (*model.parameters(), *model.buffers()):
+            _widen(tensor, precision.dtype, placeholders)
+    else:
+        # An update of 1e-6 is lost on a 16-bit weight near 1. Frozen weights get none, so they may stay small.
+        for module in model.modules():
+            if trainable := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]:
+                for tensor in (*trainable, *module.buffers(recurse=False)):
+                    _widen(tensor, torch.float32, placeholders)
+
+
+def _widen(tensor: Tensor, dtype: torch.dtype, placeholders: Collection[Tensor]) -> None:
+    if tensor.is_complex():
+        dtype = torch.promote_types(tensor.dtype, dtype)
+    elif not (tensor.is_floating_point() and 2 <= tensor.element_size() < dtype.itemsize):
+        return
+    tensor.data = placeholder(tensor.shape, dtype) if tensor in placeholders else tensor.data.to(dtype)

@@ -1,4 +1,4 @@
-"""The 16-bit copies of weights and inputs: making them, and not keeping them."""
+"""Mixed precision: casts weights and inputs to 16 bits, and keeps those copies from piling up in memory."""
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -31,8 +31,8 @@ def without_cached_casts(forward: Forward) -> Forward:
 
 
 def cast_again_in_backward(model: nn.Module, blocks: Collection[nn.Module], forwards: Forwards) -> None:
-    """A linear layer under autocast saves its weight's copy, so a forward would leave a whole 16-bit model on each
-    rank. This saves the weight instead, which fsdp frees and gathers again."""
+    """Under autocast a linear layer saves its 16-bit weight for backward, so a forward would leave a whole 16-bit model
+    on each rank. This saves the parameter instead, which fsdp frees and gathers again."""
     for module in model.modules():
         if type(module).forward is nn.Linear.forward and "forward" not in vars(module) and module not in blocks:
             forwards.wrap(module, partial(_recasting, module))
@@ -63,7 +63,7 @@ def _pack(weight: Tensor, copies: list[Tensor], tensor: Tensor) -> Callable[[], 
 
         def cast_again() -> Tensor:
             copy = kept.pop() if kept else weight.detach().to(dtype).as_strided(*view)
-            if not is_last_backward():  # fsdp may not gather for the next, such as that of a gradient penalty
+            if not is_last_backward():  # fsdp may not gather again for a second backward, as with a gradient penalty
                 kept.append(copy)
             return copy
 

@@ -1,4 +1,4 @@
-"""The tensors of the whole model, by name."""
+"""Describes the whole model, before a layout splits it: its tensors by name, and its modules."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Catalog:
     groups: dict[str, list[Group]]
     """By phase."""
     empty_buffers: list[str]
-    """Those that are None so far."""
+    """The buffers that are None so far."""
     spectral_norms: list[SpectralNorm]
 
     @classmethod
@@ -44,7 +44,7 @@ class Catalog:
         return cls(entries, aliases, groups, empty, norms)
 
     def final_layer(self, phase: str) -> set[str]:
-        """The tensors of the model's last module, or of the last that a phase among several trains."""
+        """The tensors of the model's last module. With several phases, of the last module that this phase trains."""
         trained = {name for group in self.groups[phase] for name in group.names}
         last = [name for name in self.parameters if name in trained or len(self.groups) == 1][-1].rpartition(".")[0]
         return {name for name in self.entries if name.rpartition(".")[0] == last}
@@ -84,7 +84,7 @@ def modules_with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module]
 
 
 def saved_buffers(module: nn.Module) -> list[str]:
-    """With those that are None. It does not call `state_dict`, on which fsdp would shard the weights again."""
+    """The persistent buffers, even if None. It avoids `state_dict`, which would make fsdp reshard the weights."""
     return [
         f"{prefix}.{attribute}".lstrip(".")
         for prefix, owner in module.named_modules()
@@ -118,7 +118,7 @@ _OF_THIS_PROCESS = re.compile(r" at 0x[0-9a-f]+|,? ?device=[\w:'\"]+")
 
 
 def structure_of(model: nn.Module) -> dict[str, Any]:
-    """Its entries in the record of a run."""
+    """The model's entries in the record of a run, which a resume compares."""
     modules = dict(model.named_modules())
     found: dict[str, Any] = {"modules": {name: _text_of(module) for name, module in modules.items()}}
     # peft's LoRA layers multiply what their adapters give by alpha / rank.

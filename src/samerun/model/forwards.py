@@ -1,4 +1,4 @@
-"""Changes what a module does without changing the module."""
+"""Wraps the `forward` of modules for a while, without replacing the modules."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

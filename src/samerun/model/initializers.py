@@ -1,4 +1,4 @@
-"""What fills a module that was built on the meta device, and whether that is what its constructor would have done."""
+"""Finds the calls that initialise a meta module, and logs writes to check them against its constructor's."""
 
 import inspect
 import sys
@@ -37,14 +37,14 @@ def reset_calls(lineage: Sequence[nn.Module]) -> list[Call]:
 
 
 def init_weights_calls(lineage: Sequence[nn.Module]) -> list[Call]:
-    """Those of `_init_weights(module)`, as Transformers and nanoGPT have it. The nearest owner's counts."""
+    """Calls of `_init_weights(module)`, as in Transformers and nanoGPT. Each module gets its nearest ancestor's."""
     methods = [_method(module, 1, "_init_weights") for module in lineage]
     nearest = (next(filter(None, methods[depth:]), None) for depth in range(len(lineage)))
     return [partial(method, module) for method, module in zip(nearest, lineage, strict=True) if method]
 
 
 def _method(module: nn.Module, arguments: int, *names: str) -> Callable[..., object] | None:
-    """The first that needs just so many arguments."""
+    """The first of these methods that requires exactly this number of arguments."""
     for method in filter(callable, (getattr(module, name, None) for name in names)):
         parameters = inspect.signature(method).parameters.values()
         if sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == arguments:
@@ -53,13 +53,13 @@ def _method(module: nn.Module, arguments: int, *names: str) -> Callable[..., obj
 
 
 class WriteLog(TorchFunctionMode):
-    """Notes how each meta tensor is written to, also through `data` or a view."""
+    """Records how each meta tensor is written to, also through `data` or a view."""
 
     def __init__(self) -> None:
         super().__init__()
         self._writes: dict[int, list[str]] = defaultdict(list)
         self._held: list[Tensor] = []
-        """So that no later storage gets the id of an earlier one."""
+        """Kept alive, so that no later storage reuses the id of an earlier one."""
 
     def of(self, tensor: Tensor) -> list[str]:
         return self._writes[storage_id(tensor)]

@@ -35,19 +35,19 @@ from samerun.tensors.shards import Shard
 @dataclass(frozen=True)
 class MetaParameters:
     names: frozenset[str] = frozenset()
-    stored: Callable[[], Mapping[str, LazyTensor]] | None = None
+    lazy_tensors: Callable[[], Mapping[str, LazyTensor]] | None = None
     copies: Mapping[str, str] = field(default_factory=dict)
     not_from_init: Sequence[str] = ()
 
     @torch.no_grad()
     def fill(self, weights: Weights, loaded: Collection[str], ranks: CpuGroup) -> None:
-        """All but those that `init` has `loaded`. All ranks call it."""
+        """Fill those that `init.path` has not `loaded`. All ranks call it, and each reads only its own shards."""
         if not self.names:
             return
         shards = weights.shards()
 
         def read() -> None:
-            for name, tensor in self.stored().items() if self.stored else ():
+            for name, tensor in self.lazy_tensors().items() if self.lazy_tensors else ():
                 if name in shards and name in self.names and name not in loaded:
                     tensor.read_into(shards[name])
 
@@ -68,7 +68,10 @@ class MetaParameters:
 
 
 def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Initialize | None, seed: int) -> MetaModel:
-    """`build` makes the model again, if it came from a function."""
+    """Give the meta parameters placeholders, and the meta buffers their real values.
+
+    `build` builds the model again, if it came from a function.
+    """
     lacking = {prefix: module for prefix, module, slots, _ in _meta_state(model) if slots is buffer_slots(module)}
     if build and any(_meta_state(model)):
         Generators(seed).seed_plainly()
@@ -93,7 +96,7 @@ def from_meta(model: nn.Module, build: Callable[[], Any] | None, initialize: Ini
 
 
 class _OnCpu(TorchFunctionMode):
-    """Overrules the meta device, as a meta tensor cannot tell what it would have held."""
+    """Redirects the meta device to the CPU, to learn the values that the constructor gives to buffers."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -108,7 +111,7 @@ class _OnCpu(TorchFunctionMode):
 
 
 def _meta_state(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str]]:
-    """Buffers, and tensors in plain attributes."""
+    """The meta tensors among buffers and plain attributes."""
     for prefix, module in model.named_modules():
         for slots in buffer_slots(module), vars(module):
             yield from (
@@ -133,7 +136,7 @@ def _on_meta(tensor: Tensor) -> Any:
 
 
 def _initialize_buffers(prefix: str, module: nn.Module, initialize: Initialize | None, seed: int) -> None:
-    """Now, since no checkpoint has those that are not persistent."""
+    """It cannot wait until weights are loaded, since no checkpoint has the non-persistent buffers."""
     own = {key: tensor for key, tensor in buffer_slots(module).items() if tensor is not None}
     given = {key: tensor.clone() for key, tensor in own.items() if not tensor.is_meta}
     buffer_slots(module).update(_fill(prefix, [_skeleton(module, {})], own.keys() - given, given, initialize, seed))
@@ -156,7 +159,7 @@ def _initialized(
 
     @cache
     def constructors_writes() -> dict[str, list[str]]:
-        """Empty where they cannot be seen: for an instance, or a model that was moved to the meta device."""
+        """Empty if they cannot be seen: the model came as an instance, or was moved to the meta device."""
         with WriteLog() as log:
             tensors = dict(build().named_parameters()) if build else {}
         writes = {name: log.of(tensor) for name, tensor in tensors.items()}
@@ -175,10 +178,10 @@ def _initialized(
                 call()
         return log.of(tensor), version_of(tensor)
 
-    def require_constructors_way(name: str, lineage: Sequence[nn.Module]) -> None:
+    def require_same_init(name: str, lineage: Sequence[nn.Module]) -> None:
         (ours, version), theirs = dry_run(name, default_calls), constructors_writes().get(name)
         if init_weights_calls(lineage):  # which Transformers does not call on the meta device
-            if ties[name] and dry_run(name, init_weights_calls)[0]:  # it overwrites what another holder has drawn
+            if ties[name] and dry_run(name, init_weights_calls)[0]:  # it overwrites the init of the tied module
                 ours = ours + [write for alias in ties[name] for write in dry_run(alias, reset_calls)[0]]
             is_same = set(theirs[-1:]) <= set(ours) if theirs else versions[name] <= version
         elif any(hasattr(module, "init_weights") for module in lineage):
@@ -198,14 +201,14 @@ def _initialized(
             latest.clear()
             latest[prefix] = _fill(prefix, lineage, keys[prefix], {}, initialize, seed)
         if not initialize:
-            require_constructors_way(f"{prefix}.{key}".lstrip("."), lineage)
+            require_same_init(f"{prefix}.{key}".lstrip("."), lineage)
         shard.fill_from(latest[prefix].pop(key))
 
-    def stored(prefix: str, key: str) -> LazyTensor:
+    def lazy(prefix: str, key: str) -> LazyTensor:
         tensor = getattr(skeletons[prefix], key)
         return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda shard: read_into(prefix, key, shard))
 
-    return {f"{prefix}.{key}".lstrip("."): stored(prefix, key) for prefix in keys for key in keys[prefix]}
+    return {f"{prefix}.{key}".lstrip("."): lazy(prefix, key) for prefix in keys for key in keys[prefix]}
 
 
 @contextmanager
@@ -229,7 +232,7 @@ def _fill(
     initialize: Initialize | None,
     seed: int,
 ) -> dict[str, Tensor]:
-    """The whole tensors of one module, the first of `lineage`, under a key of the seed and its name."""
+    """Initialise the whole tensors of `lineage[0]`, seeded by the run's seed and the module's name."""
     module, empty = lineage[0], {}
     for key in keys:
         meta = getattr(module, key)

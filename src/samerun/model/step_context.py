@@ -1,4 +1,4 @@
-"""Where the run is, for the user's code to read."""
+"""The context in which samerun runs the user's model: the current step, and training or eval mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ class Current:
 
 
 _current: Current | None = None
-"""No context variable, as autograd recomputes blocks on threads of its own."""
+"""Not a `ContextVar`, since autograd recomputes blocks on its own threads."""
 
 
 def current() -> Current:
@@ -42,7 +42,10 @@ def at(step: int, total_steps: int) -> Iterator[None]:
 
 
 def set_training_mode(model: nn.Module, has_old_defaults: bool = False) -> None:
-    """But for frozen parts that the user has put in eval mode. A root in eval mode is only how loaders leave it."""
+    """Except in frozen parts that the user has put in eval mode.
+
+    Eval mode on a whole model does not count, as `from_pretrained` leaves every model so.
+    """
     kept: dict[nn.Module, bool] = {}
     pending, total = [model], len(list(model.parameters()))
     for module in pending:

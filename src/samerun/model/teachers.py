@@ -1,4 +1,4 @@
-"""`teachers`: frozen submodules that follow others, as in MoCo, BYOL and DINO."""
+"""`teachers`: frozen submodules that are an EMA of their students, as in MoCo, BYOL and DINO."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -21,8 +21,8 @@ from samerun.tensors.shards import Shard
 def start_teachers(
     model: nn.Module, settings: Sequence[recipe.Teacher], placeholders: Collection[Tensor]
 ) -> set[Tensor]:
-    """On the bare model: freeze each teacher, and make it a copy of its student. Gives their tensors."""
-    taught: set[Tensor] = set()
+    """Before sharding: freeze each teacher, and make it a copy of its student. Returns the teachers' tensors."""
+    of_teachers: set[Tensor] = set()
     for entry in settings:
         student, teacher = (_tensors_of(model, name) for name in (entry.student, entry.teacher))
         shapes = [{name: tuple(tensor.shape) for name, tensor in tensors.items()} for tensors in (student, teacher)]
@@ -31,9 +31,9 @@ def start_teachers(
             raise _refusal(entry, f"their tensors differ: {found}. Build the teacher with copy.deepcopy.")
         if not (own := {name: tensor for name, tensor in teacher.items() if tensor is not student[name]}):
             raise _refusal(entry, "the teacher has no tensor of its own. Build it with copy.deepcopy.")
-        if not taught.isdisjoint(own.values()):
+        if not of_teachers.isdisjoint(own.values()):
             raise _refusal(entry, "that teacher already follows another student. Remove one entry.")
-        taught.update(own.values())
+        of_teachers.update(own.values())
         for name, tensor in own.items():
             theirs = student[name]
             tensor.requires_grad_(False).data = (
@@ -41,7 +41,7 @@ def start_teachers(
             )
     if not any(tensor.requires_grad for tensor in model.parameters()):
         raise InputError("teachers leaves the model no parameter to train. Are the two names swapped?", "teachers")
-    return taught
+    return of_teachers
 
 
 def _tensors_of(model: nn.Module, name: str) -> dict[str, Tensor]:
@@ -56,7 +56,7 @@ def _refusal(entry: recipe.Teacher, reason: str) -> InputError:
 
 
 class Teacher:
-    """Each rank moves the parts that it holds, so following costs no communication."""
+    """Each rank updates the shards that it holds, so an update needs no communication."""
 
     def __init__(self, settings: recipe.Teacher, weights: Weights, layout: str, ranks: CpuGroup) -> None:
         self._settings, self._weights = settings, weights
@@ -74,7 +74,7 @@ class Teacher:
 
     @cached_property
     def _averaging(self) -> Averaging:
-        """Made late, as it reads values, which the model of a plan lacks."""
+        """Made on first use, since it reads values, and `samerun plan` builds a model without any."""
         shards = self._weights.shards()
         return Averaging({name: shards[name].local for name in self._held})
 
@@ -96,7 +96,7 @@ class Teacher:
 
     @torch.no_grad()
     def copy_student(self, loaded: Collection[str]) -> None:
-        """Once the student is filled, for those of the teacher's tensors that `init` has not `loaded`."""
+        """Copy the student into the teacher's tensors that `init.path` has not `loaded`."""
         shards = self._weights.shards()
         for name in self._held:
             if name not in loaded:

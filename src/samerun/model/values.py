@@ -27,7 +27,7 @@ Excerpt = tuple[tuple[int, ...], list[float]]
 _SCALARS = type(None), bool, int, float, str, bytes
 _COLLECTIONS = list, tuple, torch.Size, set, deque, dict
 _DEEPEST = 6
-"""A collection may hold itself."""
+"""Bounds the recursion, as a collection may contain itself."""
 
 
 def digest(value: Any) -> str:
@@ -42,7 +42,7 @@ def digest(value: Any) -> str:
 
 
 def is_data(value: Any) -> bool:
-    """Unlike `copy_of`, it also takes tensors that are part of a graph."""
+    """Whether it is made of plain values. Unlike for `copy_of`, tensors in an autograd graph count too."""
     return value is ABSENT or all(type(leaf) is Tensor or _can_copy(leaf) for leaf in _leaves(value))
 
 
@@ -114,7 +114,7 @@ def excerpt(tensor: Tensor) -> Excerpt:
 
 
 def contradicts(expected: Excerpt, value: Any) -> bool:
-    """Whether it has that shape, and other values than another device's rounding would explain."""
+    """Whether it has the excerpt's shape, but values that differ by more than rounding on another device."""
     if not (_can_copy(value) and torch.is_tensor(value) and value.shape == expected[0]):
         return False
     return not np.allclose(excerpt(value)[1], expected[1], rtol=0.02, atol=0.01, equal_nan=True)

@@ -63,14 +63,14 @@ class Weights:
         self._ownership.on_change()
 
     def state_dict(self, replacements: dict[str, Shard]) -> dict[str, Tensor]:
-        """Whole CPU copies under each of the model's names. `replacements`, such as an EMA, go before its own."""
+        """Whole CPU copies under each of the model's names. `replacements`, such as an EMA, take precedence."""
         shards = self.shards() | replacements
         whole = {name: self.gather(name, shards.get(name)) for name in self.catalog.entries}
         extra = {name: module.get_extra_state() for name, module in modules_with_extra_state(self.module)}
         return whole | {alias: whole[name] for alias, name in self.catalog.aliases.items()} | extra
 
     def gather(self, name: str, shard: Shard | None) -> Tensor:
-        """A tensor that is split like this weight. All ranks call it, with None if they hold no part."""
+        """Gather a tensor that is sharded like this weight. All ranks call it, with None if they hold no shard."""
         entry, is_whole = self.catalog.entries[name], self._ownership.is_whole
         if is_whole and shard:
             return shard.local.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

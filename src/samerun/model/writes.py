@@ -1,4 +1,4 @@
-"""Notices a forward that changes a parameter, which no layout with several data ranks can do as one process does."""
+"""Detects a forward that changes a parameter. Several data ranks would not give one process's result then."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,15 +22,15 @@ class Writes:
     def __init__(self) -> None:
         self.is_on = False
         self.is_thorough = False
-        """Whether to compare values too, which waits for the device."""
+        """Whether to compare values too, which costs a GPU sync."""
         self.changed: set[str] = set()
         self._idle: set[str] = set()
-        """Written to without effect so far, as by a clamp."""
+        """The parameters that were written to but kept their values so far, as under a clamp."""
         self._included: list[_Reading] | None = None
 
     @contextmanager
     def watching(self, places: Iterable[Place], takes_more: bool = False) -> Iterator[None]:
-        """`places` must be whole from start to end. With `takes_more`, it also watches what `include` is given."""
+        """`places` must stay gathered throughout. With `takes_more`, it also watches what `include` is given."""
         readings, outer = self._read(places), self._included
         self._included = readings if takes_more else outer
         try:
@@ -45,7 +45,7 @@ class Writes:
                 self.changed.add(name)
 
     def include(self, places: Iterable[Place]) -> None:
-        """Parameters that have just become whole, and stay so for the rest of the forward."""
+        """Also watch parameters that have just been gathered, and stay so for the rest of the forward."""
         if self._included is not None:
             self._included += self._read(places)
 
@@ -65,7 +65,7 @@ class Writes:
 
 
 def places_of(model: nn.Module) -> dict[nn.Module, list[Place]]:
-    """Of each module's own parameters."""
+    """The places of each module's own parameters."""
     return {
         module: [
             (f"{prefix}.{key}".lstrip("."), slots, key)

@@ -1,4 +1,4 @@
-"""Tensors that are read only when they are needed, and only as far: from safetensors files, and into them."""
+"""Lazy tensors, which are read on demand and one shard at a time. Reads and writes them as safetensors files."""
 
 import json
 import math
@@ -45,7 +45,7 @@ class LazyTensor:
 
     @classmethod
     def made_by(cls, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> "LazyTensor":
-        """For one that can only be had whole."""
+        """For a tensor that can only be made whole."""
         return cls(tuple(shape), dtype, lambda shard: shard.fill_from(make()))
 
     @property
@@ -109,16 +109,16 @@ def open_safetensors(path: Path) -> dict[str, LazyTensor]:
                     read_part(file, entry["start"], shape, _DTYPES[entry["dtype"]], *found)
 
     try:
-        file, stored = storage_of(path).open(path), {}
+        file, tensors = storage_of(path).open(path), {}
         for name, entry in read_header(file).items():
-            stored[name] = LazyTensor(tuple(entry["shape"]), _DTYPES[entry["dtype"]], partial(read_into, entry))
-            if entry["start"] + stored[name].nbytes > file.size:
+            tensors[name] = LazyTensor(tuple(entry["shape"]), _DTYPES[entry["dtype"]], partial(read_into, entry))
+            if entry["start"] + tensors[name].nbytes > file.size:
                 raise ValueError(f"it ends before {name} does")
     except FileNotFoundError:
         raise InputError(f"{path} is missing.") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is no sound safetensors file: {getattr(error, 'strerror', error)}.") from None
-    return stored
+        raise InputError(f"{path} is not a valid safetensors file: {getattr(error, 'strerror', error)}.") from None
+    return tensors
 
 
 def open_shards(index: Path) -> dict[str, LazyTensor]:
@@ -183,7 +183,7 @@ def is_same(one: LazyTensor, other: LazyTensor) -> bool:
 
 
 def as_dtype(tensor: LazyTensor, dtype: torch.dtype | None) -> LazyTensor:
-    """Integers stay as they are."""
+    """Cast a floating-point tensor as it is read."""
     return LazyTensor(tensor.shape, dtype, tensor.read_into) if dtype and tensor.dtype.is_floating_point else tensor
 
 

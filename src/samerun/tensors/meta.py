@@ -1,4 +1,4 @@
-"""Parameters that have a shape and no values yet. They take no memory, and are filled once the model is sharded."""
+"""Meta parameters have a shape but no values yet. Placeholders that take no memory stand for them until sharding."""
 
 import math
 import mmap
@@ -21,28 +21,28 @@ _SMALL_BYTES = 2**20
 
 @dataclass(frozen=True)
 class MetaModel:
-    """A model, and how its placeholders get their values."""
+    """A model with placeholders, and where their values come from."""
 
     module: nn.Module
     placeholders: set[Tensor] = field(default_factory=set)
-    stored: Callable[[], Mapping[str, LazyTensor]] | None = None
-    """By the model's names. It is called only if the run starts from them."""
+    lazy_tensors: Callable[[], Mapping[str, LazyTensor]] | None = None
+    """By the model's names. It is not called when a checkpoint supplies the weights."""
     copies: Mapping[str, str] = field(default_factory=dict)
-    """MetaParameters that start as other tensors of the model do, each with that one's name."""
+    """The placeholders that start as a copy of another tensor of the model, each with that tensor's name."""
     not_from_init: Sequence[str] = ()
     """Patterns of tensors that served only the run that saved them, so `init.path` does not load them."""
 
 
 @dataclass(frozen=True)
 class LazyModel:
-    """A `Task.model` that gives a caller the model with its weights, and a run one to load after sharding."""
+    """A `Task.model` that a run builds without weights, to load them after sharding. Calling it gives the weights."""
 
-    loaded: Callable[[], nn.Module]
-    unloaded: Callable[[], MetaModel]
+    with_weights: Callable[[], nn.Module]
+    without_weights: Callable[[], MetaModel]
     is_all_meta: bool
 
     def __call__(self) -> nn.Module:
-        return self.loaded()
+        return self.with_weights()
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def planning() -> Iterator[None]:
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros that the system gives memory only where they are written to. Unlike a meta tensor, any code can use it."""
+    """Zeros whose pages are allocated only when they are written to. Unlike a meta tensor, any code can use it."""
     if (size := math.prod(shape) * dtype.itemsize) < _SMALL_BYTES:
         return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -63,7 +63,7 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def replace_meta_parameters(model: nn.Module) -> set[Tensor]:
-    """Put a blank in the place of each meta parameter. Ties stay."""
+    """Replace each meta parameter with a placeholder, and return those. Tied weights stay tied."""
     placeholders: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -76,7 +76,7 @@ def replace_meta_parameters(model: nn.Module) -> set[Tensor]:
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Each goes there as it is registered, before a constructor fills it. Buffers get their true values."""
+    """Move each parameter to the meta device as it is registered, before it is initialised. Buffers stay real."""
 
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if type(parameter) is not nn.Parameter or parameter.is_meta:

@@ -1,4 +1,4 @@
-"""Tensors that take a sharded parameter's place, where the user's code would else read a part of it, or nothing."""
+"""Keeps the user's references to parameters working, although sharding splits and replaces the parameters."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from samerun.errors import InputError
-from samerun.internals.core import gradient_hooks, outside_transforms, tree_map_only
+from samerun.internals.core import CountsAsParameter, gradient_hooks, outside_transforms, tree_map_only
 
-_TRAITS = "dtype", "device", "shape", "ndim", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse"
+_METADATA = "dtype", "device", "shape", "ndim", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse"
 NEED_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _TRAITS),
+    *(getattr(Tensor, name).__get__ for name in _METADATA),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.is_complex),
     Tensor.__hash__,
     Tensor.is_leaf.__get__,  # type: ignore[attr-defined]
@@ -22,19 +22,18 @@ FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore
 _OF_THE_PARAMETER = {getattr(Tensor, name).__get__ for name in ("requires_grad", "is_leaf", "grad_fn")}
 
 
-class Proxy(Tensor):
-    """Is in the model outside the calls of its block. The first use of its values has the block gathered."""
+class Proxy(CountsAsParameter, Tensor):
+    """Stands for a sharded parameter outside its block's forward. The first use of its values gathers the block."""
 
     parameter: Tensor
     fetch: Callable[[], Tensor]
-    _is_param = True  # which makes it an instance of nn.Parameter
 
     @classmethod
     def of(cls, parameter: Tensor, shape: Sequence[int], device: torch.device, fetch: Callable[[], Tensor]) -> "Proxy":
-        blank = torch.zeros((), dtype=parameter.dtype, device=device).expand(tuple(shape))
+        zeros = torch.zeros((), dtype=parameter.dtype, device=device).expand(tuple(shape))
         if parameter.requires_grad:
-            blank.requires_grad_().register_hook(_refuse_gradient)
-        proxy = blank.as_subclass(cls)
+            zeros.requires_grad_().register_hook(_refuse_gradient)
+        proxy = zeros.as_subclass(cls)
         proxy.parameter, proxy.fetch = parameter, fetch
         return proxy
 
@@ -51,7 +50,7 @@ class Proxy(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         """What the user has attached to the parameter."""
-        if name.startswith("__") or name in ("device_mesh", "_local_tensor") or name not in vars(self.parameter):
+        if name.startswith("__") or name not in vars(self.parameter):
             raise AttributeError(name)
         return getattr(self.parameter, name)
 
@@ -75,14 +74,17 @@ class _Redirected(nn.Parameter):
 
 
 def redirect(old: nn.Parameter, find: Callable[[], Tensor]) -> None:
-    """Have a parameter that has been replaced act as the one that is now in its place."""
+    """Make a replaced parameter forward every operation to its replacement, which `find` returns."""
     old.data = old.new_empty(0)
     vars(old)["find"] = find
     old.__class__ = _Redirected
 
 
 class ParameterExtras:
-    """Attributes, gradient hooks, and references in lists and closures."""
+    """What the user's code has attached to parameters: attributes, gradient hooks, and references in lists or closures.
+
+    Make it before the parameter objects are replaced, and `transfer` it to the new ones afterwards.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         # Weakly, as fsdp moves each old parameter to the device, and must be able to free it.

@@ -1,4 +1,4 @@
-"""State by name: what one rank holds of a whole logical tensor."""
+"""The part of a logical tensor that one rank holds, on any layout."""
 
 import math
 import zlib
@@ -17,7 +17,7 @@ class Shard:
     shape: tuple[int, ...]
     """Of the whole tensor."""
     offset: tuple[int, ...] | int
-    """Where `local` starts. An int means that `local` is a stretch of the flattened tensor."""
+    """Where `local` starts. An int means that `local` is a contiguous range of the flattened tensor."""
     copy: int = 0
     copies: int = 1
     """`copies` ranks hold these same values, and this rank is number `copy` among them."""
@@ -35,7 +35,7 @@ class Shard:
         return self.is_whole or any(not any(offset) for offset, _ in self.boxes())
 
     def speaks_for(self, name: str) -> bool:
-        """Whether this is the one copy to write or send. The name spreads that work over the copies."""
+        """Whether this replica is the one that saves or sends the tensor. Hashing its name balances that work."""
         return zlib.crc32(name.encode()) % self.copies == self.copy
 
     def like(self, tensor: Tensor) -> "Shard":
@@ -47,7 +47,7 @@ class Shard:
         if not local.numel():
             return []
         if isinstance(self.offset, int):
-            return list(_boxes_of_stretch(local, self.offset, self.shape))
+            return list(_boxes_of_range(local, self.offset, self.shape))
         return [(self.offset, local)]
 
     def fill_from(self, whole: Tensor) -> None:
@@ -59,8 +59,8 @@ def region(offset: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]
     return tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))
 
 
-def _boxes_of_stretch(values: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[Box]:
-    """Cut a flat stretch into the end of a row, whole rows, and the start of a row."""
+def _boxes_of_range(values: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[Box]:
+    """Cut a flat range into the end of a row, whole rows, and the start of a row."""
     if not shape:
         yield (), values.view(())
         return
@@ -72,6 +72,6 @@ def _boxes_of_stretch(values: Tensor, start: int, shape: tuple[int, ...]) -> Ite
             yield (row, *(0 for _ in shape[1:])), values[:taken].view(-1, *shape[1:])
         else:
             taken = min(len(values), row_size - within)
-            for offset, box in _boxes_of_stretch(values[:taken], within, shape[1:]):
+            for offset, box in _boxes_of_range(values[:taken], within, shape[1:]):
                 yield (row, *offset), box.unsqueeze(0)
         values, start = values[taken:], start + taken

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from samerun.data.cache import content_digest
-from samerun.data.packing import Packer, Piece
+from samerun.data.packing import Chunk, Packer
 from samerun.text.mapped import MappedArray
 from samerun.text.tokenizer import Tokenizer
 
@@ -75,15 +75,15 @@ class Corpus:
             for first, second in zip(documents, documents, strict=True)
         )
 
-    def chunks(self, record: Record, start: int, stop: int, context: int) -> Iterator[Piece]:
+    def chunks(self, record: Record, start: int, stop: int, context: int) -> Iterator[Chunk]:
         """Its targets from `start` to `stop`, in chunks that have something to learn. Of a pair, its two answers."""
         if self.has_pairs:
             offsets = self._offsets.read(record.document, record.document + 3).tolist() if start < stop else []
             for document, (first, end) in enumerate(pairwise(offsets), record.document):
-                yield Piece(document, 0, min(context, end - first - 1))
+                yield Chunk(document, 0, min(context, end - first - 1))
             return
         for first in range(start, stop, context):
-            chunk = Piece(record.document, first, min(context, stop - first))
+            chunk = Chunk(record.document, first, min(context, stop - first))
             if record.kind != Kind.PROMPTED or (self.read(*chunk)[1] != Packer.IGNORED).any():
                 yield chunk
 

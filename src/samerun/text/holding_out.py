@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Literal
 
 from samerun.data.cache import cached_json
-from samerun.data.packing import Piece
+from samerun.data.packing import Chunk
 from samerun.errors import InputError
 from samerun.text.corpus import HASHES, Corpus, Kind, Record
 
@@ -30,7 +30,7 @@ class Split:
     divided: Sequence[int] = ()
     """Their last `fraction` is held out."""
 
-    def chunks(self, corpus: Corpus, context: int, held_out: bool) -> Iterator[Piece]:
+    def chunks(self, corpus: Corpus, context: int, held_out: bool) -> Iterator[Chunk]:
         for record, end in self.ends(corpus):
             start, stop = (end, record.length) if held_out else (0, end)
             yield from corpus.chunks(record, start, stop, context)
@@ -53,8 +53,8 @@ class OldSplit:
 
     fraction: float
 
-    def chunks(self, corpus: Corpus, context: int, held_out: bool) -> Iterator[Piece]:
-        def every_chunk() -> Iterator[Piece]:
+    def chunks(self, corpus: Corpus, context: int, held_out: bool) -> Iterator[Chunk]:
+        def every_chunk() -> Iterator[Chunk]:
             return (chunk for record in corpus.records() for chunk in corpus.chunks(record, 0, record.length, context))
 
         total = sum(1 for _ in (corpus.records() if corpus.has_pairs else every_chunk()))

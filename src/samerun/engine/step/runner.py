@@ -231,7 +231,7 @@ class StepRunner:
         with (
             in_eval_mode(self._model.module),
             torch.no_grad(),
-            self._weights.buffers.preserved_across_forwards() as undo,
+            self._weights.buffers.preserved() as undo,
         ):
             yield undo
 

@@ -1,7 +1,7 @@
-"""A draw for a DTensor is made whole, as one process would make it, and each rank keeps its part.
+"""Random numbers for a DTensor are generated whole, as in one process, and each rank keeps its shard.
 
-On a GPU, DTensor's own way begins by broadcasting rank 0's generator to all ranks. That gives data ranks the same
-masks, and hangs a pipeline, whose stages do not all come to it. On a CPU it gives each part the same numbers.
+On a GPU, DTensor itself would first broadcast rank 0's generator to all ranks. That gives data ranks the same dropout
+masks, and hangs a pipeline, as not all stages reach the broadcast. On a CPU it would give each shard the same numbers.
 """
 
 from collections.abc import Callable
@@ -27,10 +27,10 @@ def whole_dtensor_rng() -> AbstractContextManager[None]:
 def _handlers() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(torch.ops.aten, name) for name in (*_FILLING, *_MAKING)]
     operators = [getattr(packet, form) for packet in packets for form in packet.overloads() if "out" not in form]
-    return dict.fromkeys(operators, _draw) | {torch.ops.aten.native_dropout.default: _dropout}
+    return dict.fromkeys(operators, _generate) | {torch.ops.aten.native_dropout.default: _dropout}
 
 
-def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _generate(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     like, *others = args
@@ -46,7 +46,7 @@ def _dropout(operator: Any, args: tuple[Any, ...], _kwargs: dict[str, Any]) -> t
 
 
 def _whole_like(like: Any) -> Tensor:
-    """With its strides, as a kernel draws in the order of memory."""
+    """With the same strides, since a kernel generates random numbers in memory order."""
     form = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta"))
     return torch.empty_strided(form.shape, form.stride(), dtype=like.dtype, device=like.device)
 

@@ -1,10 +1,10 @@
-"""Takes over PyTorch's random operators below autograd, so the model stays as it is, compiled or not.
+"""Intercepts PyTorch's random operators below autograd, so the model needs no change, compiled or not.
 
-Only those operators come through Python. `rand`, `randn_like` and their kind make an empty tensor, and fill it with one
-of them. Compiled code leaves its draws to them too.
+Only those operators pass through Python. `rand`, `randn_like` and the like make an empty tensor and fill it with one of
+them, and so does compiled code. Fused kernels that make their own dropout masks are replaced by unfused ones.
 
-Each draw takes one number from the CPU's global generator, which all micro-batches of a step seed alike. So whatever
-puts that generator back, such as recomputation or the next stage of a pipeline, gets the same draws.
+Each call takes one number from the CPU's global generator, which all micro-batches of a step seed alike. So whatever
+restores that generator, such as activation checkpointing or the next pipeline stage, gets the same random numbers.
 """
 
 import threading
@@ -30,9 +30,9 @@ class PerSampleRng:
     def __init__(self, model: nn.Module) -> None:
         self.samples = Samples(0, 1)
         self.whole_batch_seed: int | None = None
-        """While the generator has this seed, the code that draws has the whole batch, and is left alone."""
+        """While the generator has this seed, the running code sees the whole batch, and is not intercepted."""
         self.has_random_rows = False
-        """Whether a draw has had several values for a sample, whose places would move with padding."""
+        """Whether a call has made several values for each sample. Those would change with the amount of padding."""
         self._weight_shapes = {tuple(weight.shape) for weight in model.parameters()}
         self._prefers_second = any(map(_has_batch_second, model.modules()))
         self._thread, self._is_busy = 0, False
@@ -40,44 +40,44 @@ class PerSampleRng:
 
     @contextmanager
     def of(self, samples: Samples) -> Iterator[None]:
-        """While it is entered, the draws of this thread and of its backward passes are those of these samples."""
-        global _drawing
-        outer, _drawing, self.samples, self._thread = _drawing, self, samples, threading.get_ident()
+        """Inside it, this thread and its backward passes get the random numbers of these samples."""
+        global _active
+        outer, _active, self.samples, self._thread = _active, self, samples, threading.get_ident()
         try:
             yield
         finally:
-            _drawing = outer
+            _active = outer
 
     @staticmethod
     def intercept(method: Method, operator: Any, arguments: Arguments) -> Any:
-        draws = _drawing
-        if draws is None or draws._is_busy or not (threading.get_ident() == draws._thread or is_backward()):
+        rng = _active
+        if rng is None or rng._is_busy or not (threading.get_ident() == rng._thread or is_backward()):
             return NotImplemented
         seed, own = torch.default_generator.initial_seed(), arguments.get("generator")
-        if seed == draws.whole_batch_seed or (own is not None and own.initial_seed() != seed):
+        if seed == rng.whole_batch_seed or (own is not None and own.initial_seed() != seed):
             return NotImplemented
         first = arguments["self"] if "self" in arguments else next(filter(torch.is_tensor, arguments.values()))
         if first.is_meta or not (first.numel() or "n" in arguments) or torch.compiler.is_compiling():
             return NotImplemented
-        draws._is_busy = True  # the methods draw with these operators too
+        rng._is_busy = True  # the methods call these operators too
         try:
-            return method(draws, operator, arguments)
+            return method(rng, operator, arguments)
         finally:
-            draws._is_busy = False
+            rng._is_busy = False
 
     def _streams(self, shape: Sequence[int]) -> Streams:
         streams = Streams.of(random_integer(2**62), shape, self.samples, self._prefers_second)
         self.has_random_rows = self.has_random_rows or sum(size > 1 for size in shape) > (self.samples.size > 1)
         return streams
 
-    def _alike(self, func: Any, arguments: Arguments) -> Tensor:
-        """All values have one distribution, so the operator itself makes them, in another shape."""
+    def _iid(self, func: Any, arguments: Arguments) -> Tensor:
+        """For i.i.d. values: the operator itself generates them, in a flat tensor."""
         target = arguments["self"]
         streams = self._streams(target.shape)
         return target.copy_(streams.values(lambda n: func(**arguments | {"self": target.new_empty(n)}), target.device))
 
     def _normal(self, func: Any, arguments: Arguments) -> Tensor:
-        """As the compiler takes it apart."""
+        """Decomposed as the compiler does it, so that both give the same values."""
         mean, std = arguments.get("mean", 0.0), arguments.get("std", 1.0)
         tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
         like, streams = tensors[0], self._streams(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
@@ -85,27 +85,27 @@ class PerSampleRng:
         return _delivered(arguments, values.to(like.dtype))
 
     def _bernoulli(self, func: Any, arguments: Arguments) -> Tensor:
-        target, share = arguments["self"], arguments.get("p", 0.5)
+        target, probability = arguments["self"], arguments.get("p", 0.5)
         if "out" in arguments:
-            target, share = arguments["out"].resize_(target.shape), target
-        if isinstance(share, Tensor):
+            target, probability = arguments["out"].resize_(target.shape), target
+        if isinstance(probability, Tensor):
             device = target.device
             uniform = self._streams(target.shape).values(lambda size: torch.rand(size, device=device), device)
-            return target.copy_(uniform < share.to(device))
-        return target.copy_(self._mask(target, share))
+            return target.copy_(uniform < probability.to(device))
+        return target.copy_(self._mask(target, probability))
 
     def _dropout(self, func: Any, arguments: Arguments) -> tuple[Tensor, Tensor]:
-        like, share = arguments["input"], 1 - arguments["p"]
-        if arguments["train"] is False or share in (0, 1):
+        like, probability = arguments["input"], 1 - arguments["p"]
+        if arguments["train"] is False or probability in (0, 1):
             return func(**arguments)
-        mask = torch.empty_like(like, dtype=torch.bool).copy_(self._mask(like, share))
-        return (like * mask).mul_(1 / share), mask
+        mask = torch.empty_like(like, dtype=torch.bool).copy_(self._mask(like, probability))
+        return (like * mask).mul_(1 / probability), mask
 
-    def _mask(self, like: Tensor, share: float) -> Tensor:
+    def _mask(self, like: Tensor, probability: float) -> Tensor:
         streams = self._streams(like.shape)
         if streams.is_shared and sum(size > 1 for size in like.shape) > 1 and like.shape not in self._weight_shapes:
             streams = streams.unshared(self.samples)  # activations in rows of another kind, such as an expert's tokens
-        return streams.mask(share, like.device)
+        return streams.mask(probability, like.device)
 
     def _by_parameters(self, func: Any, arguments: Arguments) -> Tensor:
         names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
@@ -133,7 +133,7 @@ class PerSampleRng:
         return _delivered(arguments, streams.one_by_one(make, weights.device))
 
     def _at_once(self, func: Any, arguments: Arguments) -> Tensor:
-        """Not made by sample. A permutation of anything but the samples is shared."""
+        """For operators that cannot run per sample. All micro-batches share a permutation, unless it is of samples."""
         streams = self._streams(())
         if arguments.get("n", self.samples.size) == self.samples.size:
             streams = streams.unshared(self.samples)
@@ -143,7 +143,7 @@ class PerSampleRng:
 
 
 _METHODS: dict[Method, str] = {
-    PerSampleRng._alike: "cauchy_ exponential_ geometric_ log_normal_ normal_ random_ random_.from random_.to uniform_",
+    PerSampleRng._iid: "cauchy_ exponential_ geometric_ log_normal_ normal_ random_ random_.from random_.to uniform_",
     PerSampleRng._normal: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor "
     "normal.Tensor_Tensor_out normal.Tensor_float_out normal.float_Tensor_out",
     PerSampleRng._bernoulli: "bernoulli.out bernoulli_.Tensor bernoulli_.float",
@@ -152,8 +152,8 @@ _METHODS: dict[Method, str] = {
     PerSampleRng._multinomial: "multinomial multinomial.out",
     PerSampleRng._at_once: "randperm.generator_out rrelu_with_noise rrelu_with_noise_",
 }
-_drawing: PerSampleRng | None = None
-"""No context variable, as autograd recomputes blocks on threads of its own."""
+_active: PerSampleRng | None = None
+"""Not a `ContextVar`, since autograd recomputes blocks on its own threads."""
 
 
 @cache
@@ -168,7 +168,7 @@ def _register_kernels() -> object:
 
 
 def _has_batch_second(module: nn.Module) -> bool:
-    """Between its layers, a recurrent module has it there whatever `batch_first` says."""
+    """Between its layers, an RNN has the batch in dimension 1 whatever `batch_first` says."""
     return has_recurrent_dropout(module) or getattr(module, "batch_first", None) is False
 
 

@@ -1,4 +1,4 @@
-"""Keys the random draws of a forward by the block that makes them."""
+"""Seeds each call of a block by its position in the run, so its random numbers are the same on every layout."""
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
@@ -16,13 +16,13 @@ from samerun.model.random.streams import Samples
 class BlockSeeder:
     """Seeds the generators on entering and leaving each call of a block."""
 
-    def __init__(self, generators: Generators, draws: PerSampleRng | None = None) -> None:
-        """With `draws`, a forward's key is the same for all micro-batches of a step."""
-        self._generators, self._draws = generators, draws
+    def __init__(self, generators: Generators, rng: PerSampleRng | None = None) -> None:
+        """With `rng`, all micro-batches of a step get the same seeds, and `rng` tells their samples apart."""
+        self._generators, self._rng = generators, rng
         self.has_used_numpy = False
-        """Whether, with `draws`, a forward has drawn from NumPy."""
+        """Whether a forward has used NumPy's generator, which `rng` cannot make per-sample."""
         self.checks_rng_use = self.has_used_rng = False
-        """Whether to look for numbers that are drawn for a micro-batch as a whole, and whether there were any."""
+        """Whether to check for random numbers that depend on the micro-batch size, and whether any were found."""
         self._micro_batch: Key = ()
         self._calls: Counter[int] = Counter()
         self._replays: dict[tuple[int, int], Key] = {}
@@ -39,33 +39,33 @@ class BlockSeeder:
 
     @property
     def is_per_sample(self) -> bool:
-        return self._draws is not None
+        return self._rng is not None
 
     @property
     def has_random_rows(self) -> bool:
-        return self._draws is not None and self._draws.has_random_rows
+        return self._rng is not None and self._rng.has_random_rows
 
     def running(self, device: torch.device) -> AbstractContextManager[object]:
-        """Is entered for all passes of a step or an evaluation."""
-        has_fused_dropout = self._draws is not None and device.type != "cpu"
+        """Enter it around all passes of a step or an evaluation."""
+        has_fused_dropout = self._rng is not None and device.type != "cpu"
         return unfused_attention_dropout(device) if has_fused_dropout else nullcontext()
 
     def per_sample(self, samples: Samples) -> AbstractContextManager[object]:
-        """Is entered for a forward or a backward pass of these samples, and before `begin`."""
-        if self._draws is None:
+        """Enter it around a forward or a backward pass of these samples, and before `begin`."""
+        if self._rng is None:
             return nullcontext()
-        return self._draws.of(samples)
+        return self._rng.of(samples)
 
     def begin(self, micro_batch: Key, is_whole_batch: bool = False) -> None:
         """Seed for the start of a forward."""
         self.resume(micro_batch, {})
         self._generators.seed(*micro_batch, "forward", own=() if is_whole_batch else self._own)
-        if self._draws and is_whole_batch:
-            self._draws.whole_batch_seed = torch.default_generator.initial_seed()
+        if self._rng and is_whole_batch:
+            self._rng.whole_batch_seed = torch.default_generator.initial_seed()
 
     def check_rng_use(self, of_hook: bool = False) -> None:
-        """Is called before the generators are seeded again. A hook's draws are never made by sample."""
-        if self._draws and not of_hook:
+        """Call it before the generators are seeded again. A hook's random numbers are never per-sample."""
+        if self._rng and not of_hook:
             self.has_used_numpy = self.has_used_numpy or has_used_numpy_rng()
         elif self.checks_rng_use:
             self.has_used_rng = self.has_used_rng or self._generators.have_been_used()
@@ -86,12 +86,12 @@ class BlockSeeder:
 
     @property
     def _own(self) -> Key:
-        return ("from", self._draws.samples.first) if self._draws else ()
+        return ("from", self._rng.samples.first) if self._rng else ()
 
     def _seed(self, *key: int | str) -> None:
-        if self._draws or self.checks_rng_use:
+        if self._rng or self.checks_rng_use:
             self.check_rng_use()
-        self._generators.seed(*key, own=self._own if self._draws else ())
+        self._generators.seed(*key, own=self._own if self._rng else ())
 
     def _key_of_call(self, block: int) -> Key:
         # Any recomputation, ours or the model's own, first restores the CPU generator. Its seed then
@@ -99,7 +99,7 @@ class BlockSeeder:
         mark = torch.default_generator.initial_seed(), block
         if self._tracker.is_bw and mark in self._replays:
             return self._replays[mark]
-        # A loss that has put the generator back expects the same draws again.
+        # A loss that has restored the generator's state expects the same random numbers again.
         seed, state = self._generators.position()
         if (start := self._starts.get((seed, block))) and start[0].numpy().tobytes() == state.numpy().tobytes():
             self._replays[mark] = start[1]

@@ -1,4 +1,4 @@
-"""Whose numbers a draw takes, as told by its shape, and the numbers themselves.
+"""Gives each sample its own stream of random numbers. A tensor's shape tells which dimension has the samples.
 
 Stored runs depend on these numbers, so they must never change.
 """
@@ -18,20 +18,20 @@ from torch import Tensor
 from samerun.device.randomness import Key, digest, digest_bytes, torch_generators
 
 _VALUES_IN_A_CALL = {"cpu": 2**11, "cuda": 2**22}
-"""So many take about as long as the call itself. Samples that need fewer are drawn in groups."""
+"""Generating this many takes about as long as the call's overhead. Samples that need fewer are grouped."""
 _MOST_IN_A_GROUP = 1024
 _CPU = torch.device("cpu")
 
 
 class Samples(NamedTuple):
-    """A micro-batch's places in its step's batch."""
+    """The positions of a micro-batch's samples in the step's batch."""
 
     first: int
     size: int
 
 
 class Streams(NamedTuple):
-    """One draw. Along `dim` its shape has an equal part for each of `places`, which has its own stream."""
+    """One call of a random operator. Along `dim`, each of `places` gets an equal chunk from its own stream."""
 
     key: Key
     shape: tuple[int, ...]
@@ -41,7 +41,7 @@ class Streams(NamedTuple):
 
     @classmethod
     def of(cls, nonce: int, shape: Sequence[int], samples: Samples, prefers_second: bool) -> Self:
-        """`nonce` stands for the step and the draw's place in the forward."""
+        """`nonce` identifies the step and the call's position in the forward."""
         shape, places = tuple(shape), range(samples.first, samples.first + samples.size)
         if prefers_second and len(shape) == 3 and shape[1] == samples.size:
             return cls((nonce, "sample"), shape, 1, places)
@@ -52,11 +52,11 @@ class Streams(NamedTuple):
         return cls((nonce, "shared"), shape, 0, range(1), is_shared=True)
 
     def unshared(self, samples: Samples) -> Self:
-        """As one stream that is the micro-batch's own."""
+        """The same call with a single stream that only this micro-batch has."""
         return self._replace(key=(self.key[0], "micro-batch", samples.first), dim=0, places=range(1), is_shared=False)
 
     def values(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
-        """`make` draws so many alike and independent values from the device's global generator."""
+        """`make(n)` generates n i.i.d. values from the device's global generator."""
         each = self._each
         group = max(1, min(_MOST_IN_A_GROUP, _VALUES_IN_A_CALL.get(device.type, 1) // each))
         numbers = range(self.places[0] // group, self.places[-1] // group + 1)
@@ -65,11 +65,11 @@ class Streams(NamedTuple):
         flat, start = torch.cat(parts) if len(parts) > 1 else parts[0], self.places[0] % group * each
         return self._shaped(flat[start : start + len(self.places) * each])
 
-    def mask(self, share: float, device: torch.device) -> Tensor:
+    def mask(self, probability: float, device: torch.device) -> Tensor:
         """Bytes, which are converted several times faster than booleans. Each is 1 with this probability."""
         if device != _CPU:
             return self.values(
-                lambda size: torch.empty(size, dtype=torch.uint8, device=device).bernoulli_(share), device
+                lambda size: torch.empty(size, dtype=torch.uint8, device=device).bernoulli_(probability), device
             )
         # One call serves all samples, as this generator can jump to any place. Each of its numbers has 64 bits.
         each, count = self._each, len(self.places)
@@ -77,11 +77,11 @@ class Streams(NamedTuple):
         if self.places[0]:
             bits.advance(self.places[0] * words)
         halves = bits.random_raw((count, words)).view(np.uint32)
-        mask = (halves[:, :each] < round(share * 2**32)).view(np.uint8)
+        mask = (halves[:, :each] < round(probability * 2**32)).view(np.uint8)
         return self._shaped(torch.from_numpy(mask)) if self.dim else torch.from_numpy(mask.reshape(self.shape))
 
     def one_by_one(self, make: Callable[[int], Tensor], device: torch.device) -> Tensor:
-        """For a distribution that differs between samples. `make` draws the part with this number."""
+        """For a distribution that differs between samples. `make(i)` generates chunk i."""
         with self._seeding(device) as seed:
             parts = [(seed(place), make(part))[1] for part, place in enumerate(self.places)]
         return torch.cat(parts, self.dim) if len(parts) > 1 else parts[0]
@@ -123,14 +123,18 @@ _GENERATOR = np.random.PCG64DXSM(0)
 
 
 def seeded_generator(seed: bytes) -> np.random.PCG64DXSM:
-    """From 16 bytes, the lowest first. It is the same object each time, so draw from it at once."""
+    """`PCG64DXSM(seed)` without its constructor, which would be a third of the cost of a small dropout mask.
+
+    The steps and constants are those of NumPy's `SeedSequence` and of PCG's seeding, and a test holds the two equal.
+    `seed` is 16 little-endian bytes. Every call returns the same object, so use it at once.
+    """
     _GENERATOR.state = _first_state(seed)
     return _GENERATOR
 
 
 @lru_cache(maxsize=4096)
 def _first_state(seed: bytes) -> Any:
-    """All micro-batches of a step ask for the same ones."""
+    """Cached, since all micro-batches of a step use the same seeds."""
     pool = _hashed(struct.unpack("<4I", seed), _INPUT)
     for source, target, flip, factor in _MIXING:
         word = (pool[source] ^ flip) * factor & _WORD

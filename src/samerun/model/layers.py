@@ -1,11 +1,14 @@
-"""Gives layers their operands in the memory format and the type that a GPU's fast kernels take."""
+"""Changes how single layers are run, so that they get faster kernels."""
 
 import inspect
+import os
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from samerun.device.precision import declare_cast_only
 from samerun.errors import InputError
@@ -19,7 +22,7 @@ _ALIGNED_VALUES = 8
 def use_channels_last(model: nn.Module, forwards: Forwards) -> None:
     """Each convolution converts its own input, as sharded weights keep no format that could decide for it.
 
-    The format must not depend on the layout: dropout fills its mask in the order of memory.
+    The format must not depend on the layout, because dropout fills its mask in memory order.
     """
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
     if not convolutions:
@@ -43,9 +46,9 @@ def _channels_last(tensor: Any) -> Any:
 
 
 def autocast_experts(model: nn.Module, forwards: Forwards) -> None:
-    """Transformers runs a mixture's experts by `grouped_mm`, in the type of their weights, which autocast leaves.
+    """Transformers runs MoE experts with `grouped_mm` in the dtype of their weights, which autocast does not cast.
 
-    In fp32 that kernel is also a loop that reads the device.
+    In fp32 that kernel is also a loop with GPU syncs.
     """
     for module in model.modules():
         if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
@@ -81,3 +84,57 @@ def _is_autocast(weight: Tensor) -> bool:
 
 def _is_aligned(weight: Tensor) -> bool:
     return not any(size % _ALIGNED_VALUES for size in weight.shape[1:])
+
+
+# Below these, oneDNN's reordering of the weights costs more than its kernels save.
+_LEAST_ROWS = 256
+_LEAST_FEATURES = 128
+
+
+def prefers_onednn(device: torch.device) -> bool:
+    """On AMD CPUs, MKL's matrix products leave AVX-512 unused, but oneDNN's convolutions use it.
+
+    The choice depends on the CPU and the shapes alone, never on a timing, so a run repeats bit for bit.
+    """
+    return (
+        device.type == "cpu"
+        and os.environ.get("SAMERUN_ONEDNN") != "0"
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    )
+
+
+def use_onednn_linear(model: nn.Module, forwards: Forwards) -> bool:
+    """Run each large `nn.Linear` as the 1 x 1 convolution that it is. Returns whether the model has one."""
+    layers = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Linear)
+        and getattr(module.forward, "__func__", None) is nn.Linear.forward
+        and min(module.in_features, module.out_features) >= _LEAST_FEATURES
+    ]
+    for layer in layers:
+        forwards.wrap(layer, partial(_as_convolution, layer))
+    return bool(layers)
+
+
+def _as_convolution(layer: nn.Linear, forward: Forward) -> Forward:
+    is_still_plain = getattr(forward, "__func__", None) is nn.Linear.forward  # a tp plan may have replaced it
+    return MethodType(_convolution_forward, layer) if is_still_plain else forward
+
+
+def _convolution_forward(module: nn.Linear, input: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    if not (
+        type(weight) is nn.Parameter  # not a DTensor or any other subclass
+        and weight.dtype == input.dtype == torch.float32
+        and not (torch.is_autocast_enabled("cpu") or input.is_nested or input.is_sparse)
+        and input.numel() >= _LEAST_ROWS * module.in_features
+        and input.shape[-1] == module.in_features
+    ):
+        return functional.linear(input, weight, bias)
+    pixels = input.reshape(1, 1, -1, module.in_features).permute(0, 3, 1, 2)
+    # The dilation does nothing to a 1 x 1 kernel, but without it a single thread would be sent back to MKL.
+    output = functional.conv2d(pixels, weight[:, :, None, None], bias, dilation=(2, 1))
+    return output.permute(0, 2, 3, 1).contiguous().view(*input.shape[:-1], module.out_features)
