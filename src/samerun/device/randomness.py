@@ -23,6 +23,13 @@ _SEEDS = struct.Struct("<QII")
 them equal streams."""
 _spare_twisters: list[np.random.MT19937] = []
 _NUMPY: Any = np.random  # whose types do not export the functions on its bit generator
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON_STATE = memoryview(
+    (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
+        id(_PYTHON) + object.__basicsize__
+    )
+).cast("B")
+"""The C fields of `random`'s twister, which are plain numbers. `getstate` would make 625 objects of them each step."""
 
 
 def digest(*key: int | str) -> int:
@@ -111,7 +118,7 @@ class Generators:
         """Restore the generators on leaving, as `torch.random.fork_rng` does. Seed them before use."""
         torch_states = [generator.get_state() for generator in self._torch]
         numpy_bits, numpy_state = _NUMPY.get_bit_generator(), _numpy_state_if_a_normal_is_cached()
-        python_state = random.getstate()
+        python_state, python_normal = _PYTHON_STATE.tobytes(), _PYTHON.gauss_next
         # NumPy gets an MT19937 of ours meanwhile, since the caller's bit generator may be of another kind.
         twister = _spare_twisters.pop() if _spare_twisters else np.random.MT19937(0)
         _NUMPY.set_bit_generator(twister)
@@ -124,7 +131,7 @@ class Generators:
             if numpy_state:  # the swap has dropped the cached number
                 np.random.set_state(numpy_state)
             _spare_twisters.append(twister)
-            random.setstate(python_state)
+            _PYTHON_STATE[:], _PYTHON.gauss_next = python_state, python_normal
 
     def _set(self, torch_seed: int, numpy_seed: int, python_seed: int) -> None:
         # A generator's own manual_seed costs 1 µs, where torch.manual_seed costs 165 µs.

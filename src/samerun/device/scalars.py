@@ -14,6 +14,8 @@ from torch import Tensor
 
 Scalar: TypeAlias = Any
 """A float or a bool, or a tensor of one float64 or bool. As a union it would allow no operator."""
+_ZEROS = {dtype: torch.zeros((), dtype=dtype, device="cpu") for dtype in (torch.bool, torch.float32)}
+"""For the flags of a step that is not skipped, which are only read."""
 
 
 @cache  # reading `device.type` takes microseconds, and a step asks often
@@ -46,6 +48,8 @@ def negate(flag: Scalar) -> Scalar:
 def to_tensor(value: Scalar, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype)
+    if value is False and dtype in _ZEROS:
+        return _ZEROS[dtype]
     if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
         value *= math.inf  # as converting a tensor would give, where making one raises
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")

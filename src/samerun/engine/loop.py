@@ -72,8 +72,11 @@ class Loop:
                     batches.accept(agreed.of_batch)
                     step = self._train_step.run()
                     self._post_step.run(agreed.is_time_to_save)
-                with self.stop.paused():
+                self.stop.is_paused = True
+                try:
                     yield step
+                finally:
+                    self.stop.is_paused = False
 
     @contextmanager
     def _running(self, trainer: RunningTrainer) -> Iterator[None]:

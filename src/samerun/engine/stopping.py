@@ -1,4 +1,4 @@
-"""Wishes to stop, from signals and from `Trainer.stop`, wait here until the ranks can act on them together."""
+"""Requests to stop, from signals and from `Trainer.stop`, wait here until the ranks can act on them together."""
 
 import os
 import signal
@@ -23,7 +23,8 @@ class StopRequests:
         self.signal = 0
         self.is_asked = False
         self._interrupts = 0
-        self._is_paused = False
+        self.is_paused = False
+        """While the caller of `Trainer.steps` has the thread. An interrupt there would end the loop without a save."""
 
     @property
     def is_urgent(self) -> bool:
@@ -32,31 +33,23 @@ class StopRequests:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        is_owed = False
+        is_pending = False
         _listeners.append(self)
         try:
             _install()
             yield
         except GeneratorExit:
             # The caller left before the loop could act on a signal, so the next loop does.
-            is_owed = not self.is_urgent
+            is_pending = not self.is_urgent
             raise
         finally:
-            self.signal, self.is_asked, self._interrupts = self.signal * is_owed, False, 0
+            self.signal, self._interrupts = self.signal * is_pending, 0
+            self.is_asked = False
             _listeners[:] = [listener for listener in _listeners if listener is not self]
             if not _listeners:
                 _restore(*STOP_SIGNALS)
                 while _watches:
                     _watches.pop().end()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """While the caller of `Trainer.steps` has the thread. An interrupt there would end the loop without a save."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
 
     def _note(self, number: int) -> None:
         self.signal = self.signal or number
@@ -77,7 +70,7 @@ def _handle(number: int, _frame: object) -> None:
     for listener in _listeners:
         listener._note(number)
     if not _watches:
-        _watches.append(LoaderWatchdog(lambda: any(each.signal and not each._is_paused for each in _listeners)))
+        _watches.append(LoaderWatchdog(lambda: any(each.signal and not each.is_paused for each in _listeners)))
     if number == signal.SIGINT and STORE_VARIABLE not in os.environ:
         if any(listener.is_urgent for listener in _listeners):
             raise KeyboardInterrupt

@@ -8,7 +8,7 @@ from samerun.data.sources import DataSource
 from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run
 from samerun.errors import listing
-from samerun.log.tables import table
+from samerun.log.printing import table
 from samerun.optim.optimizers import describe, innermost
 from samerun.optim.updater import Updater
 from samerun.paths import without_secrets

@@ -4,6 +4,6 @@ from samerun.hooks.base import Event, Hook, Step
 from samerun.hooks.early_stopping import EarlyStopping
 from samerun.hooks.profiler import Profiler
 from samerun.hooks.progress import Progress
-from samerun.hooks.tensorboard import TensorBoard
+from samerun.hooks.tracker import TensorBoard
 
 __all__ = ["EarlyStopping", "Event", "Hook", "Profiler", "Progress", "Step", "TensorBoard"]

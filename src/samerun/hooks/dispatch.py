@@ -14,8 +14,7 @@ from samerun.hooks.base import Event, Hook
 from samerun.hooks.checks import POINTS, overrides, require_usable
 from samerun.hooks.early_stopping import EarlyStopping
 from samerun.hooks.progress import Progress
-from samerun.hooks.tensorboard import TensorBoard
-from samerun.hooks.tracker import Tracker, trackers_for
+from samerun.hooks.tracker import TensorBoard, Tracker, trackers_for
 from samerun.paths import is_url
 
 _SEEING_WHAT_OTHERS_LOG = EarlyStopping, TensorBoard, Tracker

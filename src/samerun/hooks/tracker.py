@@ -1,7 +1,4 @@
-"""`log.wandb` and `log.mlflow`: hands the log to a process of its own, which talks to the tracker.
-
-A client in this process could block a step, hold the interpreter's lock, or draw from the global generators.
-"""
+"""The hooks that send the lines of metrics.jsonl to TensorBoard, Weights & Biases and MLflow."""
 
 import inspect
 import json
@@ -34,7 +31,42 @@ _USUAL_WANDB_KEYS = "project", "entity", "name", "group", "job_type", "tags", "m
 """These are let through without the seconds that importing the client takes."""
 
 
+class TensorBoard(Hook):
+    """`log.tensorboard: true` adds one that writes to `tensorboard/` in the run folder."""
+
+    def __init__(self, folder: str | Path) -> None:
+        if find_spec("tensorboard") is None:
+            raise missing_extra("tensorboard", "log.tensorboard", "log.tensorboard")
+        self._folder = Path(folder)
+        self._writer: Any = None
+
+    def after_step(self, event: Event) -> None:
+        for line in event.lines if event.trainer.rank == 0 else ():
+            if self._writer is None:
+                from torch.utils.tensorboard import SummaryWriter
+
+                # The purge hides what a killed run logged past the checkpoint that this one resumes from.
+                self._writer = SummaryWriter(str(self._folder), purge_step=line["step"])
+            for name, value in line.items():
+                if name != "step" and value is not None:
+                    self._writer.add_scalar(name, float(value), line["step"])
+        if event.lines and self._writer:
+            self._writer.flush()
+
+    after_eval = on_end = after_step
+
+    def _release(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+
 class Tracker(Hook):
+    """`log.wandb` and `log.mlflow`: hands the log to a process of its own, which talks to the tracker.
+
+    A client in this process could block a step, hold the interpreter's lock, or draw from the global generators.
+    """
+
     def __init__(self, kind: str, has_stopped_early: Callable[[], bool]) -> None:
         if find_spec(kind) is None or not getattr(find_spec(kind), "origin", None):  # a folder of its runs is no client
             raise missing_extra(kind, f"log.{kind}", f"log.{kind}")

@@ -20,6 +20,7 @@ MAIN = "main"
 
 Line = dict[str, Any]
 T = TypeVar("T")
+_ENCODER = json.JSONEncoder(allow_nan=False)
 
 
 class PhaseResult(NamedTuple):
@@ -165,7 +166,7 @@ class Log:
 
 
 def _as_text(line: Line) -> str:
-    return json.dumps(line, allow_nan=False) + "\n"
+    return _ENCODER.encode(line) + "\n"
 
 
 def _finite(value: float) -> float | None:

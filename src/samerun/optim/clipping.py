@@ -14,7 +14,7 @@ from samerun.tensors.shards import Shard
 
 def global_norm(trainable: Trainable, gradients: dict[str, Tensor]) -> Tensor:
     """One float64 norm over the whole model, each value counted once."""
-    counted = {name: gradient for name, gradient in gradients.items() if trainable.counts(name)}
+    counted = {n: g for n, g in gradients.items() if trainable.counts(n)} if trainable.sum_over_ranks else gradients
     norms = torch._foreach_norm([*counted.values()]) if counted else [torch.zeros((), device=trainable.device)]
     if trainable.is_exact:  # each tensor has its own place, in which all ranks but one have a zero
         by_name, zero = dict(zip(counted, norms, strict=False)), torch.zeros_like(norms[0])

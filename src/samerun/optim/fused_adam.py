@@ -43,7 +43,7 @@ class FusedAdam:
         if has_step_hooks() or not (self._groups or self._take_up_state()):
             return False
         gradients = [[tensor.grad for tensor in group.options["params"]] for group in self._groups]
-        if any(gradient is None for group in gradients for gradient in group):
+        if [None for group in gradients for gradient in group if gradient is None]:
             return False
         with record_function(self._name_in_traces) if is_profiling() else nullcontext():
             self._step_counts.add_(1)

@@ -45,7 +45,7 @@ class Trainable:
         )
 
     def gradients(self) -> dict[str, Tensor]:
-        return {name: shard.local.grad for name, shard in self.held.items() if shard.local.grad is not None}
+        return {name: grad for name, shard in self.held.items() if (grad := shard.local.grad) is not None}
 
     def counts(self, name: str) -> bool:
         """Whether this rank's part enters a sum over the model, which must have each value once."""

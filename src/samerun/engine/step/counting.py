@@ -26,6 +26,7 @@ _NAMES = "cross_entropy_loss", "nll_loss_nd"
 _ORIGINALS = [getattr(loss_functions, name) for name in _NAMES]
 _MEAN = 1
 """PyTorch's number for that reduction."""
+_MOST_LISTED_TARGETS = 512
 
 
 class Addend(NamedTuple):
@@ -53,7 +54,8 @@ class CountWatcher:
 
     def __exit__(self, *_: object) -> None:
         loss_functions.cross_entropy_loss, loss_functions.nll_loss_nd = self._outer
-        self.release()
+        if self._followed or self._calls:
+            self.release()
 
     def release(self) -> None:
         """Make plain tensors of all that were followed."""
@@ -72,7 +74,7 @@ class CountWatcher:
                 self.sample_loops.setdefault(line, True)
 
     def addends(self, value: object) -> list[Addend] | None:
-        if not isinstance(value, _Followed | _FollowedNumber):
+        if not isinstance(value, (_Followed, _FollowedNumber)):
             return None
         return [
             Addend(SAMPLES, None, addend.value) if self.sample_loops.get(addend.key.partition("#")[0]) else addend
@@ -126,9 +128,13 @@ def count_of(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | fl
     """What PyTorch divides the sum of a cross-entropy or NLL by."""
     if target.is_floating_point():  # class probabilities
         return target.numel() // target.shape[min(1, target.ndim - 1)]
+    # A number is cheaper than a tensor in the sums that follow, and for a few targets a list is quickest.
+    is_on_host = weight is None and target.is_cpu and type(target) is Tensor
+    if is_on_host and target.ndim == 1 and len(target) <= _MOST_LISTED_TARGETS:
+        return len(labels := target.tolist()) - labels.count(ignored)
     counts = target != ignored
-    if weight is None and counts.is_cpu and type(counts) is Tensor:
-        return int(np.count_nonzero(counts.numpy()))  # a number is cheaper than a tensor in the sums that follow
+    if is_on_host and type(counts) is Tensor:
+        return int(np.count_nonzero(counts.numpy()))
     return counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
 
 

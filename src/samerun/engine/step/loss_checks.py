@@ -39,7 +39,7 @@ class MetricWatcher:
 
     def call(self, loss: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
         if self._metrics is None:
-            if not (torchmetrics := sys.modules.get("torchmetrics")):
+            if not (torchmetrics := sys.modules["torchmetrics"]):  # None where its import is blocked
                 return loss(first, second)
             self._metrics = [weakref.ref(o) for o in gc.get_objects() if issubclass(type(o), torchmetrics.Metric)]
         before = [(metric, _updates_of(metric)) for own in self._metrics if (metric := own()) is not None]

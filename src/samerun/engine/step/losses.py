@@ -22,18 +22,20 @@ Terms = dict[str, Any]
 
 _LEAST_FUSED_LOGITS = 2**20
 """Fewer are not worth compiling the criterion for."""
-_RESERVED = (
-    "step",
-    "samples",
-    "lr",
-    "lr_min",
-    "weight_decay",
-    "weight_decay_min",
-    "beta2",
-    "grad_norm",
-    "skipped",
+_RESERVED = frozenset(
+    [
+        "step",
+        "samples",
+        "lr",
+        "lr_min",
+        "weight_decay",
+        "weight_decay_min",
+        "beta2",
+        "grad_norm",
+        "skipped",
+        "loss_scale",
+    ]
 )
-
 
 Scales = dict[str, float]
 """For a loss with several counts: what the total of each of its parts is multiplied by, in one step."""
@@ -66,7 +68,7 @@ def with_scales(loss: Mean, scales: Scales, samples: int) -> Counted:
 
 
 def values_of(result: Loss) -> Mapping[str, Any]:
-    return result if isinstance(result, Mapping) else {"loss": result}
+    return result if isinstance(result, (dict, Mapping)) else {"loss": result}
 
 
 def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend] | None] | None = None) -> Terms:
@@ -74,12 +76,12 @@ def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend]
     values = values_of(result)
     if "loss" not in values and (micro.step is not None or not values):
         raise InputError(f"The loss gave a dict with the keys {list(values)}. Name the one to minimise `loss`.")
-    if "loss" in values and not isinstance(values["loss"], Mean | Tensor):
+    if "loss" in values and not isinstance(values["loss"], (Tensor, Mean)):
         kind = type(values["loss"]).__name__
         raise InputError(f"The loss is a {kind}. Return a scalar tensor or samerun.Mean(total, count).")
     terms: Terms = {}
     for name, value in values.items():
-        if (measure := Measure.parse(value)) is None:
+        if not (isinstance(value, tuple) and (measure := Measure.parse(value))):
             terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name) if addends else None)
         elif micro.step is None:  # computing one takes the host, so only evaluation does
             terms[_check_name(name)] = measure
@@ -87,7 +89,7 @@ def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend]
 
 
 def _check_name(name: object) -> str:
-    if not isinstance(name, str) or name in (*_RESERVED, "loss_scale") or name.startswith(("speed/", "val/")):
+    if not isinstance(name, str) or name in _RESERVED or name.startswith(("speed/", "val/")):
         raise InputError(f"The loss gave a metric named {name!r}, which metrics.jsonl cannot hold. Rename it.")
     return name
 
@@ -112,9 +114,9 @@ def _count(addend: Addend, samples: int) -> Tensor | float:
 
 
 def _scalar(what: str, value: Any) -> Tensor | float:
-    if isinstance(value, Real):
-        return float(value)
     if not isinstance(value, Tensor):
+        if isinstance(value, Real):
+            return float(value)
         hint = " Give it with its inputs, as in (metric, output, target)." * bool(Measure.parse((value,)))
         raise InputError(f"{what} is a {type(value).__name__}, but must be a scalar tensor or a number.{hint}")
     if value.numel() != 1:

@@ -1,6 +1,7 @@
 """The computation of one micro-batch, which is the same on every layout."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from samerun.engine.step.losses import (
 from samerun.model.random.seeder import BlockSeeder
 from samerun.model.random.streams import Samples
 from samerun.task import Loss, Mean
+
+_NOTHING = nullcontext()
 
 
 class Notify(Protocol):
@@ -72,9 +75,10 @@ class Objective:
     ) -> None:
         self.seeder, self.phase = setting.seeder, phase
         self.listener: Notify | None = None
+        self._is_per_sample, self._input_dtype = setting.seeder.is_per_sample, setting.precision.input_dtype
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
         self._compiler, self._batch_sizes = setting.compiler, setting.batch_sizes
-        self.criterion = criterion and prepare_criterion(criterion, setting.device, setting.precision.input_dtype)
+        self.criterion = criterion and prepare_criterion(criterion, setting.device, self._input_dtype)
         self.has_old_defaults, self.has_old_training = setting.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
         self.scales: Scales | None = None
@@ -85,7 +89,7 @@ class Objective:
         """Whether a cross-entropy has counted it. In code that is compiled as one graph, none is seen."""
         self.readings: list[Reading | None] | None = None
         """Only a trial has them: one for each forward that has ended on this rank, or None where it has raised."""
-        self._autocasts, self._watches_training = True, not self.has_old_training
+        self._autocasts, self._watches_training = setting.precision.autocasts, not self.has_old_training
 
     def trial(self, autocasts: bool = True, watches: bool = True) -> Self:
         """A copy for forwards that are no part of the run. It keeps their losses, and raises nothing."""
@@ -108,7 +112,7 @@ class Objective:
     def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
         """Is entered for a forward, up to the end of `finish`."""
         watches = not self.has_old_defaults if micro.step is None else self._watches_training
-        return self.counts if watches else nullcontext()
+        return self.counts if watches else _NOTHING
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         """Is called with a step's micro-batches, before their passes."""
@@ -126,12 +130,14 @@ class Objective:
 
     def key_of(self, micro: MicroBatch) -> Key:
         key: Key = ("evaluate",) if micro.step is None else ("step", micro.step)
-        key = key if self.seeder.is_per_sample else (*key, micro.index)
+        key = key if self._is_per_sample else (*key, micro.index)
         return key if self.phase is None else (*key, "phase", self.phase)
 
     def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Is entered for a forward, and for its backward pass, which may repeat a part of it."""
         self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
+        if not self._is_per_sample:
+            return _NOTHING
         size = self._batch_sizes.evaluation_size if micro.step is None else self._batch_sizes.micro_size
         return self.seeder.per_sample(Samples(micro.index * size, micro.size))
 
@@ -140,10 +146,10 @@ class Objective:
             self.listener(point, micro, phase=self.phase, **fields)
 
     def place(self, micro: MicroBatch) -> Any:
-        return micro.to(self._device, self._precision.input_dtype)
+        return micro.to(self._device, self._input_dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return self._precision.autocast(self._device) if self._autocasts else nullcontext()
+        return self._precision.autocast(self._device) if self._autocasts else _NOTHING
 
     def terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         if self.readings is None:
@@ -154,12 +160,15 @@ class Objective:
 
     def _terms(self, model: nn.Module, micro: MicroBatch) -> Terms:
         batch = self.place(micro)
-        self.notify("before_forward", micro, batch=batch)
+        if self.listener:
+            self.notify("before_forward", micro, batch=batch)
         with self.drawing(micro), self.autocast(), self.watching(micro):
             self.seeder.begin(self.key_of(micro))
             if self._loss:
                 result = self.call_loss(self._loss, model, batch)
-                return self.finish(micro, batch, None, None, lambda _output, _target: result)
+                if self.listener:
+                    return self.finish(micro, batch, None, None, lambda _output, _target: result)
+                return self._counted(result, micro)
             assert self.criterion is not None
             inputs, keywords, target = split_batch(batch)
             return self.finish(micro, batch, model(*inputs, **keywords), target, self.criterion)
@@ -171,12 +180,12 @@ class Objective:
         self.notify("after_forward", micro, batch=batch, output=output)
         self.notify("before_loss", micro, batch=batch, output=output, target=target)
         terms = self._counted(self.call_loss(criterion, output, target), micro)
-        self.seeder.check_rng_use()
         self.notify("after_loss", micro, batch=batch, output=output, target=target, terms=terms)
         return terms
 
     def call_loss(self, function: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
-        return function(first, second) if self.has_old_defaults else self._metrics.call(function, first, second)
+        has_metrics = "torchmetrics" in sys.modules and not self.has_old_defaults
+        return self._metrics.call(function, first, second) if has_metrics else function(first, second)
 
     def _counted(self, result: Loss, micro: MicroBatch) -> Terms:
         values = values_of(result)
@@ -184,6 +193,7 @@ class Objective:
         addends = {name: self.counts.addends(value) for name, value in values.items()}
         self.counts.release()
         terms = as_terms(values, micro, addends)
+        self.seeder.check_rng_use()
         if micro.step is None:
             return terms
         self.has_scalar_loss |= isinstance(values["loss"], Tensor)

@@ -45,7 +45,7 @@ class LossReducer:
 
     def clear(self) -> None:
         self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
-        self._measures = measures.Measures()
+        self._measures: measures.Measures | None = None
 
     def add(self, index: int, terms: Terms) -> None:
         """Take the terms of one micro-batch. Of the ranks that compute it, only one may add it."""
@@ -53,6 +53,7 @@ class LossReducer:
         row = self._rows[index] = {}
         for name, term in terms.items():
             if isinstance(term, measures.Measure):
+                self._measures = self._measures or measures.Measures()
                 self._measures.add(name, term, device)
             elif isinstance(term, Counted):
                 for key, part in term.parts.items():
@@ -83,12 +84,17 @@ class LossReducer:
         if self.world.size > 1:
             table = self._table_of_all_ranks(torch.tensor(cells, dtype=torch.float64), len(names))
             cells = table.numpy().ravel().tolist()
-        pairs = _in_pairs(cells)
-        sums = {name: _sum_on_host(pairs[column :: len(names)]) for column, name in enumerate(names)}
-        return self._totals({name: (scalars.divide(*pair), pair[1]) for name, pair in sums.items()}, lambda: cells)
+        columns, width = {}, 2 * len(names)
+        for place, name in enumerate(names):
+            total, count = _sum_on_host(cells[2 * place :: width], cells[2 * place + 1 :: width])
+            columns[name] = scalars.divide(total, count), count
+        return self._totals(columns, lambda: cells)
 
     def _totals(self, columns: Mapping[str, tuple[Scalar, Scalar]], read: Callable[[], list[float]]) -> Totals:
         """`columns` are means and counts. Only for a loss with several counts is the whole table `read`."""
+        if len(columns) == 1:  # the usual case, in fewer calls
+            ((mean, count),) = columns.values()
+            return Totals({"loss": mean}, count)
         of_loss = [name for name in columns if name.partition(_PART)[0] == "loss"]
         if len(of_loss) == 1:
             return Totals(_joined(columns), columns[of_loss[0]][1])
@@ -103,14 +109,13 @@ class LossReducer:
         for row in self._rows.values():
             for name, pair in row.items():
                 cells.setdefault(name, []).extend(pair)
-        everyone = self.world.cpu_group.gather(
-            {name: _in_pairs(scalars.read(values)) for name, values in cells.items()}
-        )
+        everyone = self.world.cpu_group.gather({name: scalars.read(values) for name, values in cells.items()})
         columns = {}
         for name in _loss_first({name for part in everyone for name in part}):
-            total, count = _sum_on_host([pair for part in everyone for pair in part.get(name, ())])
+            values = [value for part in everyone for value in part.get(name, ())]
+            total, count = _sum_on_host(values[::2], values[1::2])
             columns[name] = total / count if count else math.nan, count
-        return _joined(columns) | self._measures.compute(self.world.cpu_group)
+        return _joined(columns) | (self._measures or measures.Measures()).compute(self.world.cpu_group)
 
     def _table_of_all_ranks(self, mine: Tensor, names: int) -> Tensor:
         """Micro-batches by names by total and count."""
@@ -152,19 +157,16 @@ def _zero_if_empty(mean: Scalar, count: Scalar) -> Scalar:
     return mean.masked_fill(count == 0, 0.0) if isinstance(mean, Tensor) else mean if count else 0.0
 
 
-def _in_pairs(cells: list[float]) -> list[tuple[float, float]]:
-    return list(zip(cells[::2], cells[1::2], strict=True))
-
-
 def _is_empty_mean(total: Scalar, count: Scalar) -> Scalar:
     # In Mean(loss * n, n) with n = 0, PyTorch's mean over nothing is NaN, and so is the total.
     return (count == 0) & (total != total)
 
 
-def _sum_on_host(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
-    """The total and the count, with the same bits in any order."""
-    kept = [pair for pair in pairs if not _is_empty_mean(*pair)]
-    return _exact_sum([total for total, _ in kept]), _exact_sum([count for _, count in kept])
+def _sum_on_host(totals: list[float], counts: list[float]) -> tuple[float, float]:
+    """With the same bits in any order."""
+    if not all(counts):
+        totals = [total for total, count in zip(totals, counts, strict=True) if not _is_empty_mean(total, count)]
+    return _exact_sum(totals), _exact_sum(counts)
 
 
 def _exact_sum(values: Sequence[float]) -> float:

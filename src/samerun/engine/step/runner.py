@@ -92,7 +92,9 @@ class StepRunner:
                 if guards.watches_passes:
                     repeat = partial(self._repeat, objective, micro_batches[0])
                     stack.enter_context(guards.watching(is_thorough, repeat))
-                with self._running(), torch.enable_grad():
+                if not torch.is_grad_enabled():
+                    stack.enter_context(torch.enable_grad())
+                with self._running():
                     objective.prepare(self._forward_only, micro_batches, factor)
                     watched = guards.reachable if is_thorough else None
                     self._layout.train(self._passes(objective, loss_factor=factor, watched=watched), micro_batches)

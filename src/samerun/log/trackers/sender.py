@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from samerun.log.trackers.job import Client, Job, Line
+from samerun.log.trackers.clients import Job, Line, Mlflow, Wandb
 from samerun.log.trackers.masking import Mask
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -52,7 +52,7 @@ class Sender:
                 pause = min(2 * pause, _MOST_SECONDS_BETWEEN_TRIES)
 
     def _send_all(self) -> None:
-        client = _client_for(self._job)
+        client = Wandb(self._job) if self._job.kind == "wandb" else Mlflow(self._job)
         while True:
             self._progressed_at, status = time.monotonic(), self._ending()
             lines, size = self._next_lines()
@@ -100,16 +100,6 @@ def _parse(text: bytes) -> dict[str, Any]:
         return line if isinstance(line := json.loads(text), dict) else {}
     except ValueError:
         return {}
-
-
-def _client_for(job: Job) -> Client:
-    if job.kind == "wandb":
-        from samerun.log.trackers.to_wandb import Wandb
-
-        return Wandb(job)
-    from samerun.log.trackers.to_mlflow import Mlflow
-
-    return Mlflow(job)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Seeds each call of a block by its position in the run, so its random numbers are the same on every layout."""
 
-from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,7 +23,7 @@ class BlockSeeder:
         self.checks_rng_use = self.has_used_rng = False
         """Whether to check for random numbers that depend on the micro-batch size, and whether any were found."""
         self._micro_batch: Key = ()
-        self._calls: Counter[int] = Counter()
+        self._calls: dict[int, int] = {}
         self._replays: dict[tuple[int, int], Key] = {}
         self._starts: dict[tuple[int, int], tuple[torch.Tensor, Key]] = {}
         self._tracker = ModuleTracker()
@@ -72,7 +71,7 @@ class BlockSeeder:
 
     def resume(self, micro_batch: Key, calls: dict[int, int]) -> None:
         """Go on with a forward that an earlier stage of a pipeline has begun."""
-        self._micro_batch, self._calls, self._starts = micro_batch, Counter(calls), {}
+        self._micro_batch, self._calls, self._starts = micro_batch, dict(calls), {}
 
     def seeded(self, block: int, forward: Forward) -> Forward:
         def seeded_forward(*args: Any, **kwargs: Any) -> Any:
@@ -97,14 +96,14 @@ class BlockSeeder:
         # Any recomputation, ours or the model's own, first restores the CPU generator. Its seed then
         # tells which call is being repeated.
         mark = torch.default_generator.initial_seed(), block
-        if self._tracker.is_bw and mark in self._replays:
+        if mark in self._replays and self._tracker.is_bw:
             return self._replays[mark]
         # A loss that has restored the generator's state expects the same random numbers again.
         seed, state = self._generators.position()
         if (start := self._starts.get((seed, block))) and start[0].numpy().tobytes() == state.numpy().tobytes():
             self._replays[mark] = start[1]
             return start[1]
-        key = self._replays[mark] = (*self._micro_batch, block, self._calls[block])
-        self._starts[seed, block] = state, key
-        self._calls[block] += 1
+        call = self._calls.get(block, 0)
+        key = self._replays[mark] = (*self._micro_batch, block, call)
+        self._starts[seed, block], self._calls[block] = (state, key), call + 1
         return key

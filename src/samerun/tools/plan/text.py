@@ -7,7 +7,7 @@ from samerun.config import Config
 from samerun.data.mixture import MixtureIndex
 from samerun.engine.phases import StepPhase
 from samerun.engine.summary import describe_run, group_table
-from samerun.log.tables import table
+from samerun.log.printing import table
 from samerun.task import Task
 from samerun.tools.plan.activations import trace
 from samerun.tools.plan.dry_run import DryRun, start_dry_run

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from samerun.log.tables import table
+from samerun.log.printing import table
 from samerun.tools.verify.tolerance import Rounding
 from samerun.tools.verify.trace import Difference, Key, Kind
 

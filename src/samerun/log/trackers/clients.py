@@ -1,22 +1,87 @@
-"""MLflow, which would show a value twice if it got it twice."""
+"""The clients of MLflow and Weights & Biases. Making one opens the tracker's run. After any error, a new one is made.
+
+`send` leaves out the values that the tracker has, as a resume repeats the steps since its checkpoint. The status that
+`close` takes is finished, stopped or failed.
+"""
 
 import json
 import math
 import os
 import re
+import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from samerun.config.changes import flatten
-from samerun.log.trackers.job import Job, Line
+from samerun.paths import without_secrets
 
 _ID_TAG = "samerun.id"
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _LONGEST_NAME, _LONGEST_VALUE = 250, 5000
 
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the sender is told."""
+
+    kind: str
+    id: str
+    """The same in all launches of a run."""
+    name: str | None
+    folder: str | None
+    """The run's, if it is local."""
+    options: dict[str, Any]
+    """For the client alone, as they may hold a password."""
+    settings: dict[str, Any]
+    is_finished: bool
+    """If so, these settings are not those that trained, and replace none."""
+    parent: int
+
+
+class Wandb:
+    """Its steps can only rise. A step's line and its evaluation's make one row."""
+
+    def __init__(self, job: Job) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        defaults = {"name": job.name, "dir": job.folder}
+        options: dict[str, Any] = {k: value for k, value in defaults.items() if f"WANDB_{k.upper()}" not in os.environ}
+        config = job.settings | job.options.get("config", {})
+        options |= job.options | {"config": None if job.is_finished else config}
+        if url := (options.get("settings") or {}).get("base_url"):
+            # The client logs in with its key alone, and writes this URL to its log files.
+            options["settings"] = options["settings"] | {"base_url": without_secrets(url)}
+        self._run = wandb.init(**options, id=job.id, resume="allow", reinit="finish_previous")
+        self._run.config.setdefaults(config)
+        self._first_step, self._note = self._run.step, None
+        if self._run.offline:  # there is no server to ask, and `wandb sync` joins the launches
+            self._note = Path(job.folder or tempfile.gettempdir(), "wandb", f"{job.id}.sent")
+            self._note.parent.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError, ValueError):
+                self._first_step = int(self._note.read_text()) + 1
+
+    def send(self, lines: Sequence[Line]) -> None:
+        new = [line for line in lines if line["step"] >= self._first_step]
+        for line in new:
+            values = {name: math.nan if value is None else value + 0 for name, value in line.items() if name != "step"}
+            self._run.log(values, step=line["step"])
+        if new and self._note:
+            self._note.write_text(str(new[-1]["step"]))
+
+    def close(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
 
 class Mlflow:
+    """It would show a value twice if it got it twice."""
+
     def __init__(self, job: Job) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
