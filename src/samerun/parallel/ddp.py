@@ -75,7 +75,7 @@ class DataParallel(Single):
                         "A parameter got a second gradient in one backward pass, after DDP had taken the first.\n"
                         "Call torch.utils.checkpoint with use_reentrant=False, or use fsdp."
                     ) from error
-        self._ddp.require_backward_grad_sync = True
+        self._ddp.require_backward_grad_sync, self._anchored.inspect = True, None  # which refers back to this
         if self._sums_late.get(passes.kind):
             _sum_gradients(self.trainable, self._world)
 
