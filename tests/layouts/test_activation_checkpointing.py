@@ -1,6 +1,7 @@
 """A recomputed block sees its arguments as its first pass did, and leaves them as they are."""
 
 import gc
+import signal
 import weakref
 from collections import UserDict, deque
 from dataclasses import dataclass, field
@@ -101,6 +102,7 @@ def test_a_kv_cache_in_bf16_trains_as_in_a_plain_loop():
 @dataclass
 class Memory:
     outputs: list = field(default_factory=list)
+    constants: tuple = (torch.float32, torch.strided, torch.device("cpu"), signal.SIGINT, print, nn.Linear)
 
 
 @dataclass(slots=True)

@@ -112,7 +112,7 @@ def _restore(undo: ExitStack, saved: Any, memo: Memo) -> Any:
         memo[id(saved)] = saved.restored()
     elif isinstance(saved, _SavedObject):
         if (target := saved.original()) is None:
-            target = saved.kind.__new__(saved.kind)
+            target = (SimpleNamespace if issubclass(saved.kind, SimpleNamespace) else object).__new__(saved.kind)
         memo[id(saved)], restore = target, partial(_restore, undo)
         undo.callback(_set_attributes, target, _attributes_of(target))
         _set_attributes(target, {name: _mapped(item, restore, memo) for name, item in saved.attributes.items()})
@@ -136,8 +136,13 @@ def _is_plain_class(kind: Any) -> bool:
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in ("collections", "argparse"):
         return kind is SimpleNamespace
-    is_python: bool = kind.__new__ is object.__new__ or issubclass(kind, SimpleNamespace)
-    return is_python and not issubclass(kind, nn.Module) and not hasattr(kind, "__del__")
+    if issubclass(kind, nn.Module) or hasattr(kind, "__del__"):
+        return False
+    try:
+        object.__new__(kind)
+    except TypeError:  # it has state in C, as a tensor or a dtype does
+        return issubclass(kind, SimpleNamespace)
+    return True
 
 
 def _attributes_of(value: object) -> dict[str, Any]:
