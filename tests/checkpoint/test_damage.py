@@ -97,7 +97,7 @@ def test_no_sound_checkpoint_is_an_error_every_time(run_dir):
     delete(checkpoint(run_dir, 2) / "manifest.json")
     before = contents(run_dir)
     for _ in range(2):
-        with pytest.raises(samerun.CheckpointError, match=r"(?s)No checkpoint .* is sound.*ema-00000.*manifest"):
+        with pytest.raises(samerun.CheckpointError, match=r"(?s)No checkpoint .* is intact.*ema-00000.*manifest"):
             trainer_in(run_dir)
         assert contents(run_dir) == before
 

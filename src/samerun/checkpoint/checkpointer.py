@@ -1,10 +1,10 @@
-"""Looks after a run's folder: where the run starts from, and what is saved and kept."""
+"""Decides what a run starts from, and what it saves and keeps."""
 
 import copy
 import difflib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from samerun.checkpoint import frozen, model_copy
-from samerun.checkpoint.folder import CONFIG, Claim
+from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.init import require_same_meaning, start_weights
-from samerun.checkpoint.log_file import METRICS, LogFile
+from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import Arithmetic, BatchChanges, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
 from samerun.checkpoint.state import Registry, require_same_model
-from samerun.checkpoint.store import Store, checkpoint_at, find_checkpoint
+from samerun.checkpoint.store import checkpoint_at, find_checkpoint
 from samerun.config import Config
 from samerun.config.files import as_data, as_yaml
 from samerun.distributed.world import World
@@ -32,6 +32,7 @@ from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url
 from samerun.storage import disk
+from samerun.storage.run_folder import CONFIG
 
 logger = logging.getLogger("samerun")
 
@@ -42,7 +43,7 @@ class Origin:
 
     text: str = "new"
     manifest: dict[str, Any] | None = None
-    """Of the checkpoint that it resumes, without the tensors and the state."""
+    """The `header` of the checkpoint that it resumes."""
     has_changes: bool = False
     """Whether a resume has accepted other settings."""
     other_data: frozenset[str] = frozenset()
@@ -53,7 +54,7 @@ class Origin:
 
 
 class Checkpointer:
-    """It has the whole config, as a checkpoint records that."""
+    """It takes the whole config, which each checkpoint records. Without a `run_dir`, it saves nothing."""
 
     def __init__(
         self,
@@ -69,14 +70,9 @@ class Checkpointer:
         self._config, self._world, self._state, self._weights = config, world, state, weights
         self._record, self._arithmetic = Record(), arithmetic
         self._model_files: ModelFiles | None = None
-        self._store: Store | None = None
-        self._claim: Claim | None = None
-        self._saver: Saver | None = None
-        self.log_file: LogFile | None = None
-        if config.run_dir:
-            self._store, self._claim = Store(run_dir := config.run_dir.absolute()), Claim(run_dir, world)
-            self.log_file = LogFile(run_dir, self._claim.require_held)
-            self._saver = Saver(self._store, world, self.log_file, self._claim.require_held)
+        self._folder = RunFolder(config.run_dir.absolute(), world) if config.run_dir else None
+        self.log_file = self._folder.log if self._folder else None
+        self._saver = Saver(world)
         self._retention = Retention(config.checkpoint)
         self._newest_step: int | None = None
         self._first_step = self._saved_step = 0
@@ -88,35 +84,34 @@ class Checkpointer:
     @property
     def has_failed(self) -> bool:
         """Whether the save in the background has failed, in which case `wait` raises its error."""
-        return self._saver is not None and self._saver.has_failed
+        return self._saver.has_failed
 
     def wait(self) -> None:
         try:
-            if self._saver:
-                self._saver.wait()
+            self._saver.wait()
         except Exception:
             # The step is not on disk after all, so another `fit` saves it once there is room.
             self._newest_step, self._saved_step, self._retention = self._before_save
             raise
 
     def restore(self, record: Record, model_files: ModelFiles | None) -> Origin:
-        """Take the first that exists: the newest sound checkpoint, `resume.path`, `init.path`."""
-        config, ranks = self._config, self._world.cpu_group
+        """Load the first that exists: the newest intact checkpoint, `resume.path`, `init.path`."""
+        config, ranks, folder = self._config, self._world.cpu_group, self._folder
         self._record, self._model_files = record, model_files
-        with self._claim.held() if self._claim else nullcontext():
-            if self._store and self._saver and (checkpoint := self._store.newest_sound(ranks, self._mend)):
-                self._require_no_going_back(checkpoint)
+        with folder.locked() if folder else nullcontext():
+            if folder and (checkpoint := folder.store.newest_intact(ranks, self._repair)):
+                _require_no_going_back(config.resume.path, checkpoint)
                 origin = self._resume(checkpoint, with_optimizer=True)
-                self._newest_step, self._saver.known = checkpoint.step, frozen.known_from(checkpoint)
+                self._newest_step, self._saver.frozen_files = checkpoint.step, frozen.files_of(checkpoint)
                 self._record = replace(record, run_id=Record.of(checkpoint.manifest).run_id)
-                self._retention = self._retention_after(checkpoint, origin, ranks.on_first(self._store.scores))
+                before = Retention.of(checkpoint.manifest, ranks.on_first(folder.store.scores))
+                self._retention = before.resumed(config.checkpoint, checkpoint.step, origin.other_data)
                 return origin
             if config.resume.path:
                 checkpoint = find_checkpoint(config.resume.path, "resume.path", ranks)
-                if self.log_file and checkpoint.run_dir:
-                    self.log_file.inherited = checkpoint.run_dir / METRICS
-                origin = self._resume(checkpoint, config.resume.optimizer)
-                return replace(origin, is_branch=True)
+                if folder and checkpoint.run_dir:
+                    folder.log.inherited = checkpoint.run_dir / METRICS
+                return replace(self._resume(checkpoint, config.resume.optimizer), is_branch=True)
             loaded = self._load_initial_weights()
             if config.init.path and (source := ranks.on_first(partial(checkpoint_at, config.init.path))):
                 catalog = self._weights.catalog
@@ -124,30 +119,31 @@ class Checkpointer:
             return Origin("new" + f", with weights from {config.init.path}" * bool(config.init.path), loaded=loaded)
 
     @contextmanager
-    def training(self, step: int, has_work: bool, owes_evaluation: bool = False) -> Iterator[None]:
-        """Hold the folder, to go on from `step`. Without work to do, nothing in it changes."""
-        with self._claim.held() if self._claim else nullcontext():
-            if has_work:
-                self._world.cpu_group.on_first(lambda: self._prepare_folder(step, owes_evaluation))
+    def training(self, step: int, has_work: bool, has_pending_evaluation: bool = False) -> Iterator[None]:
+        """Lock the folder, and rewind its log to `step`. Without work to do, nothing in it changes."""
+        folder = self._folder
+        with folder.locked() if folder else nullcontext():
+            if folder and has_work:
+                self._world.cpu_group.on_first(lambda: self._prepare(folder, step, has_pending_evaluation))
             yield
 
     def try_out(self, step: int) -> None:
-        """After a launch's first step, refuse state that no save could hold, before many more are spent."""
-        if self._store and step == self._first_step + 1:
+        """After a launch's first step, refuse state that cannot be saved, rather than at the first save."""
+        if self._folder and step == self._first_step + 1:
             self._world.error_sync.check()
             self._world.cpu_group.on_first(self._state.require_savable)
 
     def last_before(self, step: int) -> Path | None:
         """The newest checkpoint of an earlier step."""
         earlier = [saved for saved in self._retention.scores if saved < step]
-        return self._store.path(max(earlier)) if self._store and earlier else None
+        return self._folder.store.path(max(earlier)) if self._folder and earlier else None
 
     def outdate(self) -> None:
-        """The state is about to change though no step is made, so this step may be saved again."""
+        """Allow this step to be saved again, as the state is about to change without a new step."""
         self._saved_step = -1
 
     def enters_best(self, step: int, scores: Scores, may_come_later: Callable[[str], bool]) -> bool:
-        """A metric `may_come_later` if there is a hook that could log it."""
+        """Whether this step is among the best. `may_come_later(metric)` tells whether a hook could log that."""
         best = self._config.checkpoint.best
         if best is None:
             return False
@@ -165,8 +161,11 @@ class Checkpointer:
         return self._retention.enters_best(step, scores)
 
     def save(self, step: int, scores: Scores, calm_steps: Collection[int], keeps_all: bool = False) -> Path | None:
-        """Start saving the current state, and give its folder. None if there is nothing new to save."""
-        if not (self._saver and self._store) or step == self._saved_step or (keeps_all and step == self._newest_step):
+        """Start saving the current state. Returns the checkpoint's folder, or None if there is nothing new to save.
+
+        With `keeps_all`, no older checkpoint is deleted.
+        """
+        if not self._folder or step == self._saved_step or (keeps_all and step == self._newest_step):
             return None
         self.wait()
         snapshot = self._state.snapshot()
@@ -185,39 +184,22 @@ class Checkpointer:
         header |= {"transformers": described} if (described := describe(self._weights.module)) else {}
         header |= {"working_dir": self._working_dir} if self._working_dir else {}
         header |= {"batch_changes": self._batch_changes} if self._batch_changes else {}
-        then_delete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
-        self._saver.start(snapshot, header, then_delete, is_provisional=keeps_all and step == self._last_step)
+        obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
+        # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
+        self._saver.start(self._folder, snapshot, header, obsolete, tagged=keeps_all and step == self._last_step)
         self._newest_step = self._saved_step = step
-        return self._store.path(step)
-
-    def _retention_after(self, checkpoint: Checkpoint, origin: Origin, scores: Mapping[int, Scores]) -> Retention:
-        before = Retention.of(checkpoint.manifest, scores)
-        is_of_training = before.settings.best and not before.settings.best.metric.startswith(("val/", "val_ema/"))
-        has_other_data = "val_data" in origin.other_data or bool(is_of_training and origin.other_data)
-        return before.resumed(self._config.checkpoint, checkpoint.step, has_other_data)
-
-    def _require_no_going_back(self, newest: Checkpoint) -> None:
-        path = self._config.resume.path
-        if not (path and self._store and path.resolve().parent == self._store.folder.resolve()):
-            return
-        # A command that has once gone on from there must go on working.
-        if path.name not in (newest.path.name, str(newest.manifest["settings"]["resume"]["path"]).rpartition("/")[2]):
-            raise InputError(
-                f"resume.path is {path}, but run_dir is the same run, which is at step {newest.step}.\n"
-                "To branch off or go back, choose a new run_dir. To go on with this run, remove resume.path.",
-                "resume.path",
-            )
+        return self._folder.store.path(step)
 
     def _load_initial_weights(self) -> frozenset[str]:
         # The background group's timeout allows for slow reads.
         return start_weights(self._config, self._weights, self._meta_parameters, self._world.background)
 
-    def _mend(self, path: Path, file: str) -> bool:
+    def _repair(self, path: Path, file: str) -> bool:
         if not file.startswith(frozen.KIND):
             return False
-        with suppress(InputError, CheckpointError):  # it may be long gone
+        with suppress(InputError, CheckpointError):  # init.path may be long gone
             self._load_initial_weights()
-        return frozen.mend(Checkpoint.open(path), file, self._weights, self._world.cpu_group)
+        return frozen.repair(Checkpoint.open(path), file, self._weights, self._world.cpu_group)
 
     def _resume(self, checkpoint: Checkpoint, with_optimizer: bool) -> Origin:
         saved = checkpoint.manifest
@@ -236,30 +218,40 @@ class Checkpointer:
         self._first_step = self._saved_step = checkpoint.step
         entry = {"step": checkpoint.step, "layout": str(self._arithmetic.dims), "changes": changes}
         self._history = [*saved["history"], entry]
-        header = {key: value for key, value in saved.items() if key not in ("tensors", "files", "state")}
         other_data = frozenset(differing.keys() & {"train_data", "val_data"})
-        return Origin(f"resumed from {checkpoint.path}", header, bool(changes), other_data)
+        return Origin(f"resumed from {checkpoint.path}", checkpoint.header, bool(changes), other_data)
 
-    def _prepare_folder(self, step: int, owes_evaluation: bool) -> None:
-        if not (self._store and self.log_file):
-            return
-        if max(self._store.steps(), default=None) != self._newest_step:
+    def _prepare(self, folder: RunFolder, step: int, has_pending_evaluation: bool) -> None:
+        if max(folder.store.steps(), default=None) != self._newest_step:
             raise InputError(
-                f"The checkpoints in {self._store.run_dir} are not those that this Trainer started from or wrote. "
+                f"The checkpoints in {folder.path} are not those that this Trainer started from or wrote. "
                 "Make a new Trainer."
             )
-        self._store.sweep()
+        folder.store.sweep()
         notes = [f"# Changed after step {e['step']}: {change}\n" for e in self._history for change in e["changes"]]
         text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._record.task.get("Task.optimizer")))
-        with disk.writing(path := self._store.run_dir / CONFIG):
-            self._store.storage.replace(path, text.encode())
+        with disk.writing(path := folder.path / CONFIG):
+            folder.storage.replace(path, text.encode())
         if self._model_files:
-            model_copy.write(self._model_files, self._store.run_dir)
-        self.log_file.rewind(step, owes_evaluation)
+            model_copy.write(self._model_files, folder.path)
+        folder.log.rewind(step, has_pending_evaluation)
+
+
+def _require_no_going_back(path: Path | None, newest: Checkpoint) -> None:
+    """`resume.path` must not name an earlier checkpoint of the run itself, as it would be ignored."""
+    if not path or path.resolve().parent != newest.path.parent.resolve():
+        return
+    # A command that has once resumed from there must keep working.
+    if path.name not in (newest.path.name, str(newest.manifest["settings"]["resume"]["path"]).rpartition("/")[2]):
+        raise InputError(
+            f"resume.path is {path}, but run_dir is the same run, which is at step {newest.step}.\n"
+            "To branch off or go back, choose a new run_dir. To go on with this run, remove resume.path.",
+            "resume.path",
+        )
 
 
 def _is_misspelt(metric: str, logged: Iterable[str]) -> bool:
-    """Whether it nearly is a name that is logged. val/top5 beside val/top1 may be one that a hook logs less often."""
+    """Whether it is close to a logged name. Other digits do not count: a hook may log val/top5 beside val/top1."""
     name = metric.rpartition("/")[2].lower()
     others = [other.rpartition("/")[2].lower() for other in logged]
     alike = [other for other in others if re.findall(r"\d+", other) == re.findall(r"\d+", name)]

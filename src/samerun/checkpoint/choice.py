@@ -8,10 +8,8 @@ from pathlib import Path
 import torch
 
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.retention import Retention
 from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import Store, beside_training, find_checkpoint, verified
-from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.model.weights import Weights
@@ -22,7 +20,7 @@ from samerun.tensors.shards import Shard
 
 @dataclass(frozen=True)
 class Choice:
-    """What `--best`, `--step` or `--average` mean; with none of them, the newest sound checkpoint."""
+    """What `--best`, `--step` or `--average` mean; with none of them, the newest intact checkpoint."""
 
     run_dir: Path
     best: bool = False
@@ -47,7 +45,7 @@ class Choice:
                 has = listing(map(str, steps), 20)
                 raise InputError(f"{run_dir} has no checkpoint of step {self.step}. It has {has}.")
             return [store.path(self.step)]
-        retention = retention_in(store)
+        retention = store.retention()
         if not (best := retention.settings.best) and self.best:
             raise InputError(f"--best needs checkpoint.best, which the run in {run_dir} did not set. Use --step.")
         order = retention.ranked() if best else sorted(retention.scores, reverse=True)
@@ -58,14 +56,8 @@ class Choice:
         return [store.path(step) for step in order[:count]]
 
 
-def retention_in(store: Store) -> Retention:
-    """As the run's newest checkpoint has it."""
-    manifest = store.newest_manifest()
-    return Retention.of(manifest, store.scores()) if manifest else Retention(schema.Checkpoint())
-
-
 def names_of_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
-    """For each of the model's own names, tied ones included, the tensor of the checkpoint that it stands for."""
+    """For each of the model's own names, tied ones included, the name of its tensor in the checkpoint."""
     names = {name: f"weights/{name}" for name in checkpoint.shapes("weights/")}
     if ema:
         if not checkpoint.shapes("ema/"):

@@ -1,4 +1,4 @@
-"""Claims a run folder: it is ours, no other launch is using it, and every rank sees the same one."""
+"""A run folder as a launch uses it: it is samerun's, no other launch is using it, and all ranks see the same one."""
 
 import json
 import logging
@@ -13,47 +13,55 @@ from pathlib import Path
 from typing import Any
 
 from samerun.checkpoint import model_copy
-from samerun.checkpoint.format import MANIFEST, SHARED
-from samerun.checkpoint.log_file import METRICS
+from samerun.checkpoint.log_file import METRICS, LogFile
 from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
 from samerun.storage import disk, storage_of
-from samerun.storage.protocol import LEASES, LOCK, Locked
+from samerun.storage.protocol import Locked
+from samerun.storage.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    checkpoint_around,
+    has_checkpoint,
+    has_lock_file,
+)
 
 logger = logging.getLogger("samerun")
 
-CONFIG = "config.yaml"
 _KEYS_OF_A_RUNS_CONFIG = {b"run_dir", b"interval", b"stop_after", b"max_skipped", b"exact", b"resume", b"init"}
 """Every release spells out all settings in a run's config.yaml. Nobody types all of these."""
 _SECONDS_OF_CACHED_ABSENCE = 65
-"""By default an NFS client may go on taking a name for absent for 60 seconds."""
+"""By default an NFS client caches for up to 60 seconds that a file does not exist."""
+_MICRO = "micro.json"
 
 
-class Claim:
-    def __init__(self, run_dir: Path, world: World) -> None:
-        self._run_dir, self._world, self._storage = run_dir, world, storage_of(run_dir)
-        self._is_held: Callable[[], bool] = run_dir.exists
+class RunFolder:
+    def __init__(self, path: Path, world: World) -> None:
+        self.path, self.storage, self._world = path, storage_of(path), world
+        self.store, self.log = Store(path), LogFile(path, self.require_locked)
+        self._is_locked: Callable[[], bool] = path.exists
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """All ranks enter it, and rank 0 takes the lock."""
         with ExitStack() as stack:
             self._world.cpu_group.on_first(lambda: self._lock(stack))
             if self._world.size > 1:
-                _require_shared(self._run_dir, self._world)
+                _require_shared(self.path, self._world)
             yield
 
-    def require_held(self) -> None:
-        """For rank 0, before it writes."""
-        with disk.writing(self._run_dir):
-            if self._is_held():
+    def require_locked(self) -> None:
+        """Rank 0 calls this before each write."""
+        with disk.writing(self.path):
+            if self._is_locked():
                 return
-            what = "was taken over by another launch" if self._storage.exists(self._run_dir) else "was deleted or moved"
-        raise CheckpointError(f"This run stops and writes nothing more, as its folder {self._run_dir} {what}.")
+            what = "was taken over by another launch" if self.storage.exists(self.path) else "was deleted or moved"
+        raise CheckpointError(f"This run stops and writes nothing more, as its folder {self.path} {what}.")
 
     def _lock(self, stack: ExitStack) -> None:
-        run_dir, storage = self._run_dir, self._storage
-        for path in (run_dir, Store(run_dir).folder) if storage.is_file_system else ():
+        run_dir, storage = self.path, self.storage
+        for path in (run_dir, self.store.folder) if storage.is_file_system else ():
             if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114  (these never raise)
                 raise InputError(
                     f"{path} is a link to {path.readlink()}, which does not exist.\n"
@@ -61,74 +69,51 @@ class Claim:
                     "run_dir",
                 )
         with disk.writing(run_dir):
-            _require_outside_checkpoints(run_dir)
+            if checkpoint := checkpoint_around(run_dir):
+                raise _refusal(
+                    run_dir,
+                    f"but {checkpoint} is a checkpoint's folder, which its run may delete.\n"
+                    "Choose a run_dir outside it. To go on from a checkpoint there, name it in resume.path.",
+                )
             _require_ours(run_dir)
             try:
                 storage.make_folder(run_dir)
             except FileExistsError:
-                raise InputError(
-                    f"run_dir is {run_dir}, which is a file. Choose a new or empty folder.", "run_dir"
-                ) from None
+                raise _refusal(run_dir, "which is a file. Choose a new or empty folder.") from None
             try:
-                self._is_held = stack.enter_context(storage.locked(run_dir))
+                self._is_locked = stack.enter_context(storage.locked(run_dir))
             except Locked:
-                raise InputError(
-                    f"run_dir is {run_dir}, which another run is using right now.\n"
-                    "Stop that one, or choose another run_dir.",
-                    "run_dir",
-                ) from None
+                problem = "which another run is using right now.\nStop that one, or choose another run_dir."
+                raise _refusal(run_dir, problem) from None
             except FileNotFoundError:
                 if storage.is_file_system:
                     raise
-                raise InputError(
-                    f"run_dir is {run_dir}, but there is no such bucket. Make it first.", "run_dir"
-                ) from None
+                raise _refusal(run_dir, "but there is no such bucket. Make it first.") from None
 
 
-def _require_outside_checkpoints(run_dir: Path) -> None:
-    """The run that owns a checkpoint deletes its folder, with all that is in it."""
-    for path in (run_dir.absolute(), run_dir.resolve()):
-        for folder in (path, *path.parents):
-            is_step = re.fullmatch(r"(step|\.partial)-\d{8,}", folder.name)
-            if (is_step and storage_of(folder).exists(folder / MANIFEST)) or (
-                (is_step or folder.name == SHARED)
-                and folder.parent == (store := Store(folder.parent.parent)).folder
-                and (_is_marked(store) or _has_checkpoint(store))
-            ):
-                raise InputError(
-                    f"run_dir is {run_dir}, but {folder} is a checkpoint's folder, which its run may delete.\n"
-                    "Choose a run_dir outside it. To go on from a checkpoint there, name it in resume.path.",
-                    "run_dir",
-                )
+def _refusal(run_dir: Path, problem: str) -> InputError:
+    return InputError(f"run_dir is {run_dir}, {problem}", "run_dir")
 
 
 def _require_ours(run_dir: Path) -> None:
     """A run writes files of its own into its folder, and must replace none that the user has put there."""
-    store = Store(run_dir)
-    storage = store.storage
+    storage = storage_of(run_dir)
     names = [name for name in storage.names(run_dir) if not name.startswith((".", "lost+found"))]
     config = storage.read(run_dir / CONFIG) if CONFIG in names else b""
     if config and not set(re.findall(rb"^(\w+):", config, re.MULTILINE)) >= _KEYS_OF_A_RUNS_CONFIG:
         problem = f"holds a {CONFIG} that no samerun run wrote. A run would overwrite it"
-    elif _is_marked(store) or not any(storage.is_file_system or storage.exists(run_dir / name) for name in names):
+    elif has_lock_file(run_dir) or not any(storage.is_file_system or storage.exists(run_dir / name) for name in names):
         return
-    elif _has_checkpoint(store) and (config or set(names) <= {store.folder.name, METRICS, model_copy.FOLDER}):
+    elif has_checkpoint(run_dir) and (config or set(names) <= {CHECKPOINTS, METRICS, model_copy.FOLDER}):
         return  # a run that was copied without its dot files, or its checkpoints alone
     else:
         problem = f"is no samerun run but holds {listing(sorted(names), 4)}"
-    advice = f" To go on from its checkpoints, also set resume.path={run_dir}." * _has_checkpoint(store)
-    raise InputError(f"run_dir is {run_dir}, which {problem}.\nChoose a new or empty folder.{advice}", "run_dir")
-
-
-def _is_marked(store: Store) -> bool:
-    return not {LOCK, LEASES}.isdisjoint(store.storage.names(store.run_dir))
-
-
-def _has_checkpoint(store: Store) -> bool:
-    return any(store.storage.exists(store.path(step) / MANIFEST) for step in store.steps())
+    advice = f" To go on from its checkpoints, also set resume.path={run_dir}." * has_checkpoint(run_dir)
+    raise _refusal(run_dir, f"which {problem}.\nChoose a new or empty folder.{advice}")
 
 
 def _require_shared(run_dir: Path, world: World) -> None:
+    """Rank 0 writes a file with a random name, which all ranks must see."""
     storage = storage_of(run_dir)
 
     def leave_mark() -> str:
@@ -153,28 +138,22 @@ def _require_shared(run_dir: Path, world: World) -> None:
     if world.rank == 0:
         storage.remove(mark)
     if blind:
-        raise InputError(
-            f"run_dir is {run_dir}, but rank {listing(blind)} does not see what rank 0 writes there.\n"
-            "Choose a folder that all hosts share.",
-            "run_dir",
-        )
-
-
-_NAME = "micro.json"
+        problem = f"but rank {listing(blind)} does not see what rank 0 writes there."
+        raise _refusal(run_dir, f"{problem}\nChoose a folder that all hosts share.")
 
 
 @dataclass(frozen=True)
 class MicroFile:
-    """It only spares a search, so a file that cannot be read or written is no error."""
+    """Caches the size that `batch.micro: auto` has found. If it cannot be read or written, the search runs again."""
 
     run_dir: Path | None
     setup: Any
-    """JSON values for all that the size depends on. None takes a size that was found for any."""
+    """JSON values for all that the size depends on. With None, `read` accepts any stored size."""
 
     def read(self) -> int | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
             if self.run_dir:
-                saved = json.loads(storage_of(self.run_dir).read(self.run_dir / _NAME))
+                saved = json.loads(storage_of(self.run_dir).read(self.run_dir / _MICRO))
                 return int(saved["micro"]) if self.setup in (None, saved["setup"]) else None
         return None
 
@@ -182,4 +161,4 @@ class MicroFile:
         with suppress(OSError):
             if self.run_dir:
                 text = json.dumps({"micro": micro, "setup": self.setup}, indent=1)
-                storage_of(self.run_dir).replace(self.run_dir / _NAME, text.encode())
+                storage_of(self.run_dir).replace(self.run_dir / _MICRO, text.encode())

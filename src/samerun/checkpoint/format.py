@@ -17,15 +17,13 @@ from samerun.checkpoint import trees
 from samerun.errors import CheckpointError
 from samerun.storage import disk, storage_of
 from samerun.storage.protocol import File
+from samerun.storage.run_folder import CHECKPOINTS, MANIFEST, SHARED, marker_of
 from samerun.tensors.lazy import LazyTensor, overlap, read_header, read_part
 from samerun.tensors.shards import Shard
 
 VERSION = 3
-MANIFEST = "manifest.json"
-SHARED = "frozen"
-"""The folder, beside the checkpoints, of the files that they share."""
 
-_SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{64})",')
+_CHECKSUM_LINE = re.compile(rb'\{"checksum": "([0-9a-f]{64})",')
 """The manifest's first line, which holds the checksum of all bytes after it."""
 _MOST_OPEN_FILES = 64
 
@@ -39,21 +37,16 @@ class Damaged(CheckpointError):
 
 
 class Vanished(CheckpointError):
-    """The run that it belongs to has deleted or replaced the checkpoint meanwhile."""
+    """A run that is still training has deleted or replaced the checkpoint while it was being read."""
 
 
 def write_manifest(folder: Path, content: Mapping[str, Any], is_live: bool = False) -> None:
-    """In a folder that `is_live`, readers may be looking."""
+    """A folder that `is_live` may have readers, so there the manifest is replaced atomically."""
     # A line for each top-level key keeps the step and settings readable above thousands of tensors.
     lines = [f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items()]
     body = ("\n" + ",\n".join([f'"format_version": {VERSION}', *lines]) + "\n}\n").encode()
     storage = storage_of(folder)
     (storage.replace if is_live else storage.write)(folder / MANIFEST, b'{"checksum": "%s",%s' % (_digest(body), body))
-
-
-def marker_of(path: Path) -> Path:
-    """What stands beside a checkpoint's name while it is being written or deleted."""
-    return path.parent / f".partial-{path.name.removeprefix('step-')}"
 
 
 @dataclass(frozen=True)
@@ -86,7 +79,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{path} has format version {version}, but this samerun reads up to version {VERSION}. Upgrade samerun."
             )
-        if not _is_sealed(raw) or any(Path(name).name != name for name in manifest["files"]):
+        if not _matches_checksum(raw) or any(Path(name).name != name for name in manifest["files"]):
             raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
         return cls(path, manifest)
 
@@ -95,10 +88,16 @@ class Checkpoint:
         return self.manifest["step"]
 
     @property
+    def header(self) -> dict[str, Any]:
+        """The manifest without its large parts. Of the state, only the position in the data is left."""
+        header = {key: value for key, value in self.manifest.items() if key not in ("tensors", "files")}
+        return header | {"state": {"position": self.manifest["state"]["position"]}}
+
+    @property
     def run_dir(self) -> Path | None:
         """The run folder that it lies in now, if any."""
         for path in (self.path.absolute(), self.path.resolve()):
-            if path.parent.name == "checkpoints":
+            if path.parent.name == CHECKPOINTS:
                 return path.parent.parent.resolve()
         return None
 
@@ -137,7 +136,7 @@ class Checkpoint:
         return getattr(torch, self.manifest["tensors"][name]["dtype"])
 
     def value(self, name: str) -> Any:
-        """A piece of small state, or None if there is none of that name."""
+        """The small state of this name, or None."""
         return trees.decode(self.manifest["state"].get(name), self.read)
 
     def read(self, name: str) -> Tensor:
@@ -156,7 +155,7 @@ class Checkpoint:
             raise CheckpointError(f"{self.path} holds {filled} values for a part of {name} with {shard.local.numel()}.")
 
     def _copy(self, chunk: Mapping[str, Any], dtype: torch.dtype, offset: Sequence[int], box: Tensor) -> int:
-        """Copy what the chunk has of the box, and count it."""
+        """Copy the part of the box that lies in the chunk. Returns the number of values."""
         if not (found := overlap(chunk["offset"], chunk["shape"], offset, box)):
             return 0
         with self._file(name := chunk["file"]) as file:
@@ -177,7 +176,7 @@ class Checkpoint:
             if Checkpoint.open(self.path).manifest["checksum"] != self.manifest["checksum"]:
                 raise Vanished(f"{self.path} was replaced while it was being read.") from None
             raise self._damaged(name, "is missing") from None
-        except OSError:  # no sign of damage, so no reason to fall back and lose steps
+        except OSError:  # not damage: falling back on an earlier checkpoint would lose steps for nothing
             with disk.reading(self.place_of(name)):
                 raise
 
@@ -189,7 +188,7 @@ class Checkpoint:
 def _has_flipped_version(raw: bytes) -> bool:
     """A flipped bit can raise the version too. The checksum then fits the version that was written."""
     return any(
-        _is_sealed(re.sub(rb'"format_version": \d+', b'"format_version": %d' % version, raw, count=1))
+        _matches_checksum(re.sub(rb'"format_version": \d+', b'"format_version": %d' % version, raw, count=1))
         for version in range(1, VERSION + 1)
     )
 
@@ -198,6 +197,6 @@ def _digest(body: bytes) -> bytes:
     return hashlib.sha256(body).hexdigest().encode()
 
 
-def _is_sealed(raw: bytes) -> bool:
-    seal = _SEAL.match(raw)
-    return seal is not None and seal[1] == _digest(raw[seal.end() :])
+def _matches_checksum(raw: bytes) -> bool:
+    line = _CHECKSUM_LINE.match(raw)
+    return line is not None and line[1] == _digest(raw[line.end() :])

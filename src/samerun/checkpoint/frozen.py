@@ -1,6 +1,6 @@
 """Frozen tensors are stored once for a run, in files that are named after their content.
 
-On a file system each checkpoint has a hard link to them, and so stays whole by itself. An object store has no links, so
+On a file system each checkpoint has a hard link to them, and so is complete by itself. An object store has no links, so
 its checkpoints point into one shared folder.
 """
 
@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.checkpoint.format import SHARED, Checkpoint
+from samerun.checkpoint.format import Checkpoint
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.model.weights import Weights
 from samerun.storage import disk, storage_of
+from samerun.storage.run_folder import SHARED
 from samerun.tensors.shards import region
 
 logger = logging.getLogger("samerun")
 
 KIND = "frozen"
-Known = Mapping[str, tuple[Path, dict[str, Any]]]
+Files = Mapping[str, tuple[Path, dict[str, Any]]]
 """By the name of a file that the run has: where it is, and its entry in a manifest."""
 
 
@@ -35,17 +36,17 @@ def name_of(tensors: Mapping[str, Tensor]) -> str:
     return f"{KIND}-{digest.hexdigest()[:32]}.safetensors"
 
 
-def known_from(checkpoint: Checkpoint) -> Known:
+def files_of(checkpoint: Checkpoint) -> Files:
     files = checkpoint.manifest["files"].items()
     return {name: (checkpoint.place_of(name), entry) for name, entry in files if name.startswith(KIND)}
 
 
-def store(folder: Path, name: str, tensors: Mapping[str, Tensor], known: Known) -> dict[str, Any]:
-    """Give a checkpoint its frozen file, and write that only if the run has no sound one. Returns its entry."""
+def store(folder: Path, name: str, tensors: Mapping[str, Tensor], earlier_files: Files) -> dict[str, Any]:
+    """Give a checkpoint its frozen file, and write that only if the run has no intact copy. Returns its entry."""
     storage = storage_of(folder)
     path = folder / name if storage.is_file_system else folder.parent / SHARED / name
-    if name in known:
-        earlier, entry = known[name]
+    if name in earlier_files:
+        earlier, entry = earlier_files[name]
         with suppress(OSError):  # it may be gone, and some file systems have no links
             file = storage.open(earlier)
             # An object store checks its own bytes, and reading them would cost as much as writing them.
@@ -58,10 +59,10 @@ def store(folder: Path, name: str, tensors: Mapping[str, Tensor], known: Known) 
     return dict(storage.write_tensors(path, tensors)) | ({} if storage.is_file_system else {"shared": True})
 
 
-def mend(checkpoint: Checkpoint, file: str, weights: Weights, ranks: CpuGroup) -> bool:
-    """Write a damaged file again from a model as it starts out, if that has the same bits. All ranks call it.
+def repair(checkpoint: Checkpoint, file: str, weights: Weights, ranks: CpuGroup) -> bool:
+    """Write a damaged file again from the model's initial weights, if those have the same bits. All ranks call it.
 
-    Every checkpoint of the run has that one copy, so there would be none to fall back on.
+    All checkpoints of a run share that one file, so there is no earlier one to fall back on.
     """
     shards, tensors = weights.shards(), {}
     for saved, entry in checkpoint.manifest["tensors"].items():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from samerun.checkpoint.choice import names_of_weights
-from samerun.checkpoint.format import MANIFEST, Checkpoint
+from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
@@ -25,12 +25,13 @@ from samerun.hf.pretrained import as_the_model_has_them, class_of
 from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.storage import disk, storage_of
+from samerun.storage.run_folder import MANIFEST
 from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OUTER_WRAPPERS = [outer + inner for outer in ("", "module.", "model.") for inner in ("", "module.", "model.")]
-"""DDP's and Lightning's. A model may use these names itself, so they go only if more names then match."""
-_ENDINGS = ".safetensors", ".index.json", ".pt", ".pth", ".bin", ".ckpt"
+"""From DDP and Lightning. A model may use these names itself, so they are stripped only if more names match."""
+_EXTENSIONS = ".safetensors", ".index.json", ".pt", ".pth", ".bin", ".ckpt"
 _WEIGHT_KEYS = "state_dict", "model_state_dict", "model", "module", "net"
 _EMA_KEYS = "state_dict_ema", "model_ema", "ema_state_dict", "ema"
 
@@ -58,7 +59,7 @@ def _load(
     optional: Collection[str],
     not_from_init: Collection[str],
 ) -> set[str]:
-    """Gives the names of the tensors that it has filled. The source may lack those that are `optional`."""
+    """Returns the names of the tensors that it has filled. The source may lack those that are `optional`."""
     catalog, path = weights.catalog, settings.path
     first_names = {name: name for name in catalog.entries} | catalog.aliases
     stored = _adapt_names(stored, settings.rename, first_names)
@@ -143,7 +144,8 @@ def _adapt_names(
     for key, name in zip(keys, map(renamed, names), strict=True):
         if adapted.setdefault(name, key) != key:
             raise InputError(
-                f"{adapted[name]} and {key} would both be loaded as {name}. Part them with init.rename.", "init.rename"
+                f"{adapted[name]} and {key} would both be loaded as {name}. Tell them apart with init.rename.",
+                "init.rename",
             )
     return {name: stored[key] for name, key in adapted.items()}
 
@@ -162,16 +164,18 @@ def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitS
     if names and MANIFEST not in names and not Store(path).steps() and not path.name.startswith("step-"):
         if found := [name for name in (WEIGHTS, INDEX) if name in names]:
             path, is_file = path / found[0], True
-        elif files := sorted(name for name in names if name.lower().endswith(_ENDINGS)):
+        elif files := sorted(name for name in names if name.lower().endswith(_EXTENSIONS)):
             raise InputError(
                 f"init.path is {path}, which is no run folder. Name a file: {listing(files)}.", "init.path"
             )
     if not is_file:
         checkpoint = find_checkpoint(path, "init.path", ranks)
         return {name: checkpoint.stored(saved) for name, saved in names_of_weights(checkpoint, ema).items()}
-    if not path.name.lower().endswith(_ENDINGS):
-        raise InputError(f"init.path is {path}, but must be a run folder or end in {listing(_ENDINGS)}.", "init.path")
-    if not path.name.lower().endswith(_ENDINGS[:2]):
+    if not path.name.lower().endswith(_EXTENSIONS):
+        raise InputError(
+            f"init.path is {path}, but must be a run folder or end in {listing(_EXTENSIONS)}.", "init.path"
+        )
+    if not path.name.lower().endswith(_EXTENSIONS[:2]):
         with disk.reading(path):
             return _open_torch(stack.enter_context(storage.local_copy(path)), ema)
     try:
@@ -197,7 +201,7 @@ def _open_torch(path: Path, ema: bool) -> dict[str, LazyTensor]:
             "Unpickling it could run any code.\nIf you trust it, load it yourself and save its state_dict().",
             "init.path",
         ) from None
-    except Exception as error:  # the unpickler meets bad bytes with errors of every kind
+    except Exception as error:  # the unpickler raises errors of every kind on bad bytes
         raise InputError(f"init.path is {path}, which PyTorch cannot read: {error!r}.", "init.path") from None
     content = content if isinstance(content, Mapping) else {}
     keys = _EMA_KEYS if ema else _WEIGHT_KEYS
@@ -215,7 +219,7 @@ def _open_torch(path: Path, ema: bool) -> dict[str, LazyTensor]:
 def require_same_meaning(
     source: Checkpoint, record: Record, loaded: Collection[str], final_layer: Collection[str]
 ) -> None:
-    """Tensors from `init.path` must compute here what they did there. `loaded` are those that were taken."""
+    """Refuse `loaded` tensors that would mean something else here: rescaled adapters, or renumbered classes."""
     saved = Record.of(source.manifest)
     if any(".lora_" in name for name in loaded) and saved.adapter_scales not in (None, record.adapter_scales):
         old, new = (listing(map(str, one.adapter_scales or ())) for one in (saved, record))

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl. An object cannot be added to, so for an object store it grows here and goes with each save."""
+"""A run's metrics.jsonl. An object store cannot append, so there it is kept locally and uploaded with each save."""
 
 import itertools
 import json
@@ -28,36 +28,36 @@ logger = logging.getLogger("samerun")
 class LogFile:
     """Only rank 0 uses it."""
 
-    def __init__(self, run_dir: Path, require_held: Callable[[], None]) -> None:
+    def __init__(self, run_dir: Path, require_locked: Callable[[], None]) -> None:
         self.inherited: Path | None = None
         """The log of the run that this one goes on from, in another folder."""
-        self._path, self._storage, self._require_held = run_dir / METRICS, storage_of(run_dir), require_held
+        self._path, self._storage, self._require_locked = run_dir / METRICS, storage_of(run_dir), require_locked
         self._spool: BinaryIO | None = None
         self._using_spool = threading.Lock()
         self._unwritten = b""
 
-    def rewind(self, step: int, owes_evaluation: bool = False) -> None:
-        """Drop what was logged after `step`, and any torn line. Anything else that would go is set aside first.
+    def rewind(self, step: int, has_pending_evaluation: bool = False) -> None:
+        """Drop what was logged after `step`, and any partial line. A log that would lose more is backed up first.
 
-        An evaluation that the step still owes goes too: an earlier start may have made it, and saved nothing since.
+        The line of a pending evaluation goes too: an earlier launch may have logged it, and saved nothing since.
         """
         inherited, self.inherited = self.inherited, None
         with disk.writing(self._path):
             if not (self._storage.is_file_system or self._spool):
                 self._spool = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._spool.close)
-                self._take(self._path)
+                self._copy_from(self._path)
             if inherited and inherited.resolve() != self._path.resolve() and storage_of(inherited).exists(inherited):
                 self._cut((-1, True))
-                self._take(inherited)
+                self._copy_from(inherited)
             if self._spool or self._path.exists():
-                self._cut((step, not owes_evaluation))
+                self._cut((step, not has_pending_evaluation))
 
     def append(self, text: str) -> None:
-        """What cannot be written now goes with the next text."""
+        """Text that cannot be written now, as on a full disk, is written by the next call."""
         self._unwritten += text.encode()
         if self._storage.is_file_system:
-            self._require_held()
+            self._require_locked()
         with disk.writing(self._path), self._opened() as file:
             end = file.seek(0, os.SEEK_END)
             try:
@@ -88,7 +88,7 @@ class LogFile:
         elif self._storage.exists(self._path):
             self._storage.flush(self._path)
 
-    def _take(self, source: Path) -> None:
+    def _copy_from(self, source: Path) -> None:
         with (
             suppress(FileNotFoundError),
             storage_of(source).local_copy(source) as copy,
@@ -98,7 +98,7 @@ class LogFile:
             shutil.copyfileobj(content, file)
 
     def _cut(self, last: _Place) -> None:
-        """It reads from the end, so only as much as it drops."""
+        """Drop the lines after `last`. It reads from the end, so a long log costs no time."""
         with self._opened() as file:
             if not (size := file.seek(0, os.SEEK_END)):
                 return

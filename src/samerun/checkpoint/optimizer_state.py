@@ -1,4 +1,4 @@
-"""An optimizer's state under the names of its parameters, so that any layout can take it up."""
+"""An optimizer's state under the names of its parameters, so that any layout can load it."""
 
 import copy
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger("samerun")
 
 _SCHEDULED = "params", "param_names", "lr", "initial_lr", "weight_decay", "betas", "momentum"
 _ON_HOST = "/step", "/mu_product"
-"""PyTorch keeps these there, unless a kernel reads them. All other state lies with its parameter."""
+"""PyTorch keeps these on the CPU, unless a kernel reads them. All other state is on its parameter's device."""
 
 
 class OptimizerState:
@@ -73,7 +73,7 @@ def _save_parameter(snapshot: Snapshot, name: str, shard: Shard, state: Any) -> 
     def keep(key: str, tensor: Tensor) -> None:
         if tensor.shape == shard.local.shape and not key.endswith("/step"):
             snapshot.add_shard(key, shard.like(tensor))
-        elif shard.holds_origin:  # such as a step count, which the holders of all parts have alike
+        elif shard.holds_origin:  # such as a step count, which is the same for all shards
             snapshot.add_shard(key, Shard.whole(tensor))
 
     data = trees.encode(state, name, keep)
@@ -85,7 +85,7 @@ def _load_parameter(checkpoint: Checkpoint, name: str, shard: Shard, group: dict
     def read(key: str) -> Tensor:
         shape, dtype = tuple(checkpoint.manifest["tensors"][key]["shape"]), checkpoint.dtype(key)
         if shape == shard.shape and not key.endswith("/step"):
-            # State in the parameter's own type follows it to another precision.
+            # State in the parameter's own type is cast with it if the precision has changed.
             follows = dtype == checkpoint.dtype(f"weights/{name}")
             tensor = torch.empty_like(shard.local, dtype=None if follows else dtype)
             checkpoint.read_into(key, shard.like(tensor))

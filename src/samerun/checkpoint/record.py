@@ -18,13 +18,13 @@ _NOT_OF_THE_FUNCTION = "architectures", "dtype", "transformers_version", "use_ca
 
 @dataclass(frozen=True)
 class Data:
-    """None stands for what is not known, which is like anything."""
+    """None means unknown, and matches anything."""
 
     length: int | None = None
     fingerprint: str | None = None
     sums: Sums = field(default_factory=dict)
     sources: list[list[Any]] | None = None
-    """Of a mixture: each one's name, share, length and fingerprint."""
+    """Of a mixture: each one's name, weight, length and fingerprint."""
 
     def difference(self, now: "Data") -> str | None:
         if self.length != now.length:
@@ -51,7 +51,7 @@ class Record:
     commit: str | None = None
     """Of a model from the hub."""
     model_files: dict[str, str] | None = None
-    """The checksums of those that the run folder keeps."""
+    """The checksums of the model's config and tokenizer files, of which the run folder keeps a copy."""
     task: dict[str, Any] = field(default_factory=dict)
     """What else the task decides, by its name in a message."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Record:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)} | data
 
     def differences(self, now: "Record") -> dict[str, str]:
-        """A line for each, by the key that `resume.accept_changes` takes. `val_data` needs no accepting."""
+        """A line for each difference, by the key that `resume.accept_changes` takes. `val_data` needs no accepting."""
         found = {
             "train_data": self.train_data and now.train_data and self.train_data.difference(now.train_data),
             "val_data": self._of_validation(now),

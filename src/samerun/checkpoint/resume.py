@@ -21,7 +21,7 @@ BatchChanges = tuple[tuple[int, int], ...]
 
 
 def accepted_changes(checkpoint: Checkpoint, config: Config, record: Record) -> dict[str, str]:
-    """A line for each, by its key. Other validation data needs no accepting."""
+    """A line for each change, by its key. Raises unless `resume.accept_changes` covers all but `val_data`."""
     saved, accepted = checkpoint.manifest, config.resume.accept_changes
     changes = differences(saved["settings"], as_data(config), checkpoint.run_dir, saved.get("working_dir"))
     of_record = Record.of(saved).differences(record)
@@ -42,7 +42,7 @@ def accepted_changes(checkpoint: Checkpoint, config: Config, record: Record) -> 
 
 
 def batch_changes_after(manifest: Mapping[str, Any], batch_size: int) -> BatchChanges:
-    """Those of a run that goes on from this manifest."""
+    """The changes so far, and a new one if the run goes on from this manifest with another `batch.size`."""
     changes = tuple((step, samples) for step, samples in manifest.get("batch_changes", ()))
     step, samples = changes[-1] if changes else (0, 0)
     now = manifest["step"], manifest["state"]["position"]["samples"]
@@ -50,9 +50,9 @@ def batch_changes_after(manifest: Mapping[str, Any], batch_size: int) -> BatchCh
 
 
 def coming_checkpoint(config: Config) -> tuple[Checkpoint | None, bool]:
-    """The one that a launch will go on from, and whether that makes a branch.
+    """The checkpoint that a launch will resume, and whether it is another run's, which makes this run a branch.
 
-    Settings and schedules are built on it before anything is restored. Whatever is wrong with a path is said then.
+    Defaults and schedules depend on it, so it is needed before the restore. A bad path is reported by the restore.
     """
     if own := config.run_dir and checkpoint_at(config.run_dir):
         return own, False
@@ -60,17 +60,15 @@ def coming_checkpoint(config: Config) -> tuple[Checkpoint | None, bool]:
 
 
 def coming_header(config: Config) -> tuple[dict[str, Any] | None, bool]:
-    """As `coming_checkpoint`, with only as much of the manifest as is worth sending to all ranks."""
+    """As `coming_checkpoint`, with only the header, which is small enough to send to all ranks."""
     checkpoint, is_branch = coming_checkpoint(config)
-    if checkpoint is None:
-        return None, False
-    manifest = checkpoint.manifest
-    header = {key: manifest[key] for key in ("step", "settings", "batch_changes") if key in manifest}
-    return header | {"state": {"position": manifest["state"]["position"]}}, is_branch
+    return (checkpoint.header, is_branch) if checkpoint else (None, False)
 
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """What decides a run's rounding beside its settings."""
+
     dims: ParallelDims
     parallel: Parallel
     device: str
@@ -81,11 +79,10 @@ class Arithmetic:
         return {"device": self.device, "onednn_linear": self.onednn_linear}
 
     def caveats(self, manifest: Mapping[str, Any] | None) -> list[Caveat]:
-        """On going on from this checkpoint, if any. None is a reason to refuse, as moving is the point."""
-        texts, is_sharded, before = [], bool(self.dims.fsdp), self.saved() | (manifest or {}).get("machine", {})
-        was_sharded = (
-            bool(ParallelDims.parse(with_defaults(manifest["settings"])["layout"]).fsdp) if manifest else is_sharded
-        )
+        """Notes on resuming this checkpoint, if any. They refuse nothing, since runs are meant to move."""
+        texts, before = [], self.saved() | (manifest or {}).get("machine", {})
+        dims_before = ParallelDims.parse(with_defaults(manifest["settings"])["layout"]) if manifest else self.dims
+        was_sharded, is_sharded = bool(dims_before.fsdp), bool(self.dims.fsdp)
         for key in "param_dtype", "reduce_dtype":
             if (dtype := getattr(self.parallel, key)) and was_sharded != is_sharded:
                 texts.append(

@@ -29,7 +29,10 @@ class Retention:
     def saved(self) -> dict[str, Any]:
         return {"pinned": self.pinned, "scored_after": self.scored_after}
 
-    def resumed(self, settings: schema.Checkpoint, step: int, has_other_data: bool) -> "Retention":
+    def resumed(self, settings: schema.Checkpoint, step: int, other_data: Collection[str]) -> "Retention":
+        """After a resume at `step`, with these settings. `other_data` may hold "train_data" and "val_data"."""
+        is_of_training = self.settings.best and not self.settings.best.metric.startswith(("val/", "val_ema/"))
+        has_other_data = "val_data" in other_data or bool(is_of_training and other_data)
         old, new = ((best.metric, best.mode) if best else None for best in (self.settings.best, settings.best))
         pinned = sorted({*self.pinned, *(self._best(self.scores) if has_other_data or old != new else ())})
         return Retention(settings, self.scores, pinned, step if has_other_data else self.scored_after)

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from samerun.checkpoint import frozen, trees
+from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
-from samerun.checkpoint.log_file import LogFile
-from samerun.checkpoint.store import Store
 from samerun.device.memory import Staging
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError
@@ -23,6 +22,8 @@ from samerun.storage import disk, storage_of
 from samerun.tensors.shards import Shard
 
 logger = logging.getLogger("samerun")
+
+_SECONDS_BEFORE_NOTICE = 15.0
 
 
 @dataclass
@@ -58,27 +59,26 @@ class Snapshot:
         for offset, values in shard.boxes():
             key = name if shard.is_whole else f"{name}@{','.join(map(str, offset))}"
             copy = values.clone(memory_format=torch.contiguous_format) if values.is_cpu else self._staging.copy(values)
-            self._files[file][key] = (
-                torch.view_as_real(copy) if copy.is_complex() else copy
-            )  # safetensors lacks complex128
+            # safetensors has no complex128.
+            self._files[file][key] = torch.view_as_real(copy) if copy.is_complex() else copy
             chunks.append({"file": file, "key": key, "offset": offset, "shape": tuple(values.shape)})
         dtype = str(shard.local.dtype).removeprefix("torch.")
         self.index.tensors[name] = {"dtype": dtype, "shape": shard.shape, "chunks": chunks}
 
     def add_values(self, values: Iterable[tuple[str, Any]]) -> None:
-        """Keep pieces of small state by name. Only rank 0 even looks at them."""
+        """Add small state by name, on rank 0. The other ranks do not even iterate over `values`."""
         for name, value in values if self._rank == 0 else ():
             self.add_value(name, value)
 
     def add_value(self, name: str, value: Any) -> None:
-        """One that no other rank adds."""
+        """Add small state on this rank. No other rank may add the same name."""
         self.index.state[name] = trees.encode(value, name, lambda key, t: self.add_shard(key, Shard.whole(t)))
 
     def complete(self) -> None:
         """Wait for the last copies from the device. Call it before training goes on."""
         self._staging.finish()
 
-    def write(self, folder: Path, tag: str = "", known: frozen.Known | None = None) -> None:
+    def write(self, folder: Path, tag: str = "", frozen_files: frozen.Files | None = None) -> None:
         """`tag` keeps the files' names apart from those of any other save of this step."""
         storage, names = storage_of(folder), {}
         storage.make_folder(folder)
@@ -86,7 +86,7 @@ class Snapshot:
             kind, tensors = self._files.popitem()
             if kind == frozen.KIND:
                 name = names[kind] = frozen.name_of(tensors)
-                self.index.files[name] = frozen.store(folder, name, tensors, known or {})
+                self.index.files[name] = frozen.store(folder, name, tensors, frozen_files or {})
             else:
                 name = names[kind] = f"{kind}-{self._rank:05}{tag}.safetensors"
                 self.index.files[name] = dict(storage.write_tensors(folder / name, tensors))
@@ -96,13 +96,13 @@ class Snapshot:
                 chunk["file"] = names[chunk["file"]]
 
 
-_SECONDS_BEFORE_NOTICE = 15.0
-
-
 class Saver:
-    def __init__(self, store: Store, world: World, log: LogFile, require_held: Callable[[], None]) -> None:
-        self.known: frozen.Known = {}
-        self._store, self._world, self._log, self._require_held = store, world, log, require_held
+    """Writes snapshots in a background thread, one at a time, and commits each once all ranks have written."""
+
+    def __init__(self, world: World) -> None:
+        self.frozen_files: frozen.Files = {}
+        """Those of the last checkpoint, which the next one reuses."""
+        self._world, self._run_dir = world, Path()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -111,16 +111,19 @@ class Saver:
         return self._error is not None
 
     def start(
-        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], is_provisional: bool
+        self, folder: RunFolder, snapshot: Snapshot, header: Mapping[str, Any], obsolete: Sequence[int], tagged: bool
     ) -> None:
+        """The checkpoints of the `obsolete` steps are deleted once this one is committed."""
+
         def save() -> None:
             try:
-                self._save(snapshot, header, then_delete, is_provisional)
+                self._save(folder, snapshot, header, obsolete, tagged)
             except BaseException as error:
                 self._error = error
 
         # A daemon, so that a rank that fails is never kept alive by a save that waits for other ranks.
         self._thread = threading.Thread(target=save, name="samerun-save", daemon=True)
+        self._run_dir = folder.path
         self._thread.start()
 
     def wait(self) -> None:
@@ -128,44 +131,44 @@ class Saver:
         if self._thread:
             self._thread.join(_SECONDS_BEFORE_NOTICE)
             if self._thread.is_alive() and self._world.rank == 0:
-                logger.warning("Waiting for a save to %s.", self._store.run_dir)
+                logger.warning("Waiting for a save to %s.", self._run_dir)
             self._thread.join()
         error, self._error = self._error, None
         if error:
             raise error
 
     def _save(
-        self, snapshot: Snapshot, header: Mapping[str, Any], then_delete: Sequence[int], is_provisional: bool
+        self, folder: RunFolder, snapshot: Snapshot, header: Mapping[str, Any], obsolete: Sequence[int], tagged: bool
     ) -> None:
-        step, store, ranks = header["step"], self._store, self._world.background
+        step, store, ranks = header["step"], folder.store, self._world.background
         what = store.path(step)
 
         def begin() -> tuple[Path, str]:
-            self._require_held()
+            folder.require_locked()
             with _shared_failure(what):
-                return store.begin(step, is_provisional)
+                return store.begin(step, tagged)
 
         def write() -> None:
             with _shared_failure(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):
-                snapshot.write(folder, tag, self.known)
+                snapshot.write(target, tag, self.frozen_files)
 
         def commit() -> None:
             with _shared_failure(what):
                 merged = Index()
                 for index in indexes:
                     merged.merge(index)
-                self._require_held()
-                self._log.flush()  # a checkpoint's lines must be there before it is
-                store.commit(folder, {**header, **vars(merged)})
-                self._require_held()
-                store.delete(then_delete)
+                folder.require_locked()
+                folder.log.flush()  # a checkpoint's lines must be there before it is
+                store.commit(target, {**header, **vars(merged)})
+                folder.require_locked()
+                store.delete(obsolete)
                 store.sweep_shared(merged.files)
 
         def sweep() -> None:
-            self._require_held()  # a folder that was taken away is the true cause of any failure
+            folder.require_locked()  # a folder that was taken away is the true cause of any failure
             store.sweep()  # gives a full disk its space back
 
-        folder, tag = ranks.on_first(begin)
+        target, tag = ranks.on_first(begin)
         try:
             ranks.on_each(write)
             indexes = ranks.gather_to_first(snapshot.index)
@@ -173,12 +176,12 @@ class Saver:
         except CheckpointError:
             ranks.on_first(sweep)
             raise
-        self.known = frozen.known_from(Checkpoint(what, vars(snapshot.index)))
+        self.frozen_files = frozen.files_of(Checkpoint(what, vars(snapshot.index)))
 
 
 @contextmanager
 def _shared_failure(what: str | Path) -> Iterator[None]:
-    """Ranks share only errors of ours. After any other, the rest would wait for this one."""
+    """Only samerun's own errors reach the other ranks. After any other error, they would wait for this rank."""
     try:
         with disk.writing(what):
             yield

@@ -26,7 +26,7 @@ _RESHAPED = "reshaped_buffers"
 
 class Part(Protocol):
     def save(self, name: str, snapshot: Snapshot, /) -> None:
-        """Add this rank's share."""
+        """Add this rank's part."""
 
     def load(self, name: str, checkpoint: Checkpoint, /) -> None:
         """The checkpoint may be from another layout, and may lack this part."""
@@ -44,7 +44,7 @@ class Registry:
         self._parts: dict[str, Part] = {}
         self._of_optimizers: set[str] = set()
         self.views: list[Callable[[], AbstractContextManager[None]]] = []
-        """Are entered for each snapshot, to put the state in the form in which it is saved."""
+        """Context managers that are entered for each snapshot, to put the state in the form in which it is saved."""
 
     def add(self, name: str, part: Part, of_optimizer: bool = False) -> None:
         """Parts are loaded in this order. `resume.optimizer: false` leaves out those of an optimizer."""
@@ -91,7 +91,7 @@ class Counters:
 
 @dataclass(frozen=True)
 class Small:
-    """State that is the same on all ranks, or that only rank 0's counts of."""
+    """State that rank 0 alone saves: it is the same on all ranks, or only rank 0's copy matters."""
 
     owner: Stateful
 
@@ -170,7 +170,7 @@ class WeightsState:
             for key, shard in self.weights.shards().items():
                 checkpoint.read_into(f"{name}/{key}", shard)
         finally:
-            self.weights.changed()  # which the other ranks may wait in
+            self.weights.changed()  # a collective, so the other ranks may be waiting in it
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class EmaState:
 
 @dataclass(frozen=True)
 class TrainingPoint:
-    """With a schedule-free optimizer, a checkpoint's weights are those to use, and these are those to go on from."""
+    """With a schedule-free optimizer, a checkpoint's weights are for evaluation. Training resumes from these."""
 
     point: EvalPoint
 
@@ -204,7 +204,7 @@ class TrainingPoint:
 
 
 def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str], rank: int) -> Registry:
-    """What an evaluation needs. A run that trains adds more."""
+    """The parts that an evaluation needs. A run that trains adds more."""
     registry = Registry(rank)
     prefixes = tuple(f"{teacher}." for teacher in teachers)
     registry.add("weights", WeightsState(weights, {n for n in weights.catalog.frozen if not n.startswith(prefixes)}))
@@ -215,7 +215,7 @@ def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str], rank
 
 
 def require_same_model(weights: Weights, checkpoint: Checkpoint) -> None:
-    """Buffers that the saved run's forwards have made or resized first get the shapes that they have there."""
+    """Compare names and shapes, after resizing the buffers that the saved run's forwards have made or resized."""
     saved, modules = checkpoint.shapes("weights/"), dict(weights.module.named_modules())
     for name in checkpoint.value(_RESHAPED) or ():
         if name.rpartition(".")[0] in modules:

@@ -1,4 +1,4 @@
-"""The checkpoints of a run folder: finding a sound one, and adding and removing them atomically.
+"""The checkpoints of a run folder: finding an intact one, and adding and removing them atomically.
 
 A checkpoint is committed by renaming its folder. Where that cannot be, on an object store or for a step that is saved
 again, its files go straight to their folder under new names, and the manifest commits them.
@@ -13,16 +13,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samerun.checkpoint.format import MANIFEST, SHARED, Checkpoint, Damaged, Vanished, marker_of, write_manifest
-from samerun.checkpoint.retention import Scores
+from samerun.checkpoint.format import Checkpoint, Damaged, Vanished, write_manifest
+from samerun.checkpoint.retention import Retention, Scores
+from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import CheckpointError, InputError
 from samerun.storage import disk, storage_of
+from samerun.storage.run_folder import CHECKPOINTS, MANIFEST, SHARED, folder_of, marker_of, step_of
 
 logger = logging.getLogger("samerun")
 
 T = TypeVar("T")
-Mend = Callable[[Path, str], bool]
+Repair = Callable[[Path, str], bool]
 """Tries to write a checkpoint's file again, and says whether it has."""
 
 _MOST_TRIES = 50
@@ -30,27 +32,26 @@ _MOST_TRIES = 50
 
 class Store:
     def __init__(self, run_dir: Path) -> None:
-        self.run_dir, self.folder = run_dir, run_dir / "checkpoints"
+        self.run_dir, self.folder = run_dir, run_dir / CHECKPOINTS
         self.storage = storage_of(run_dir)
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08}"
+        return folder_of(self.run_dir, step)
 
     def steps(self) -> list[int]:
-        """Those that a manifest has committed, and those that have lost it since, which are damaged."""
+        """The steps of the committed checkpoints, damaged ones included."""
         with disk.reading(self.folder):
             names = set(self.storage.existing(self.folder))
-            steps = [int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name))]
-        marked = {step for step in steps if marker_of(self.path(step)).name in names}
-        return sorted(step for step in steps if not (step in marked and self._is_unfinished(step)))
+        steps = [step for step in map(step_of, names) if step is not None]
+        return sorted(s for s in steps if not (marker_of(self.path(s)).name in names and self._is_unfinished(s)))
 
     def _is_unfinished(self, step: int) -> bool:
-        """Whether the folder of a step that has a marker is what a save or a deletion has left half done."""
+        """For a step that has a marker: whether its folder is the remains of an interrupted save or deletion."""
         if self.storage.is_file_system and marker_of(self.path(step)).is_dir():
             return False  # there the marker itself holds those files
         try:
             Checkpoint.open(self.path(step))
-        except (Damaged, Vanished):  # on a remote file system a kill can tear the manifest
+        except (Damaged, Vanished):  # on a remote file system a kill can leave half a manifest
             return True
         return False
 
@@ -64,22 +65,27 @@ class Store:
                 logger.warning("%s It is not counted among the newest or the best.", damage)
         return scores
 
-    def newest_manifest(self) -> dict[str, Any] | None:
-        """The newest that can be read. Its files are not checked."""
+    def newest_readable(self) -> Checkpoint | None:
+        """The newest checkpoint whose manifest is intact. Its other files are not checked."""
         for step in reversed(self.steps()):
             with suppress(Damaged, Vanished):
-                return Checkpoint.open(self.path(step)).manifest
+                return Checkpoint.open(self.path(step))
         return None
 
-    def newest_sound(self, ranks: CpuGroup, mend: Mend | None = None) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if there is none at all.
+    def retention(self) -> Retention:
+        """As of the newest checkpoint."""
+        newest = self.newest_readable()
+        return Retention.of(newest.manifest, self.scores()) if newest else Retention(schema.Checkpoint())
 
-        Only the launch that holds the folder gives `mend`. For that one, damaged checkpoints are set aside.
+    def newest_intact(self, ranks: CpuGroup, repair: Repair | None = None) -> Checkpoint | None:
+        """The newest intact checkpoint, or None if there is none at all.
+
+        Only the launch that has locked the folder gives `repair`. Damaged checkpoints are then renamed out of the way.
         """
         damaged: dict[Path, Damaged] = {}
         for step in reversed(ranks.on_first(self.steps)):
             try:
-                checkpoint = _mended(self.path(step), ranks, mend) if mend else verified(self.path(step), ranks)
+                checkpoint = _repaired(self.path(step), ranks, repair) if repair else verified(self.path(step), ranks)
                 break
             except Damaged as damage:
                 damaged[self.path(step)] = damage
@@ -88,29 +94,29 @@ class Store:
                 return None
             # Nothing is set aside here, or the next start would take the folder for a new run's.
             advice = "Restore one from a backup, or move them away to start anew."
-            if not mend and any(damage.file.startswith(SHARED) for damage in damaged.values()):
+            if not repair and any(damage.file.startswith(SHARED) for damage in damaged.values()):
                 advice = "Run the training command again: it writes frozen weights anew if it still has them."
             raise CheckpointError(
-                "\n".join([f"No checkpoint in {self.folder} is sound.", *map(str, damaged.values()), advice])
+                "\n".join([f"No checkpoint in {self.folder} is intact.", *map(str, damaged.values()), advice])
             )
 
         def report() -> None:
             for path, damage in damaged.items():
-                moved = f" It is set aside as {self._set_aside(path).name}." if mend else ""
+                moved = f" It is set aside as {self._set_aside(path).name}." if repair else ""
                 logger.warning("%s%s Using step %d.", damage, moved, checkpoint.step)
 
         if damaged:
             ranks.on_first(report)
         return checkpoint
 
-    def begin(self, step: int, is_provisional: bool = False) -> tuple[Path, str]:
-        """The folder for a save's files, and a tag for their names. A provisional one leaves the plain names free."""
+    def begin(self, step: int, tagged: bool = False) -> tuple[Path, str]:
+        """The folder for a save's files, and a tag for their names. A `tagged` save leaves the plain names free."""
         path, tag = self.path(step), f".{secrets.token_hex(4)}"
         if not self.storage.is_file_system:
             self.storage.write(marker_of(path), b"")
             return path, tag
         folder = path if path.exists() else marker_of(path)
-        return folder, tag if is_provisional or any(path.glob("*-?????.safetensors")) else ""
+        return folder, tag if tagged or any(path.glob("*-?????.safetensors")) else ""
 
     def commit(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         storage, path = self.storage, self.path(manifest["step"])
@@ -172,7 +178,7 @@ class Store:
 
 
 def verified(path: Path, ranks: CpuGroup, may_vanish: bool = True) -> Checkpoint:
-    """Open a checkpoint and check all its files, each rank taking a share of them."""
+    """Open a checkpoint and check all its files, which the ranks divide between them."""
     opened = []
 
     def check() -> None:
@@ -185,19 +191,19 @@ def verified(path: Path, ranks: CpuGroup, may_vanish: bool = True) -> Checkpoint
     return opened[0]
 
 
-def _mended(path: Path, ranks: CpuGroup, mend: Mend) -> Checkpoint:
+def _repaired(path: Path, ranks: CpuGroup, repair: Repair) -> Checkpoint:
     tried = set()
     while True:
         try:
             return verified(path, ranks, may_vanish=False)
         except Damaged as damage:
-            if damage.file in tried or not mend(path, damage.file):
+            if damage.file in tried or not repair(path, damage.file):
                 raise
             tried.add(damage.file)
 
 
 def beside_training(read: Callable[[], T]) -> T:
-    """Choose and read checkpoints again, if the run that they belong to has deleted one meanwhile."""
+    """Call `read`, and again if a run that is still training has deleted its checkpoint meanwhile."""
     for _ in range(_MOST_TRIES):
         with suppress(Vanished):
             return read()
@@ -205,13 +211,13 @@ def beside_training(read: Callable[[], T]) -> T:
 
 
 def find_checkpoint(path: Path, setting: str, ranks: CpuGroup) -> Checkpoint:
-    """The checkpoint at `path`, or the newest sound one of the run folder there."""
+    """The checkpoint at `path`, or the newest intact one of the run folder there."""
     with disk.reading(path):
         if not (storage := storage_of(path)).exists(path):
             raise InputError(f"{setting} is {path}, which does not exist.", setting)
         if storage.exists(path / MANIFEST) or re.fullmatch(r"step-\d+", path.name):
             return verified(path, ranks)
-    if checkpoint := beside_training(lambda: Store(path).newest_sound(ranks)):
+    if checkpoint := beside_training(lambda: Store(path).newest_intact(ranks)):
         return checkpoint
     raise InputError(f"{setting} is {path}, which is no checkpoint and no run folder that has one.", setting)
 
@@ -219,7 +225,5 @@ def find_checkpoint(path: Path, setting: str, ranks: CpuGroup) -> Checkpoint:
 def checkpoint_at(path: Path) -> Checkpoint | None:
     """The one there, or the newest of the run there, if it can be read. Its files are not checked."""
     with suppress(CheckpointError):
-        if manifest := Store(path).newest_manifest():
-            return Checkpoint(Store(path).path(manifest["step"]), manifest)
-        return Checkpoint.open(path)
+        return Store(path).newest_readable() or Checkpoint.open(path)
     return None

@@ -11,7 +11,6 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from samerun.checkpoint.choice import retention_in
 from samerun.checkpoint.store import Store
 from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
@@ -99,7 +98,7 @@ class Progress(Hook):
             saved = _describe_saved(run_dir, event.step) if run_dir else ""
             console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
         if run_dir and (best := trainer.config.checkpoint.best):
-            for step in retention_in(Store(run_dir)).ranked()[:1]:
+            for step in Store(run_dir).retention().ranked()[:1]:
                 console.print(f"The best checkpoint by {best.metric} is {_shown(Store(run_dir).path(step))}.")
 
     def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:

@@ -60,7 +60,7 @@ def remove_partials(path: Path) -> None:
 
 @contextmanager
 def writing(what: str | Path) -> Iterator[None]:
-    """Report a full or read-only disk as an error of ours."""
+    """Report a full or read-only disk as a CheckpointError."""
     try:
         yield
     except (OSError, SafetensorError) as error:

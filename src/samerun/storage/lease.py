@@ -1,4 +1,4 @@
-"""A lock for an object store or a file system without locks, which cannot tell that a process has died.
+"""A lock for an object store or a file system without locks, where nothing notices that a process has died.
 
 Leases are numbered objects. A launch creates the next number, on condition that it does not exist, and the highest
 number holds the folder. The holder rewrites its object every few seconds. Another launch takes over only if it is
@@ -64,7 +64,7 @@ class Lease:
                     self._storage.write(path, _RELEASED)
 
     def _is_held(self, number: int) -> bool:
-        """The token tells it from the same number in a folder that was deleted and made again.
+        """The token tells our lease from one of the same number in a folder that was deleted and made again.
 
         A file has no token while it is being rewritten, or after a full disk has cut that short.
         """
@@ -72,17 +72,14 @@ class Lease:
             return False
         return _holder_in(content).get("token") in (self._holder["token"], None)
 
-    def _is_ours(self, path: Path) -> bool:
-        return _holder_in(self._read(path)).get("token") == self._holder["token"]
-
     def _create(self, path: Path) -> bool:
         try:
             self._storage.create(path, self._content(0))
         except OSError:
-            # If only the answer was lost, the next attempt has met our own object.
+            # If only the store's response was lost, the retry has failed on our own object.
             if not self._storage.exists(path):
                 raise
-        return self._is_ours(path)
+        return _holder_in(self._read(path)).get("token") == self._holder["token"]
 
     def _await_end(self, path: Path) -> None:
         first, started = self._read(path), time.monotonic()
@@ -121,7 +118,7 @@ def _holder_in(content: bytes) -> dict[str, Any]:
 
 
 def _host() -> str | None:
-    """The same for processes that see each other's ids. Only Linux tells."""
+    """Equal for processes that share a pid namespace. None but on Linux."""
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     return None

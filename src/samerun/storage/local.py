@@ -42,6 +42,7 @@ class LocalFile:
 
 class LocalStorage:
     is_file_system = True
+    flush, remove = staticmethod(disk.flush), staticmethod(disk.remove)
 
     def names(self, folder: Path) -> list[str]:
         try:  # a glob would hide errors, and a folder that cannot be read would pass for a new run's
@@ -54,7 +55,7 @@ class LocalStorage:
     def exists(self, path: Path) -> bool:
         if path.exists():
             return True
-        # Opening a folder makes an NFS client ask the server about it, and forget what it took for absent there.
+        # Opening a folder makes an NFS client ask the server about it, and drop its cached lookups of missing files.
         for folder in reversed(path.absolute().parents):
             with suppress(OSError):
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -91,14 +92,8 @@ class LocalStorage:
         disk.flush(path)
         return written
 
-    def flush(self, path: Path) -> None:
-        disk.flush(path)
-
     def rename(self, path: Path, to: Path) -> None:
         path.rename(to)
-
-    def remove(self, path: Path) -> None:
-        disk.remove(path)
 
     @contextmanager
     def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:
@@ -114,7 +109,7 @@ class LocalStorage:
 
 
 def _has_host_only_locks(folder: Path) -> bool:
-    """Whether a lock there may succeed and be unknown to other hosts. Only Linux tells."""
+    """Whether a lock there may be invisible to other hosts. This is known only on Linux."""
     device = folder.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}".encode()
     mounts = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
@@ -132,7 +127,7 @@ class _Lock:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack, self._asking = folder, stack, threading.Lock()
-        self._descriptor = os.open(folder, os.O_RDONLY)  # so that no new folder gets this one's number
+        self._descriptor = os.open(folder, os.O_RDONLY)  # so that no new folder reuses this one's inode
         stack.callback(os.close, self._descriptor)
         self._acquire()
 

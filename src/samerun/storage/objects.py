@@ -1,4 +1,4 @@
-"""An object store or a remote file system, through fsspec. Nothing on it is taken to be renamed in one step."""
+"""An object store or a remote file system, through fsspec. Renaming is not atomic there."""
 
 import errno
 import hashlib
@@ -6,7 +6,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
@@ -28,7 +28,7 @@ _STOP_OF_FIRST_RETRIES = tenacity.stop_after_delay(5)
 """Until the store has answered once, a wrong address is likelier than an outage."""
 _BLOCK_BYTES = 2**20
 _RANGE_BYTES = 2**25
-_LASTING = (
+_PERMANENT = (
     *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
     *(NotImplementedError, ValueError),
 )
@@ -46,12 +46,12 @@ class ObjectStorage:
         self._protocol, self._has_answered = protocol, False
 
     def _call(self, url: Path, work: Callable[[Any, str], Any]) -> Any:
-        """`work(client, key)` with fsspec's client for `url`, tried again after errors that may pass."""
+        """`work(client, key)` with fsspec's client for `url`, retried after transient errors."""
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_transient),
             wait=tenacity.wait_random_exponential(0.2, max=15),
             stop=_failing_for(_SECONDS_OF_RETRIES) if self._has_answered else _STOP_OF_FIRST_RETRIES,
-            before_sleep=_name_long_outage,
+            before_sleep=_warn_of_outage,
             reraise=True,
         )
         options = {**cast(Url, url).storage_options, "use_listings_cache": False}
@@ -84,7 +84,7 @@ class ObjectStorage:
         return [name for name in self.names(folder) if name in found or self.exists(folder / name)]
 
     def exists(self, path: Path) -> bool:
-        try:  # fsspec's own `exists` takes any error for a no
+        try:  # fsspec's own `exists` returns False after any error
             is_folder = self._call(path, lambda client, key: client.info(key))["type"] == "directory"
         except FileNotFoundError:
             return False
@@ -151,10 +151,8 @@ class ObjectStorage:
                 self._call(path / name, lambda client, key: client.rm_file(key))
         self._call(path, _remove_empty_folder)
 
-    @contextmanager
-    def locked(self, folder: Path) -> Iterator[Callable[[], bool]]:
-        with Lease(self, folder / LEASES).held() as is_held:
-            yield is_held
+    def locked(self, folder: Path) -> AbstractContextManager[Callable[[], bool]]:
+        return Lease(self, folder / LEASES).held()
 
 
 class _Object:
@@ -213,11 +211,11 @@ def _failing_for(seconds: float) -> Callable[[tenacity.RetryCallState], bool]:
     return is_over
 
 
-def _may_pass(error: BaseException) -> bool:
-    is_refused = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
+def _is_transient(error: BaseException) -> bool:
+    is_refused = isinstance(error, _PERMANENT) or getattr(error, "errno", None) == errno.EINVAL
     return isinstance(error, Exception) and not (is_refused or "Credentials" in type(error).__name__)
 
 
-def _name_long_outage(state: tenacity.RetryCallState) -> None:
+def _warn_of_outage(state: tenacity.RetryCallState) -> None:
     if state.attempt_number == 3 and state.outcome:
         logger.warning("The object store fails (%s). Trying again.", without_secrets(str(state.outcome.exception())))

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from samerun.errors import InputError
 from samerun.storage import disk
+from samerun.storage.run_folder import checkpoint_around
 
 RUN_KEY = "samerun_run"
 """In the metadata of an exported file."""
@@ -56,9 +57,8 @@ class Output:
         return not (any(self.path.iterdir()) if self.path.is_dir() else self.path.exists())
 
     def _require_replaceable(self) -> None:
-        for folder in (path := self.path.resolve(), *path.parents):
-            if folder.name.startswith("step-") and (folder / "manifest.json").exists():
-                raise InputError(f"The output is {self.path}, which lies inside a checkpoint. Choose another folder.")
+        if checkpoint_around(self.path):
+            raise InputError(f"The output is {self.path}, which lies inside a checkpoint. Choose another folder.")
         if not (self.overwrites or self._is_free() or (self.run_id and self._owner() == self.run_id)):
             remedy = "Choose another name, or give --overwrite" if self.run_id else "Remove it, or choose another"
             raise InputError(f"The output is {self.path}, which exists and is no earlier export of this run. {remedy}.")

@@ -21,7 +21,7 @@ class Written(TypedDict):
 
 
 class File(Protocol):
-    """Open until it is dropped."""
+    """Open until it is garbage-collected."""
 
     size: int
 
@@ -29,20 +29,20 @@ class File(Protocol):
         """SHA-256."""
 
     def read_into(self, buffer: memoryview, start: int) -> None:
-        """Fill all of it."""
+        """Fill the whole buffer, or raise."""
 
 
 class Storage(Protocol):
     """Any method may raise an OSError. What is written is durable by the time its call returns."""
 
     is_file_system: bool
-    """Whether renaming is one step, and an open file outlives its name."""
+    """Whether renaming is atomic, and an open file can still be read after it is deleted."""
 
     def names(self, folder: Path) -> list[str]:
         """Empty if there is no such folder."""
 
     def existing(self, folder: Path) -> list[str]:
-        """Those of its `names` that `exists` holds for. It costs an object store more."""
+        """The `names` for which `exists` is true. On an object store this takes more requests."""
 
     def exists(self, path: Path) -> bool:
         """As of now, whatever this host has cached.
@@ -60,7 +60,7 @@ class Storage(Protocol):
     def make_folder(self, folder: Path) -> None: ...
 
     def write(self, path: Path, content: bytes) -> None:
-        """For a new file, which a kill may leave torn."""
+        """For a new file, which a kill may leave partly written."""
 
     def create(self, path: Path, content: bytes) -> None:
         """As `write`, but it raises if the file exists."""
@@ -79,4 +79,4 @@ class Storage(Protocol):
         """A file or a whole folder, as far as that is possible."""
 
     def locked(self, folder: Path) -> AbstractContextManager[Callable[[], bool]]:
-        """Raises `Locked` if it is taken. Gives a way to ask whether it is still held. A process that dies loses it."""
+        """Raises `Locked` if it is taken. Yields a test of whether it is still held. A dead process loses it."""

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoint.folder import CONFIG
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
@@ -19,6 +18,7 @@ from samerun.config.parsing import read_settings
 from samerun.errors import InputError, listing
 from samerun.paths import without_secrets
 from samerun.storage import disk, storage_of
+from samerun.storage.run_folder import CONFIG
 
 logger = logging.getLogger("samerun")
 
@@ -72,9 +72,10 @@ class Run:
             raise InputError(fault if garbled else f"{path} is empty: the run has logged nothing yet.")
         if garbled:
             logger.warning("%s It is left out.", fault)
-        manifest = Store(folder).newest_manifest()
-        resumes = [entry["step"] for entry in manifest["history"]] if manifest else []
-        return cls(name, dict(curves), skipped, resumes, _settings(folder), Record.of(manifest) if manifest else None)
+        newest = Store(folder).newest_readable()
+        resumes = [entry["step"] for entry in newest.manifest["history"]] if newest else []
+        record = Record.of(newest.manifest) if newest else None
+        return cls(name, dict(curves), skipped, resumes, _settings(folder), record)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
