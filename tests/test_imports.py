@@ -55,7 +55,8 @@ def test_tasks_need_only_public_names_and_helpers_that_know_no_run():
     for module in FILES:
         for imported, name in imports_of(module) if part_of(module) == "tasks" else ():
             is_public = imported == "samerun" and name in samerun.__all__
-            assert is_public or part_of(imported) in {"tasks", *FOR_TASKS}, (module, imported, name)
+            is_allowed = is_public or imported == "samerun.model.pipeline_layers"
+            assert is_allowed or part_of(imported) in {"tasks", *FOR_TASKS}, (module, imported, name)
 
 
 def test_no_module_imports_anothers_private_name():

@@ -15,8 +15,7 @@ from torch.utils.data import default_collate
 from samerun import InputError
 from samerun.data.packing import Packer
 from samerun.tasks.language_model import GPT, generate, next_token_loss
-from samerun.tasks.language_model.model import BlockArguments
-from samerun.tasks.language_model.parallel import layers, tensor_plan
+from samerun.tasks.language_model.model import BlockArguments, layers, tensor_plan
 from samerun.text.attention import block_mask, first_keys
 from samerun.text.loss import head_loss
 

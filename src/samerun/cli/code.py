@@ -105,15 +105,13 @@ def bind_arguments(
 def _same_model(config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> str | None:
     """`task_args.model`, if it names the checkpoint's. That may be a folder which is gone."""
     name, saved = config.task_args.get("model"), checkpoint.manifest
-    if not (
-        tasks.info_of(config.task).has_hugging_face_model and isinstance(name, str) and "task" in saved["settings"]
-    ):
+    has_model = tasks.info_of(config.task).has_hugging_face_model
+    if not (has_model and isinstance(name, str)) or "task" not in saved["settings"]:
         return None
     for model in name, str(source.resolve("task_args.model", name)):
         settings = as_data(config) | {"task_args": {"model": model}}
-        if "task_args.model" not in differences(
-            saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir")
-        ):
+        changed = differences(saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir"))
+        if "task_args.model" not in changed:
             return model
     return None
 

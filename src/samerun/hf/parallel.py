@@ -1,9 +1,10 @@
 """How a Hugging Face model is split, by Transformers' own plans: into a chain of layers for `pp`, and for `tp`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,15 +13,10 @@ from samerun.hf import attention, families
 from samerun.hf.loss import features_loss
 from samerun.hf.nf4 import Nf4Linear
 from samerun.internals.core import child_slots, shallow_copy
+from samerun.model.pipeline_layers import Layer, OncePerBatch
 from samerun.task import Mean
-from samerun.text.attention import OncePerBatch
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor.parallel import ParallelStyle
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-Calls = tuple[list[Call], attention.Documents | None]
-"""The arguments of each block, and the masks if the attention is ours."""
 
 
 def layers(model: Any) -> list[nn.Module]:
@@ -33,13 +29,29 @@ def layers(model: Any) -> list[nn.Module]:
         raise InputError("layout has pp, but the router loss needs all layers' routers at once. Use fsdp.", "layout")
     dry_run = _DryRun(model, names[-1])
     calls = OncePerBatch(lambda hidden, batch: dry_run.calls(batch, inputs_embeds=hidden.detach()))
-    blocks = [_BlockLayer(block, index, base.rotary_emb, calls) for index, block in enumerate(base.layers)]
-    embeddings = [getattr(base, name) for name in names[: names.index("layers")]]
-    last = _LossLayer(model.config, getattr(base, names[-1]), model.get_output_embeddings())
-    return [_EmbeddingLayer([*embeddings, base.rotary_emb], dry_run), *blocks, last]
+
+    def embed(_hidden: None, batch: Mapping[str, Tensor], *_parts: nn.Module) -> Tensor:
+        (hidden, *_), _ = dry_run.calls(batch, input_ids=batch["tokens"])[0][0]  # the first block's input
+        return hidden
+
+    def run_block(index: int, hidden: Tensor, batch: Mapping[str, Tensor], block: nn.Module, _rotary: nn.Module) -> Any:
+        of_blocks, documents = calls(hidden, batch)
+        (_, *arguments), keywords = of_blocks[index]
+        masks = {"document_masks": documents.arguments([index])["document_masks"]} if documents else {}
+        return block(hidden, *arguments, **keywords | masks)
+
+    def loss(hidden: Tensor, batch: Mapping[str, Tensor], norm: nn.Module, head: nn.Linear) -> Mean:
+        return features_loss(model.config, head, norm(hidden), batch["targets"])
+
+    # The dry run calls the rotary embedding, so every stage keeps it.
+    return [
+        Layer(embed, *(getattr(base, name) for name in names[: names.index("layers")]), base.rotary_emb),
+        *(Layer(partial(run_block, index), block, base.rotary_emb) for index, block in enumerate(base.layers)),
+        Layer(loss, getattr(base, names[-1]), model.get_output_embeddings()),
+    ]
 
 
-def tensor_plan(model: Any) -> dict[str, "ParallelStyle"]:
+def tensor_plan(model: Any) -> dict[str, Any]:
     """Adapters are split along with their layers. The embedding, the head and an MoE's experts stay whole."""
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
@@ -93,7 +105,8 @@ class _DryRun:
     def __init__(self, model: Any, norm: str) -> None:
         self._base, self._config, self._norm = model.base_model, model.config, norm
 
-    def calls(self, batch: Mapping[str, Tensor], **inputs: Any) -> Calls:
+    def calls(self, batch: Mapping[str, Tensor], **inputs: Any) -> tuple[list[Call], attention.Documents | None]:
+        """The arguments of each block, and the masks if the attention is ours."""
         calls: list[Call] = []
         base, positions, documents = shallow_copy(self._base), batch.get("positions"), None
         proxies = nn.ModuleList(_RecordingProxy(block, calls) for block in self._base.layers)
@@ -114,34 +127,3 @@ class _RecordingProxy(nn.Module):
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         self._calls.append((arguments, keywords))
         return arguments[0]
-
-
-class _EmbeddingLayer(nn.Module):
-    def __init__(self, parts: Sequence[nn.Module], dry_run: _DryRun) -> None:
-        super().__init__()
-        self.parts, self._dry_run = nn.ModuleList(parts), dry_run
-
-    def forward(self, hidden: None, batch: Mapping[str, Tensor]) -> Tensor:
-        ((hidden_state, *_), _), *_ = self._dry_run.calls(batch, input_ids=batch["tokens"])[0]
-        return hidden_state
-
-
-class _BlockLayer(nn.Module):
-    def __init__(self, block: nn.Module, index: int, rotary: nn.Module, calls: OncePerBatch[Calls]) -> None:
-        super().__init__()
-        self.block, self.rotary, self._index, self._calls = block, rotary, index, calls
-
-    def forward(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        calls, documents = self._calls(hidden, batch)
-        (_, *arguments), keywords = calls[self._index]
-        masks = {"document_masks": documents.arguments([self._index])["document_masks"]} if documents else {}
-        return self.block(hidden, *arguments, **keywords | masks)
-
-
-class _LossLayer(nn.Module):
-    def __init__(self, config: Any, norm: nn.Module, head: nn.Linear) -> None:
-        super().__init__()
-        self._config, self.norm, self.head = config, norm, head
-
-    def forward(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Mean:
-        return features_loss(self._config, self.head, self.norm(hidden), batch["targets"])

@@ -4,9 +4,8 @@ A GPU runs flex attention, which skips whole blocks of keys. Anything else goes 
 """
 
 import logging
-from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,25 +19,11 @@ from samerun.text.by_document import attend_by_document
 
 Mask = Tensor | BlockMask | None
 """Which keys a query sees. A tensor has each query's first key. None is plain causal attention."""
-T = TypeVar("T")
 
 logger = logging.getLogger("samerun")
 
 _FLEX_WIDTHS = 16, 32, 64, 128, 256
 _BLOCK = 128
-
-
-class OncePerBatch(Generic[T]):
-    """Under `pp` only the hidden state passes between stages. A stage's first block makes the masks for all."""
-
-    def __init__(self, make: Callable[[Tensor, Mapping[str, Tensor]], T]) -> None:
-        self._make = make
-        self._latest: tuple[Tensor, T] | None = None
-
-    def __call__(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> T:
-        if self._latest is None or self._latest[0] is not batch["tokens"]:
-            self._latest = batch["tokens"], self._make(hidden, batch)
-        return self._latest[1]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, cap: float | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from samerun import Mean
+from samerun.model.pipeline_layers import Layer
 from samerun.tasks.image_classifier.model import Criterion
 
 _BEFORE_BLOCKS = {"patch_embed", "pos_drop", "patch_drop", "norm_pre"}
@@ -23,10 +24,14 @@ def layers(model: Any, criterion: Criterion) -> list[nn.Module]:
     """The model's own modules and parameters, as a chain that computes the criterion."""
     tokens = {name for name, _ in model.named_parameters(recurse=False)}
     after_blocks = {name for name, _ in model.named_children()} - _BEFORE_BLOCKS - {"blocks"}
+
+    def loss(hidden: Tensor, batch: Sequence[Tensor], part: Any) -> dict[str, Mean]:
+        return criterion(part.forward_head(part.norm(hidden)), batch[1])
+
     return [
-        _EmbeddingLayer(_part(model, _BEFORE_BLOCKS | tokens)),
-        *map(_BlockLayer, model.blocks),
-        _LossLayer(_part(model, after_blocks), criterion),
+        Layer(lambda _, batch, part: part.forward_features(batch[0]), _part(model, _BEFORE_BLOCKS | tokens)),
+        *(Layer(lambda hidden, _, block: block(hidden), block) for block in model.blocks),
+        Layer(loss, _part(model, after_blocks)),
     ]
 
 
@@ -37,31 +42,3 @@ def _part(model: nn.Module, kept: Collection[str]) -> Any:
     }
     proxies |= {id(own): own if name in kept else None for name, own in model.named_parameters(recurse=False)}
     return copy.deepcopy(model, proxies)
-
-
-class _EmbeddingLayer(nn.Module):
-    def __init__(self, part: Any) -> None:
-        super().__init__()
-        self.part = part
-
-    def forward(self, hidden: None, batch: Sequence[Tensor]) -> Tensor:
-        return self.part.forward_features(batch[0])
-
-
-class _BlockLayer(nn.Module):
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(self, hidden: Tensor, batch: Sequence[Tensor]) -> Tensor:
-        return self.block(hidden)
-
-
-class _LossLayer(nn.Module):
-    def __init__(self, part: Any, criterion: Criterion) -> None:
-        super().__init__()
-        self.part = part
-        self.criterion = criterion
-
-    def forward(self, hidden: Tensor, batch: Sequence[Tensor]) -> dict[str, Mean]:
-        return self.criterion(self.part.forward_head(self.part.norm(hidden)), batch[1])

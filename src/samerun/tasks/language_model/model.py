@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from samerun import Mean
 from samerun.config.arguments import bad_argument, check_fractions, check_whole_numbers
 from samerun.device.memory import host_bytes
+from samerun.model.pipeline_layers import Layer, OncePerBatch
 from samerun.tensors.meta import is_planning
 from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys
 from samerun.text.loss import head_loss
@@ -111,6 +113,35 @@ class BlockArguments:
 def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
     """The loss on a batch of `tokens`, `targets` (-100 where there is none) and, if packed, `positions`."""
     return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
+
+
+def layers(model: GPT) -> list[nn.Module]:
+    """For `pp`: the model's own modules, as a chain that computes `next_token_loss`."""
+    arguments = OncePerBatch(lambda hidden, batch: BlockArguments(hidden, batch.get("positions"), model.head_width))
+
+    def run_block(hidden: Tensor, batch: Mapping[str, Tensor], block: nn.Module) -> Tensor:
+        return block(hidden, *arguments(hidden, batch).for_call())
+
+    return [
+        Layer(lambda _, batch, embedding: embedding(batch["tokens"]), model.embedding),
+        *(Layer(run_block, block) for block in model.blocks),
+        Layer(
+            lambda hidden, batch, norm, head: head_loss(head, norm(hidden), batch["targets"]), model.norm, model.head
+        ),
+    ]
+
+
+def tensor_plan(model: GPT) -> dict[str, Any]:
+    """For `tp`: a branch's first product is split by outputs and its second by inputs, so it takes one all-reduce."""
+    # Imported here, as it is slow and only `tp` needs it.
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    return {
+        "blocks.*.attention.qkv": ColwiseParallel(),
+        "blocks.*.attention.out": RowwiseParallel(),
+        "blocks.*.mlp.up": ColwiseParallel(),
+        "blocks.*.mlp.down": RowwiseParallel(),
+    }
 
 
 def rotation(positions: Tensor, head_width: int, dtype: torch.dtype) -> Tensor:

@@ -15,8 +15,7 @@ from samerun.hf.export import write_folder
 from samerun.hf.families import check_rows
 from samerun.internals.releases import naming_missing_names
 from samerun.storage.outputs import Output
-from samerun.tasks.language_model import parallel
-from samerun.tasks.language_model.model import GPT, check_shape, next_token_loss
+from samerun.tasks.language_model.model import GPT, check_shape, layers, next_token_loss, tensor_plan
 from samerun.tensors.lazy import LazyTensor
 from samerun.text.documents import PAIR
 from samerun.text.files import choose_files
@@ -148,6 +147,6 @@ def _gpt_fields(*, width: int = 128, depth: int = 4, heads: int = 4, dropout: fl
         "model": build,
         "loss": next_token_loss,
         "blocks": lambda model: model.blocks,
-        "layers": parallel.layers,
-        "tensor_plan": parallel.tensor_plan,
+        "layers": layers,
+        "tensor_plan": tensor_plan,
     }
