@@ -33,7 +33,7 @@ def _left_by_forward(precision: str, tick: Pacer) -> None:
 
 def sharded() -> None:
     records = race({name: Contender(partial(_left_by_forward, name), 2) for name in ("fp32", "bf16")}, 1, 1)
-    print(f"GPT {_LARGE}, under fsdp=2 with recomputation.\n")
+    print(f"GPT {_LARGE}, under fsdp=2 with activation checkpointing.\n")
     print_table(["Precision", "MiB that a forward leaves"], [[name, f"{r.loss:.1f}"] for name, r in records.items()])
 
 

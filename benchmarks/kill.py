@@ -215,9 +215,9 @@ def _train(folder: Path, environ: dict[str, str]) -> None:
 
 def break_once(run: Run, fault: str, chance: random.Random, whole_seconds: float) -> None:
     ranks = ParallelDims.parse(run.layout).processes
-    rank, share, later_saves = chance.randrange(ranks), chance.random(), chance.randrange(3)
+    rank, fraction, later_saves = chance.randrange(ranks), chance.random(), chance.randrange(3)
     if fault in ERRORS:
-        run.start(f"{fault} {rank} {1 + int(share * ERRORS[fault])}")
+        run.start(f"{fault} {rank} {1 + int(fraction * ERRORS[fault])}")
         return
     target = chance.choice(["job", "launcher", "rank"][: 2 + (ranks > 1)]) if fault == "SIGKILL" else "job"
     is_aimed = chance.random() < 0.5
@@ -228,7 +228,7 @@ def break_once(run: Run, fault: str, chance: random.Random, whole_seconds: float
             run.wait_until(lambda: not run.is_saving())
         run.wait_until(run.is_saving)
     save_seconds = 0.2 if is_url(run.run_dir) else 0.01
-    due = time.monotonic() + 0.02 * (not is_aimed) + share * (save_seconds if is_aimed else 0.7 * whole_seconds)
+    due = time.monotonic() + 0.02 * (not is_aimed) + fraction * (save_seconds if is_aimed else 0.7 * whole_seconds)
     run.wait_until(lambda: time.monotonic() >= due)
     run.kill(target, rank, SIGNALS[fault])
 

@@ -47,7 +47,7 @@ def seconds_to_save_and_resume(tensors: int, folder: Path) -> tuple[float, float
     run.restore()
     resumed = time.perf_counter()
     with run.checkpointer.training(1, has_work=False):
-        run.checkpointer.save(2, {}, None)
+        run.checkpointer.save(2, {}, ())
         run.checkpointer.wait()
     return time.perf_counter() - resumed, resumed - started
 

@@ -77,7 +77,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def out_of_memory(error: BaseException) -> str | None:
-    """What to say of an allocator's error, or None for any other."""
+    """The message for an allocator's error, or None for any other error."""
     if not is_out_of_memory(error):
         return None
     cause = str(error).rpartition("DefaultCPUAllocator: ")[2].partition("\n")[0]

@@ -15,8 +15,8 @@ class Batch(Section):
     size: Annotated[Count, at_most(2**24)]
     """Samples a step, over all ranks."""
     micro: Count | Literal["auto"] | None = None
-    """Samples a forward pass. It divides `size`. By default the batch is whole, or split as the layout needs where that
-    cannot change the run. auto takes the largest that fits in memory."""
+    """Samples a forward pass. It divides `size`, and less means gradient accumulation. By default the batch is whole,
+    or split as the layout needs where that cannot change the run. auto takes the largest that fits in memory."""
     _for_layout: int | None = PrivateAttr(None)
 
     @property
@@ -26,7 +26,7 @@ class Batch(Section):
 
     @property
     def follows_layout(self) -> bool:
-        """Whether a whole batch is split all the same, which must then not change the run."""
+        """Whether the batch is split only because the layout needs it. That must not change the run."""
         return self._for_layout is not None
 
     def split_for_layout(self, micro: int) -> Self:
@@ -44,7 +44,7 @@ class Batch(Section):
         return self.micro_sizes()[0] if self.micro == "auto" else self._for_layout or self.micro or self.size
 
     def micro_sizes(self) -> list[int]:
-        """All that there could be, from the smallest."""
+        """All possible values of `micro`, from the smallest."""
         low = [n for n in range(1, math.isqrt(self.size) + 1) if self.size % n == 0]
         return [n for n in sorted({*low, *(self.size // n for n in low)}) if self.size // n <= _MOST_MICRO_BATCHES]
 

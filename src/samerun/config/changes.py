@@ -16,7 +16,7 @@ _FREE = (
     *("data.workers", "data.on_error"),
     *("log.*", "eval.*", "checkpoint.*", "stop_after", "max_skipped", "resume.*", "init.*"),
 )
-"""These change the result by rounding at most."""
+"""These may differ, as they change the result by rounding at most. `_BOUND` has the exceptions."""
 _BOUND = "parallel.sync_batchnorm", "parallel.param_dtype", "parallel.reduce_dtype"
 _DURATIONS = "duration", "interval", "schedule.warmup"
 _CODE = "task", "task_args*", "hooks"
@@ -29,7 +29,7 @@ def differences(
     """By its key, a line for each setting that differs and may change the result. Both come from `as_data`.
 
     `run_dir` is where the saved run's folder is now. A path that has moved along with it is the same path.
-    A run at a URL has no place among its files, so there a path may move with the `working_dir` or the task's file.
+    A run at a URL cannot move with its files, so there a path may move with the `working_dir` or the task's file.
     """
     moves = [(saved["run_dir"], run_dir), (working_dir, Path.cwd() if working_dir else None)]
     if working_dir and all(".py:" in settings.get("task", "") for settings in (saved, current)):
@@ -64,7 +64,7 @@ def differences(
 
 
 def is_accepted(key: str, accepted: bool | list[str]) -> bool:
-    """A section stands for all its keys."""
+    """Whether `resume.accept_changes` covers this key. A section stands for all its keys."""
     return accepted if isinstance(accepted, bool) else any(f"{key}.".startswith(f"{other}.") for other in accepted)
 
 
@@ -78,7 +78,7 @@ def moved(value: Any, old_folder: str | None, new_folder: Path | None) -> Any:
 
 
 def _is_mixture(value: Any) -> bool:
-    """Its keys are paths, which may move, and their order counts."""
+    """A mixture's keys are paths, which may move, and their order counts."""
     return isinstance(value, Mapping) and any(str(key).startswith("/") for key in value)
 
 

@@ -50,7 +50,7 @@ def refuse_ambiguous(text: str) -> None:
 
 
 def two_readings(text: str) -> tuple[str, str] | None:
-    """With the point for thousands, and for decimals. In much of the world, 10.000 is ten thousand."""
+    """If "10.000 steps" is ambiguous: its reading with a thousands separator, and with a decimal point."""
     match = re.fullmatch(r"([1-9]\d{0,2})\.(\d{3})\s*([a-z]+)", text.strip().lower())
     if not match or match[3] == "percent":
         return None

@@ -28,7 +28,7 @@ class ConfigSource:
         return self.overriding({str(key): value for key, value in read_settings(self.file).items()})
 
     def overriding(self, settings: dict[str, Any]) -> FileConfig:
-        """These settings, in place of the file's."""
+        """Apply the overrides to these settings, in place of the file's, and resolve their paths."""
         for override in self.overrides:
             key, equals, text = override.partition("=")
             if not (equals and all(key.split("."))):
@@ -89,7 +89,7 @@ def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:
         type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
     data: dict[str, Any] = as_data(config) | {"run_dir": "."}
-    if has_own_optimizer:  # whose own lr and weight decay these would override, were they written out
+    if has_own_optimizer:  # written out, the defaults would override that optimizer's own values
         for key in {"lr", "weight_decay"} - config.optimizer.model_fields_set:
             del data["optimizer"][key]
     yaml.dump(data, text)

@@ -61,7 +61,7 @@ def parse_value(text: str) -> Any:
 
 
 def check_key(key: str) -> None:
-    """Of a `key=value` argument."""
+    """Check the key of a `key=value` argument."""
     if key.count(".") >= MAX_DEPTH:
         raise _too_deep(key)
 
@@ -84,7 +84,7 @@ def line_of(path: Path, key: str) -> int | None:
 
 
 def _yaml_line_of(node: Any, key: str) -> tuple[int, int | None]:
-    """How long a start of the key the node defines, and on which line. Its own keys may have dots too."""
+    """The length of the key's longest prefix that the node defines, and its line. The node's keys may have dots too."""
     if isinstance(node, MappingNode):
         entries = [(str(name.value), name, value) for name, value in node.value]
     else:

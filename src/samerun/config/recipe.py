@@ -50,7 +50,7 @@ class Group(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        # A scale of 1 is let through, so that a sweep may include it.
+        # A scale of 1 is allowed, so that a sweep may include it.
         if self.model_fields_set == {"match"}:
             raise Conflict("match", "has no effect without lr_scale, weight_decay_scale, start or args. Give one.")
         for key in sorted(self.args.keys() & {"lr", "weight_decay"}):
@@ -78,7 +78,7 @@ class Optimizer(Section):
     lr_scaling: Literal["linear", "sqrt"] = "linear"
     """How `lr_batch` scales the lr."""
     layer_decay: Positive | None = None
-    """Each layer gets this share of the next one's lr."""
+    """Each layer gets this fraction of the next one's lr."""
     no_decay: Names = Field(default_factory=list)
     """Patterns of more parameters that get no weight decay."""
     groups: list[Group] = Field(default_factory=list)
@@ -112,13 +112,13 @@ class Schedule(Section):
     name: Name = "constant"
     """constant, cosine, linear, exponential; VAR's cos, lin, lin0, lin00, lin<T>, exp; or timm/<name>."""
     warmup: Warmup = "0 steps"
-    """How long the lr rises. A duration, or a share of the run such as 5%."""
+    """How long the lr rises. A duration, or a fraction of the run such as 5%."""
     start: Amount = 0.005
-    """The lr of step 1 as a share of the peak, when there is a warm-up."""
+    """The lr of step 1 as a fraction of the peak, when there is a warm-up."""
     end: Amount = 0.001
-    """The lr of the last step as a share of the peak."""
+    """The lr of the last step as a fraction of the peak."""
     hold: Decay = 0.0
-    """The share of the time after the warm-up that is spent at the peak."""
+    """The fraction of the time after the warm-up that is spent at the peak."""
     args: Options = Field(default_factory=dict)
     """For timm/<name>: more arguments of `create_scheduler_v2`, whose epochs are intervals."""
     weight_decay_end: Amount | None = None
@@ -155,8 +155,8 @@ class Schedule(Section):
         if is_timm or self.name == "constant":
             self.refuse_unused(("end",), on_this)
         if self.name in ("exponential", "exp") and not self.end:
-            raise Conflict("end", "is 0, which an exponential never reaches. Give a small share, such as 0.001.")
-        # A start is let through without a warm-up, so that a sweep over warm-ups may include 0 steps.
+            raise Conflict("end", "is 0, which an exponential never reaches. Give a small fraction, such as 0.001.")
+        # A start is allowed without a warm-up, so that a sweep over warm-ups may include 0 steps.
         if "warmup" not in self.model_fields_set and not Duration.parse(self.warmup).amount:
             self.refuse_unused(("start",), "without schedule.warmup")
         return self
@@ -177,7 +177,7 @@ class Clip(Section):
 
 class Ema(Section):
     decay: Decay = 0.9999
-    """The share of the average that each update keeps."""
+    """The fraction of the average that each update keeps."""
     device: Name | None = None
     """Where to keep the average, such as cpu. null is beside the weights."""
     warmup: Flag | None = None
@@ -190,6 +190,6 @@ class Teacher(Section):
     teacher: Name
     """A submodule with the same tensors. It is frozen, and starts as a copy of the student."""
     decay: Annotated[Amount, Field(le=1)] = 0.996
-    """The share of the teacher that each update keeps."""
+    """The fraction of the teacher that each update keeps."""
     decay_end: Annotated[Amount, Field(le=1)] | None = None
     """Move the decay to this along half a cosine, from step 1 to the last."""

@@ -145,7 +145,7 @@ class Config(Section):
     run_dir: Location | None = None
     """The run's folder or URL. In a file the default is runs/<file's stem>; in Python, null writes nothing."""
     seed: Whole = 0
-    """Decides the initial weights, the order of samples and every random draw."""
+    """Decides the initial weights, the order of samples and all random numbers."""
     duration: Length
     """How long to train: 1000 steps, 3 epochs, 2M samples, 1B tokens or 20 intervals."""
     interval: Interval = "1 epoch"
@@ -165,7 +165,7 @@ class Config(Section):
     """Buffers that a forward updates. sequential: a micro-batch goes on from those that the one before left. averaged:
     each starts from the step's, and the step ends on their mean. first-rank: the first data rank's, as under DDP."""
     randomness: Literal["micro-batch", "sample"] = "micro-batch"
-    """What the draws of a forward and its loss are keyed by. With sample, which `batch.micro: auto` implies, they are
+    """What seeds the random numbers of a forward and its loss. With sample, which `batch.micro: auto` implies, they are
     the same for any `batch.micro`."""
     precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
     """bf16 and fp16 run under autocast on fp32 weights; fp16 scales the loss. fp64 casts model and inputs."""
@@ -205,7 +205,7 @@ class Config(Section):
 
     @property
     def has_old_defaults(self) -> bool:
-        """Whether the run began under release 0.1, and so goes on as that release computed it."""
+        """Whether the run began under release 0.1, and so keeps the results of that release."""
         return self.defaults == "v0.1"
 
     def recipe_of(self, phase: str | None) -> Recipe:

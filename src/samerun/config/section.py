@@ -30,7 +30,7 @@ class Section(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _respell(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """It wraps the others, so that they see each value in one spelling."""
+        """It wraps the other validators, so that they see each value in one spelling."""
         return validate(respelled(given, cls))
 
     def refuse_unused(self, keys: tuple[str, ...], because: str) -> None:
@@ -92,7 +92,7 @@ def _path_or_url(value: object, as_local_path: Callable[[object], Path]) -> Path
 
 
 def at_most(limit: int) -> AfterValidator:
-    """For a size whose mistyping would fill the memory before anything could be said."""
+    """For a size where a typo would exhaust the memory before any error could be shown."""
 
     def check(value: int) -> int:
         if value > limit:

@@ -1,4 +1,4 @@
-"""What to write for a word that other trainers use. None is taken as it is, since their details differ."""
+"""Hints for the words that other trainers use. None is accepted as an alias, since their details differ."""
 
 import re
 

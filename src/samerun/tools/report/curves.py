@@ -36,7 +36,7 @@ class Run:
     curves: dict[str, Curve]
     skipped: list[int]
     resumes: list[int]
-    """The steps after which it was taken up again."""
+    """The steps after which it was resumed."""
     settings: dict[str, Any]
     """By their dotted keys. There are none without a config.yaml."""
     record: Record | None
@@ -57,9 +57,8 @@ class Run:
             with storage.local_copy(path) as copy, copy.open("rb") as file:
                 for number, text in enumerate(file, 1):
                     if (parsed := _parse(text)) is None:
-                        garbled += [str(number)] * bool(
-                            text.strip() and text.endswith(b"\n")
-                        )  # else it is being written
+                        if text.strip() and text.endswith(b"\n"):  # else it is still being written
+                            garbled.append(str(number))
                         continue
                     step, line = parsed
                     for key, value in line.items():

@@ -107,19 +107,14 @@ def _differing_settings(runs: Sequence[Run]) -> str:
 def _differing_records(runs: Sequence[Run]) -> str:
     """Settings name the data and the code, and do not show what those hold."""
     known = [(number, run, run.record) for number, run in enumerate(runs) if run.record]
-    rows = []
+    rows, table = [], ""
     for number, run, record in known[1:]:
         first = known[0][2]
-        lines = [*first.differences(record).values()]
-        for name, old, new in (
-            ("commit", first.commit, record.commit),
-            *((n, v, record.versions.get(n)) for n, v in first.versions.items()),
-        ):
-            lines += [f"{name}: {old} -> {new}"] if old and new and old != new else []
-        rows += [[_label(run, number), html.escape(line)] for line in lines]
-    table = (
-        _table("records", ["Made from something else", f"than {html.escape(known[0][1].name)}"], rows) if rows else ""
-    )
+        old, new = ({"commit": one.commit} | one.versions for one in (first, record))
+        lines = [f"{key}: {old[key]} -> {new[key]}" for key in old if old[key] and new.get(key) not in (None, old[key])]
+        rows += [[_label(run, number), html.escape(line)] for line in (*first.differences(record).values(), *lines)]
+    if rows:
+        table = _table("records", ["Made from something else", f"than {html.escape(known[0][1].name)}"], rows)
     unknown = [html.escape(run.name) for run in runs if not run.record and len(runs) > 1]
     return table + f"<p>Without a checkpoint, so their data is not compared: {', '.join(unknown)}.</p>" * bool(unknown)
 

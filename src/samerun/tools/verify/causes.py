@@ -14,7 +14,7 @@ _SUBJECTS = {
 }
 _TENSORS = Kind.GRADIENT, Kind.WEIGHT, Kind.BUFFER, Kind.EMA
 _SAME_FACTOR = 0.05
-_USE_GLOBAL = "Draw from the global generators of torch, numpy.random or random, which samerun seeds."
+_USE_GLOBAL = "Use the global generators of torch, numpy.random or random, which samerun seeds."
 _ON_RANKS = "reads the rank or the number of processes"
 
 HASH_ORDER = (
@@ -66,7 +66,7 @@ def of_layout(faults: list[Difference], trace: Trace, depends_on_order: bool) ->
     if key.kind is Kind.SAMPLES:
         return (
             f"the dataset or collate {_ON_RANKS}, or carries a generator or counter from sample to sample."
-            f"{_blame_ranks(faults, trace)} Leave dealing the samples to samerun. {_USE_GLOBAL}"
+            f"{_blame_ranks(faults, trace)} Let samerun divide the samples between the ranks. {_USE_GLOBAL}"
         )
     if depends_on_order:
         return ORDER
@@ -96,21 +96,24 @@ def of_layout(faults: list[Difference], trace: Trace, depends_on_order: bool) ->
     )
 
 
-def of_micro(faults: list[Difference], reference: Trace, draws_by_sample: bool, order_matters: bool) -> str:
-    """Another micro-batch size gives another run."""
+def of_micro(faults: list[Difference], reference: Trace, randomness: str | None, order_matters: bool) -> str:
+    """Another micro-batch size gives another run. `randomness` is that setting, if the passes use random numbers."""
     if reference.statistics:
         return f"BatchNorm couples the samples of a micro-batch ({min(reference.statistics)}). Keep to one size."
     if order_matters or faults[0].key.kind is Kind.BUFFER:
         return "the forward updates a buffer or other state, once for each micro-batch. Keep to one size."
-    draws = (
-        "A draw's first dimension is not the samples, as with the batch second, or it comes from numpy.random."
-        if draws_by_sample
-        else "The model or loss draws random numbers, as dropout does: set randomness: sample."
-    )
-    return (
-        f"one of these. {draws} The model, loss or collate couples samples, or collate draws. A shape depends on a "
+    others = (
+        "The model, loss or collate couples samples, or collate uses random numbers. A shape depends on a "
         "micro-batch's longest row: pad to one length. The loss is a plain mean over tokens: return samerun.Mean."
     )
+    if randomness == "micro-batch":
+        return (
+            "the model or loss uses random numbers, as dropout does: set randomness: sample. "
+            f"If the runs still differ, it is one of these. {others}"
+        )
+    if randomness == "sample":
+        others += " A random tensor's first dimension is not the samples, or it comes from numpy.random."
+    return f"one of these. {others}"
 
 
 def of_precision(types: str, has_param_dtype: bool) -> str:

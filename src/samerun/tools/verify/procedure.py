@@ -1,6 +1,6 @@
-"""The story of `samerun verify`: one process first, then what rounding does to it, then each layout.
+"""The steps of `samerun verify`: run one process, measure what rounding does to it, and compare each layout with it.
 
-It is told twice. The widest precision that runs shows the smallest faults, and the run's own shows those of autocast.
+That is done twice: the widest precision that runs shows the smallest faults, and the run's own shows those of autocast.
 """
 
 import os
@@ -64,7 +64,7 @@ class Verification:
         self._faulty: set[str] = set()
 
     def run(self) -> bool:
-        """Print the report, and tell whether all is sound. A refused layout raises its InputError."""
+        """Print the report, and tell whether all checks have passed. A refused layout raises its InputError."""
         left = self._check_in(_Types("fp64"), self._layouts)
         if left and self._given.precision != "fp64":
             self._check_in(_Types("fp32"), left)
@@ -73,7 +73,7 @@ class Verification:
             if left := [layout for layout in own if not (layout in self._faulty or (layout, types) in self._checked)]:
                 self._check_in(types, left)
         self._report.finish()
-        return self._report.is_sound
+        return self._report.has_passed
 
     def _own_types(self, layout: str) -> _Types:
         given = self._given
@@ -97,7 +97,7 @@ class Verification:
         )
 
     def _check_in(self, types: _Types, layouts: Sequence[str]) -> list[str]:
-        """Gives the layouts that cannot run in these types. Those of the run itself must."""
+        """Returns the layouts that cannot run in these types. If they are the run's own types, that raises."""
         are_own = [layout for layout in layouts if self._own_types(layout) == types]
         try:
             trial, dtype = self._probe(types.applied_to(self._config, "single"))
@@ -107,7 +107,8 @@ class Verification:
             self._report.say(f"The task fails in {types}, so it is not checked in that: {_gist(error)}")
             return list(layouts)
         trial, reference = self._reference(trial, types)
-        if not self._repeats(trial, reference, rounding := Rounding.coarsest(dtype, *_own_dtypes(types))):
+        of_fsdp = [_DTYPES[name] for name in (types.param_dtype, types.reduce_dtype) if name]  # which no probe shows
+        if not self._repeats(trial, reference, rounding := Rounding.coarsest(dtype, *of_fsdp)):
             self._faulty.update(self._layouts)
             self._report.say()
             return []
@@ -132,12 +133,10 @@ class Verification:
         """A trial that can take a step, with deterministic kernels if possible, and the narrowest type in it."""
         failure = None
         for deterministic in dict.fromkeys([True, config.deterministic]):
-            trial = Trial(_with(config, deterministic=deterministic), self._steps)
-            trial = replace(trial, has_other_micro=self._has_other_micro)
+            trial = Trial(config, self._steps, has_other_micro=self._has_other_micro)
+            trial = trial.with_settings(deterministic=deterministic)
             try:
-                trace = self._run(
-                    replace(trial, config=_with(trial.config, compile=False), steps=1, watches_dtypes=True)
-                )
+                trace = self._run(trial.probe())
             except SamerunError as error:
                 failure = error
                 continue
@@ -172,10 +171,10 @@ class Verification:
         return trial, reference
 
     def _repeats(self, trial: Trial, reference: Trace, rounding: Rounding) -> bool:
-        """A task that differs from itself would widen its own tolerance."""
+        """Whether a second identical run is the same. A task that differs from itself would widen its own tolerance."""
 
         def faults_of(again: Trial) -> list[Difference]:
-            if _repeats_bits(trial):
+            if trial.repeats_bits:
                 return first_faults(compare(self._run(again), reference))
             differences = Tolerance(rounding, reference, []).compare(self._run(again))
             return first_faults([d for d in differences if d.key.kind <= Kind.SAMPLES or d.key[:2] <= (1, Kind.LOSS)])
@@ -195,7 +194,7 @@ class Verification:
             self._report.exact()
             return baseline
         opposite = {difference.key: difference.gap for difference in baseline.opposite}
-        self._report.tolerance(rounding, opposite, baseline.tolerance.allowed, _repeats_bits(trial))
+        self._report.tolerance(rounding, opposite, baseline.tolerance.allowed, trial.repeats_bits)
         if baseline.order_matters:
             self._report.note("The order of micro-batches changes more than rounding can, so only the floor is used.")
         return baseline
@@ -205,7 +204,7 @@ class Verification:
         trace = baseline.reference if layout == "single" else self._run(trial)
         while True:
             differences = baseline.compare(trace)
-            checked, excepted, reason = _split_off_exceptions(differences, ParallelDims.parse(layout), trace)
+            checked, excepted, reason = _split_off_exceptions(differences, layout, trace)
             if not ((faults := first_faults(checked)) and baseline.measure_again()):
                 break
         if excepted:
@@ -218,7 +217,7 @@ class Verification:
             if any(layout == passed for passed, _ in self._checked):
                 cause = causes.of_precision(str(types), has_param_dtype=bool(types.param_dtype))
             self._fault(layout, f"{layout} does not give the single-process run in {types}.", faults, cause)
-        allowed = None if _repeats_bits(trial) or not tolerance else tolerance.allowed
+        allowed = None if trial.repeats_bits or not tolerance else tolerance.allowed
         self._report.row(layout, [*verdicts(checked, excepted), self._check_resume(trial, trace, allowed)])
 
     def _check_micro(self, label: str, types: _Types, baseline: Baseline) -> None:
@@ -226,11 +225,14 @@ class Verification:
         other = _with_micro(config, self._micros[label])
         trace = self._run(replace(baseline.trial, config=other, has_other_micro=True))
         while True:
-            differences = baseline.compare_cut_otherwise(trace)
+            differences = baseline.compare_other_micro(trace)
             if not ((faults := first_faults(differences)) and baseline.measure_again(even_if_exact=True)):
                 break
         if faults:
-            cause = causes.of_micro(faults, baseline.reference, config.randomness == "sample", baseline.order_matters)
+            # With `randomness: sample`, the numbers do not come from the generators that a probe watches.
+            is_random = self._run(baseline.trial.with_settings(randomness="micro-batch").probe()).uses_random_numbers
+            randomness = config.randomness if is_random else None
+            cause = causes.of_micro(faults, baseline.reference, randomness, baseline.order_matters)
             title = f"batch.micro {self._micros[label]} does not give the run of {config.batch.micro_size} in {types}."
             self._fault(label, title, faults, cause)
         self._report.row(label, [*verdicts(differences, []), "-"])
@@ -240,10 +242,10 @@ class Verification:
         if not half:
             return "-"
         with tempfile.TemporaryDirectory(prefix="samerun-verify-") as folder:
-            config = _with(trial.config, run_dir=Path(folder))
+            trial = trial.with_settings(run_dir=Path(folder))
             try:
-                stopped = self._run(replace(trial, config=_with(config, stop_after=f"{half} steps")))
-                resumed = self._run(replace(trial, config=config))
+                stopped = self._run(trial.with_settings(stop_after=f"{half} steps"))
+                resumed = self._run(trial)
             except SamerunError as error:
                 self._report.fault(f"{layout} fails to stop after step {half} and resume.", [], str(error))
                 self._faulty.add(layout)
@@ -263,15 +265,6 @@ class Verification:
         self._report.fault(title, [*causes.describe(faults), f"Likely cause: {cause}"])
 
 
-def _own_dtypes(types: _Types) -> list[str]:
-    """Those that one process does not show."""
-    return [_DTYPES[name] for name in (types.param_dtype, types.reduce_dtype) if name]
-
-
-def _repeats_bits(trial: Trial) -> bool:
-    return trial.config.deterministic or trial.config.exact
-
-
 def _with(config: FileConfig, **settings: Any) -> FileConfig:
     return config.model_copy(update=settings)
 
@@ -283,7 +276,7 @@ def _gist(error: SamerunError) -> str:
 
 
 def _micro_sizes(config: FileConfig, layouts: Sequence[str], asked: Sequence[int]) -> tuple[int, Sequence[int]]:
-    """The size for all layouts, and the others to hold to it.
+    """The size for all layouts, and the other sizes to compare with it.
 
     auto may take any, so two small ones stand for all. A whole batch that a layout splits is also run whole.
     """
@@ -304,18 +297,17 @@ def _with_micro(config: FileConfig, size: int) -> FileConfig:
 
 
 def _split_off_exceptions(
-    differences: list[Difference], dims: ParallelDims, trace: Trace
+    differences: list[Difference], layout: str, trace: Trace
 ) -> tuple[list[Difference], list[Difference], str]:
-    """The values to check, those that a known exception covers, and that exception in words."""
-    is_split = dims.data_ranks > 1
-    covered, reason = [], ""
-    # These change every value of a step, so little is left to hold to one process.
-    sweeping = [caveat.text for caveat in trace.caveats if is_split and caveat.kind is CaveatKind.SYNC_BATCHNORM]
-    if sweeping and any(difference.is_fault for difference in differences):
-        covered = [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES]
-        reason = (
-            f"{' '.join(sweeping)} Only the initial weights, the samples and the resume are checked. "
-            "Turn it off to check the rest."
-        )
-    keys = {difference.key for difference in covered}
-    return [difference for difference in differences if difference.key not in keys], covered, reason
+    """The values to check, those that a known exception covers, and that exception in words.
+
+    SyncBatchNorm on several data ranks changes every value of a step, so little is left to compare with one process.
+    """
+    caveats = " ".join(caveat.text for caveat in trace.caveats if caveat.kind is CaveatKind.SYNC_BATCHNORM)
+    if not (caveats and ParallelDims.parse(layout).data_ranks > 1 and first_faults(differences)):
+        return differences, [], ""
+    return (
+        [d for d in differences if not d.key.step or d.key.kind is Kind.SAMPLES],
+        [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES],
+        f"{caveats} Only the initial weights, the samples and the resume are checked. Turn it off to check the rest.",
+    )

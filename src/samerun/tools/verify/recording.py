@@ -15,6 +15,7 @@ from samerun.checkpoint.checkpointer import Origin
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
 from samerun.device.kernels import uses_tf32
+from samerun.device.randomness import Generators
 from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
@@ -49,10 +50,10 @@ def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
 class _Recorder(Hook):
     def __init__(self, run: Run, trial: Trial, trace: Trace, hooks: list[Hook]) -> None:
         self._run, self._trial, self._trace, self._hooks = run, trial, trace, hooks
-        self._watch = DtypeWatch(run.runtime.precision.dtype)
+        self._probe = _Probe(run.runtime.precision.dtype, run.runtime.generators)
         self._micro_losses: dict[int, float] = {}
         self._loss_scales = [phase.updater.loss_scale for phase in run.phases if phase.updater.loss_scale]
-        self._signs = torch.Generator().manual_seed(trial.nudge_seed)
+        self._signs = torch.Generator().manual_seed(trial.perturbation_seed)
 
     def on_start(self, event: Event) -> None:
         trace = self._trace
@@ -80,7 +81,8 @@ class _Recorder(Hook):
         used = [float(value) for name, value in event.metrics.items() if name.rpartition("/")[2] == "loss_scale"]
         if event.step == 1:
             self._trace.first_loss_scale = min(used, default=0.0)
-        self._trace.narrowest_dtype = self._watch.narrowest_name
+        self._trace.narrowest_dtype = self._probe.narrowest_name
+        self._trace.uses_random_numbers = self._probe.has_seen_random_numbers
         if used and (lowest := min(float(scale.scale) for scale in self._loss_scales)) < self._trace.first_loss_scale:
             self._trace.lowered_loss_scale = lowest
         self._read_state(event)
@@ -95,10 +97,11 @@ class _Recorder(Hook):
         self._micro_losses = {}
         trial, weights, updater = self._trial, self._run.placed.weights, phase.updater
         with ExitStack() as stack:
-            if trial.nudge:
-                stack.enter_context(_nudged(weights.module, trial.nudge, self._signs))
-            if trial.watches_dtypes:
-                stack.enter_context(self._watch)
+            if trial.perturbation:
+                stack.enter_context(_perturbed(weights.module, trial.perturbation, self._signs))
+            if trial.is_probe:
+                self._run.runtime.generators.seed("probe")  # loading the data may have used them
+                stack.enter_context(self._probe)
             yield micro_batches[::-1] if trial.is_reversed else micro_batches
         world, trainable, factor = self._run.runtime.world, updater.trainable, updater.loss_factor
         suffix = f" in the phase {phase.name}" * bool(phase.objective.phase)
@@ -135,13 +138,13 @@ class _Recorder(Hook):
 
 
 @contextmanager
-def _nudged(model: nn.Module, share: float, signs: torch.Generator) -> Iterator[None]:
-    """Only for the passes, as rounding in them is what this stands for. The stored weights keep their bits."""
+def _perturbed(model: nn.Module, fraction: float, signs: torch.Generator) -> Iterator[None]:
+    """Imitates rounding in the forward and backward passes. Afterwards the weights have their bits back."""
     originals = {p: p.detach().to("cpu", copy=True) for p in model.parameters() if p.is_floating_point()}
 
     def moved(original: Tensor, generator: torch.Generator) -> Tensor:
         directions = torch.randint(2, original.shape, generator=generator, dtype=torch.int8) * 2 - 1
-        return original.add(original * directions, alpha=share)
+        return original.add(original * directions, alpha=fraction)
 
     again = torch.Generator().set_state(signs.get_state())
     with torch.no_grad():
@@ -149,7 +152,7 @@ def _nudged(model: nn.Module, share: float, signs: torch.Generator) -> Iterator[
             parameter.copy_(moved(original, signs))
     yield
     with torch.no_grad():
-        for parameter, original in originals.items():  # with what the forward itself has added
+        for parameter, original in originals.items():  # keeping what the forward itself has added
             parameter.copy_(original + (parameter.cpu() - moved(original, again)))
 
 
@@ -195,15 +198,17 @@ def _as_array(tensor: Tensor) -> NDArray[Any]:
     return (tensor.float() if is_narrow else tensor).numpy()
 
 
-class DtypeWatch(TorchFunctionMode):
-    """A result counts if it carries a gradient or was rounded from a wider type.
+class _Probe(TorchFunctionMode):
+    """Finds the narrowest type that the passes compute in, and whether they use random numbers.
 
-    So masks, position tables and counts do not: they have the same bits on every layout.
+    A result's type counts if it carries a gradient or was rounded from a wider type. So masks, position tables and
+    counts do not: they have the same bits on every layout.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, generators: Generators) -> None:
         super().__init__()
         self.narrowest, self._has_tf32 = dtype, False
+        self._generators, self.has_seen_random_numbers = generators, False
 
     @property
     def narrowest_name(self) -> str:
@@ -212,6 +217,8 @@ class DtypeWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        # After each operator, as the generators are seeded again for each block.
+        self.has_seen_random_numbers = self.has_seen_random_numbers or self._generators.have_been_used()
         for tensor in _floats(result):
             if tensor.is_cuda and tensor.dtype == torch.float32:
                 name = getattr(func, "__name__", "")

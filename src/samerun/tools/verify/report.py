@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from samerun.log.printing import table
 from samerun.tools.verify.tolerance import Rounding
 from samerun.tools.verify.trace import Difference, Key, Kind
 
@@ -25,7 +24,7 @@ class Report:
         self._has_exceptions, self._has_micros = False, has_micros
 
     @property
-    def is_sound(self) -> bool:
+    def has_passed(self) -> bool:
         return not self._findings
 
     def say(self, text: str = "") -> None:
@@ -53,8 +52,8 @@ class Report:
         self.row("tolerance", ["same bits"] * (len(_COLUMNS) + 1))
 
     def row(self, label: str, cells: Iterable[str]) -> None:
-        row = [label, *cells]
-        print(*table([-self._label_width, *[-_CELL_WIDTH] * (len(row) - 1)], [row]), flush=True)
+        row = label.ljust(self._label_width) + "".join(cell.ljust(_CELL_WIDTH) for cell in cells)
+        print(row.rstrip(), flush=True)
 
     def note(self, text: str) -> None:
         if text not in self._notes:
@@ -72,7 +71,7 @@ class Report:
         notes = "\n".join(_wrap(note, "Note: ", "  ") for note in self._notes)
         passed = "Passed: each layout and its resume give the single-process run"
         passed = "Passed: each row gives the single-process run" if self._has_micros else passed
-        verdict = f"{passed}{', but for what is marked *' * self._has_exceptions}." if self.is_sound else "Failed."
+        verdict = f"{passed}{', but for what is marked *' * self._has_exceptions}." if self.has_passed else "Failed."
         print("\n\n".join(filter(None, [notes, *self._findings, verdict])), flush=True)
 
 

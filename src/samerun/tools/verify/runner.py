@@ -26,7 +26,7 @@ _LAST_LINES = 20
 
 @dataclass(frozen=True)
 class Runner:
-    """Both functions must pickle."""
+    """Both functions must be picklable."""
 
     load: Load
     run_on_ranks: RunOnRanks
@@ -57,7 +57,7 @@ class Runner:
         exit_with_parent(parent)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for descriptor in (1, 2):  # the task would say the same things in every trial
+        for descriptor in (1, 2):  # the task would print the same in every trial
             os.dup2(output, descriptor)
         self.run_on_ranks(trial.config.layout, partial(self._record, trial, folder))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from samerun.errors import listing
-from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare, follows_from_statistics
+from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare
 
 _EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "tfloat32": 2.0**-10, "bfloat16": 2.0**-7}
 _EPSILONS |= {"complex128": _EPSILONS["float64"], "complex64": _EPSILONS["float32"]}
@@ -14,7 +14,7 @@ _STORED = Kind.WEIGHT, Kind.BUFFER, Kind.EMA
 _LEAST_STORED_EPSILON = 64 * _EPSILONS["float64"]
 """A sketch is itself summed in float64."""
 _MOSTLY_ROUNDING, _WIDEST = 0.25, 0.75
-"""Unless rounding moves a value by more than the first share, a missing or doubled one must lie outside its bounds."""
+"""Unless rounding moves a value by more than the first fraction, a missing or doubled one must be out of bounds."""
 _AFTER_SAME_FORWARD = 0.25
 _AMPLIFIED = 100
 """How far above the typical tensor's a tolerance must be for the report to say whose it is."""
@@ -35,7 +35,7 @@ class Rounding:
 
     @property
     def floor(self) -> float:
-        """The share of any value that rounding may change. 16 bits leave no room to be generous."""
+        """The fraction of any value that rounding may change. It is tighter for 16 bits, or it would hide faults."""
         return self._epsilon / 2 if self.is_coarse else self._epsilon * 8
 
     @property
@@ -96,7 +96,7 @@ class Tolerance:
             )
 
     def _size(self, key: Key) -> float:
-        """Of a value, but of a stored tensor's change: a small lr would hide that behind the tensor itself."""
+        """A value's size. For a stored tensor it is that of its change, which may be tiny beside the tensor."""
         reading, start = self._reference.readings[key], self._reference.readings.get(key._replace(step=0))
         size = reading.gap(start) if key.kind in _STORED and start else reading.scale
         return size if math.isfinite(size) else reading.scale
@@ -124,7 +124,7 @@ class Tolerance:
         if not losses or any(key not in actual.readings or actual.readings[key].gap(first[key]) for key in losses):
             return {}
         sizes = {key: reading.scale for key, reading in first.items() if key.kind is Kind.GRADIENT}
-        # For a gradient whose true value is zero, and which is so all rounding.
+        # For a gradient whose true value is zero, so that all of it is rounding.
         slack = self.rounding.margin * self.rounding.floor * statistics.median([s for s in sizes.values() if s] or [0])
         return {
             key: min(self.allowed[key], _AFTER_SAME_FORWARD * size + slack)
@@ -142,50 +142,56 @@ _MOST_PAIRS = 4
 
 
 class Baseline:
+    """The single-process run, and the tolerance that further trials measure around it."""
+
     def __init__(self, run: Callable[[Trial], Trace], trial: Trial, reference: Trace, rounding: Rounding) -> None:
         self.trial, self.reference = trial, reference
         self._run, self._rounding, self._pairs = run, rounding, 0
         # With `exact`, sums have one order whatever is run.
-        self._plain = replace(trial, config=trial.config.model_copy(update={"exact": False}))
+        self._plain = trial.with_settings(exact=False)
         # Opposite order alone shows nothing with two micro-batches, nor what float32 parts do to an fp64 run.
-        self._nudged: list[Difference] = []
-        self._nudge()
+        self._perturbed: list[Difference] = []
+        self._perturb()
         self.opposite: list[Difference] = []
         """The gaps to a run that sums its micro-batches in opposite order."""
         if trial.config.batch.micro_batches > 1:
             differences = compare(run(replace(self._plain, is_reversed=True)), reference)
-            self.opposite = [d for d in differences if not follows_from_statistics(d.key, reference.statistics)]
+            # Running statistics rightly depend on the order, and so does an evaluation that uses them.
+            running = reference.statistics
+            self.opposite = [
+                d for d in differences if not (d.key.name in running or (running and d.key.kind is Kind.EVALUATION))
+            ]
         self._judge()
 
     def compare(self, trace: Trace) -> list[Difference]:
         return self.tolerance.compare(trace) if self.tolerance else compare(trace, self.reference)
 
-    def compare_cut_otherwise(self, trace: Trace) -> list[Difference]:
-        """With a run in other micro-batches, which rounds otherwise even under `exact`."""
+    def compare_other_micro(self, trace: Trace) -> list[Difference]:
+        """With a run of another micro-batch size, which rounds differently even under `exact`."""
         return [d for d in self._measured.compare(trace) if d.key.kind not in (Kind.SAMPLES, Kind.MICRO_LOSS)]
 
     def measure_again(self, even_if_exact: bool = False) -> bool:
-        """Before a gap is called a fault. Tells whether there was more to learn."""
+        """Run one more pair of perturbed trials, before a gap is called a fault. False if that cannot help."""
         if not (self.tolerance or even_if_exact) or self._rounding.dtype == "float64" or self._pairs == _MOST_PAIRS:
             return False
-        self._nudge()
+        self._perturb()
         self._judge()
         return True
 
-    def _nudge(self) -> None:
-        """Rounding can tip a ReLU, a router's choice or the sign of Adam's step, and that changes far more than its
-        size. What lies so near an edge is tipped by one of two opposite nudges too. In float64 nothing does."""
+    def _perturb(self) -> None:
+        """Rounding can flip a ReLU, a router's choice or the sign of Adam's step, with an effect far beyond its size.
+        One of two opposite perturbations flips such a value too. In float64, none lies that near to its edge."""
         for sign in (1,) if self._rounding.dtype == "float64" else (1, -1):
-            nudged = replace(self._plain, nudge=sign * self._rounding.floor, nudge_seed=self._pairs)
-            self._nudged += compare(self._run(nudged), self.reference)
+            perturbed = replace(self._plain, perturbation=sign * self._rounding.floor, perturbation_seed=self._pairs)
+            self._perturbed += compare(self._run(perturbed), self.reference)
         self._pairs += 1
 
     def _judge(self) -> None:
-        floor = Tolerance(self._rounding, self.reference, self._nudged)
+        floor = Tolerance(self._rounding, self.reference, self._perturbed)
         # A gap that rounding cannot explain comes from state that is carried between micro-batches.
         faults = [d.key for d in self.opposite if replace(d, allowed=floor.allowed.get(d.key)).is_fault]
         self.order_matters = bool(faults)
         self.depends_on_order = any(key.kind < Kind.BUFFER for key in faults)
-        measured = floor if faults else Tolerance(self._rounding, self.reference, self._nudged + self.opposite)
+        measured = floor if faults else Tolerance(self._rounding, self.reference, self._perturbed + self.opposite)
         self._measured, self.tolerance = measured, None if self.trial.config.exact else measured
         """None asks for the same bits."""

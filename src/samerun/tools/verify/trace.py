@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -19,27 +19,38 @@ if TYPE_CHECKING:
 
 Load = Callable[[FileConfig], tuple["Task", FileConfig, list["Hook"]]]
 
+_BUCKETS = 1021  # a prime, so that no row or column of a weight falls into just a few
+_CHUNK = _BUCKETS * 1024
+
 
 @dataclass(frozen=True)
 class Trial:
     config: FileConfig
     """Without a `run_dir`, the trial gets a temporary one."""
     steps: int
-    watches_dtypes: bool = False
+    is_probe: bool = False
+    """Whether to watch each operator, for the trace's `narrowest_dtype` and `uses_random_numbers`. That is slow."""
     is_reversed: bool = False
     """Whether each step runs and sums its micro-batches from the last to the first."""
-    nudge: float = 0.0
-    """The share by which each weight is moved, up or down, for the passes alone. Its sign flips each move."""
-    nudge_seed: int = 0
+    perturbation: float = 0.0
+    """Each weight is moved up or down by this fraction, during the forward and backward passes only."""
+    perturbation_seed: int = 0
     loss_scale: float | None = None
-    """To start from, in place of the usual one."""
+    """fp16's initial loss scale, in place of the default."""
     has_other_micro: bool = False
     """Whether `batch.micro` is not the one that the user gave."""
     in_new_interpreter: bool = False
+    """Whether to spawn and not fork, which gives strings new hashes."""
 
+    @property
+    def repeats_bits(self) -> bool:
+        return self.config.deterministic or self.config.exact
 
-_BUCKETS = 1021  # a prime, so that no row or column of a weight falls into just a few
-_CHUNK = _BUCKETS * 1024
+    def with_settings(self, **settings: Any) -> Self:
+        return replace(self, config=self.config.model_copy(update=settings))
+
+    def probe(self) -> Self:
+        return replace(self.with_settings(compile=False), steps=1, is_probe=True)
 
 
 class Kind(IntEnum):
@@ -123,6 +134,8 @@ class Trace:
     caveats: list[Caveat] = field(default_factory=list)
     """What the layout itself says that the run depends on."""
     narrowest_dtype: str = ""
+    uses_random_numbers: bool = False
+    """In the model or the loss, as dropout does."""
     stored_epsilons: dict[str, float] = field(default_factory=dict)
     """For each weight and buffer, the relative precision of its type."""
     first_loss_scale: float = 0.0
@@ -135,10 +148,6 @@ class Trace:
     skipped_steps: set[int] = field(default_factory=set)
 
 
-_CLUES = (Kind.MICRO_LOSS,)
-"""These place a fault, but are none by themselves: they are the parts of values that are checked."""
-
-
 @dataclass(frozen=True)
 class Difference:
     key: Key
@@ -147,7 +156,7 @@ class Difference:
     allowed: float | None
     """None asks for the same bits."""
     has_not_moved: bool = False
-    """From its initial value, though it does in one process. That is a fault however small the change."""
+    """It keeps its initial value, but changes in one process. That is a fault however small the change."""
 
     @property
     def gap(self) -> float:
@@ -161,7 +170,8 @@ class Difference:
 
     @property
     def is_fault(self) -> bool:
-        return self.exceeds and self.key.kind not in _CLUES
+        # A micro-batch's loss helps to locate a fault, but only the step's loss is checked.
+        return self.exceeds and self.key.kind is not Kind.MICRO_LOSS
 
 
 def compare(actual: Trace, expected: Trace, allowed: Mapping[Key, float] | None = None) -> list[Difference]:
@@ -177,7 +187,3 @@ def first_faults(differences: list[Difference]) -> list[Difference]:
     """All that is out of bounds in the first step that has a fault."""
     step = next((difference.key.step for difference in differences if difference.is_fault), None)
     return [difference for difference in differences if difference.key.step == step and difference.exceeds]
-
-
-def follows_from_statistics(key: Key, statistics: set[str]) -> bool:
-    return bool(statistics) and (key.kind is Kind.EVALUATION or key.name in statistics)

@@ -1,4 +1,4 @@
-"""Fits a task's data to a check."""
+"""Adapts a task's data to a trial: another micro-batch size, and a short evaluation."""
 
 import copy
 import itertools
@@ -50,8 +50,8 @@ def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
         collate_fn=source.collate,
         worker_init_fn=source.worker_init,
     )
-    share = f"at most {most:,}" if source.length is None else f"the first {most:,} of {source.length:,}"
-    return loader, f"{share} samples"
+    amount = f"at most {most:,}" if source.length is None else f"the first {most:,} of {source.length:,}"
+    return loader, f"{amount} samples"
 
 
 class _Head(IterableDataset[Any]):
