@@ -17,7 +17,7 @@ from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.init import require_same_meaning, start_weights
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
-from samerun.checkpoint.resume import Arithmetic, BatchChanges, accepted_changes, batch_changes_after
+from samerun.checkpoint.resume import BatchChanges, Numerics, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.saver import Saver
 from samerun.checkpoint.state import Registry, require_same_model
@@ -63,12 +63,12 @@ class Checkpointer:
         state: Registry,
         weights: Weights,
         meta_parameters: MetaParameters,
-        arithmetic: Arithmetic,
+        numerics: Numerics,
         batch_changes: BatchChanges,
         last_step: int,
     ) -> None:
         self._config, self._world, self._state, self._weights = config, world, state, weights
-        self._record, self._arithmetic = Record(), arithmetic
+        self._record, self._numerics = Record(), numerics
         self._model_files: ModelFiles | None = None
         self._folder = RunFolder(config.run_dir.absolute(), world) if config.run_dir else None
         self.log_file = self._folder.log if self._folder else None
@@ -127,7 +127,7 @@ class Checkpointer:
                 self._world.cpu_group.on_first(lambda: self._prepare(folder, step, has_pending_evaluation))
             yield
 
-    def try_out(self, step: int) -> None:
+    def check_savable(self, step: int) -> None:
         """After a launch's first step, refuse state that cannot be saved, rather than at the first save."""
         if self._folder and step == self._first_step + 1:
             self._world.error_sync.check()
@@ -138,7 +138,7 @@ class Checkpointer:
         earlier = [saved for saved in self._retention.scores if saved < step]
         return self._folder.store.path(max(earlier)) if self._folder and earlier else None
 
-    def outdate(self) -> None:
+    def allow_resave(self) -> None:
         """Allow this step to be saved again, as the state is about to change without a new step."""
         self._saved_step = -1
 
@@ -176,7 +176,7 @@ class Checkpointer:
             "settings": as_data(self._config),
             "record": self._record.saved(),
             "retention": self._retention.saved(),
-            "machine": self._arithmetic.saved(),
+            "machine": self._numerics.saved(),
             "scores": dict(scores),
             "history": self._history,
             "aliases": self._weights.catalog.aliases,
@@ -216,7 +216,7 @@ class Checkpointer:
         self._state.load(checkpoint, with_optimizer)
         checkpoint.release()
         self._first_step = self._saved_step = checkpoint.step
-        entry = {"step": checkpoint.step, "layout": str(self._arithmetic.dims), "changes": changes}
+        entry = {"step": checkpoint.step, "layout": str(self._numerics.dims), "changes": changes}
         self._history = [*saved["history"], entry]
         other_data = frozenset(differing.keys() & {"train_data", "val_data"})
         return Origin(f"resumed from {checkpoint.path}", checkpoint.header, bool(changes), other_data)

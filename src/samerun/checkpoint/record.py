@@ -130,7 +130,7 @@ def _from_facts(manifest: Mapping[str, Any]) -> Record:
     sources = None
     if fingerprint and fingerprint.startswith("mixture of "):
         parts = (part.split(" x ", 1) for part in re.split(r", (?=\d+ x )", fingerprint.removeprefix("mixture of ")))
-        sources = [[None, int(share), None, content] for share, content in parts]
+        sources = [[None, int(weight), None, content] for weight, content in parts]
     lora = settings.get("task_args", {}).get("lora") if settings.get("task") == "language-model" else None
     return Record(
         run_id=hashlib.sha256(settings["run_dir"].encode()).hexdigest()[:16],

@@ -66,7 +66,7 @@ def coming_header(config: Config) -> tuple[dict[str, Any] | None, bool]:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Numerics:
     """What decides a run's rounding beside its settings."""
 
     dims: ParallelDims

@@ -111,7 +111,7 @@ class Loop:
         if self._pending.has_any:
             self._post_step.run(is_time_to_save=False)
         if origin.is_branch and has_steps_left:
-            run.checkpointer.outdate()
+            run.checkpointer.allow_resave()
             if origin.manifest and not origin.other_data:
                 run.log.scores = origin.manifest["scores"]  # so that it can be the branch's best
             self._post_step.save()  # at once, as the parent run may go on and delete that step

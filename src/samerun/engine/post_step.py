@@ -93,7 +93,7 @@ class PostStep:
         run, pending, step = self._run, self._pending, self._run.counters.step
         cadences, log, checkpointer = run.cadences, run.log, run.checkpointer
         logs = cadences.logs_at(step)
-        checkpointer.outdate()
+        checkpointer.allow_resave()
         if pending.stage == _Stage.AFTER_STEP:
             if logs:
                 self._flush()
@@ -113,7 +113,7 @@ class PostStep:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
                     phase.updater.schedule.plateau.observe(log.scores)
         pending.stage = _Stage.DONE
-        checkpointer.try_out(step)
+        checkpointer.check_savable(step)
         is_best = logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
         if is_best or is_time_to_save or cadences.saves_at(step):
             self.save()
@@ -145,7 +145,7 @@ class PostStep:
         with self._pending.saved():
             run.checkpointer.save(run.counters.step, run.log.scores, (), keeps_all=True)
         self._session.wait_for_save()
-        run.checkpointer.outdate()
+        run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
         self._run.speed.share_peak_memory()

@@ -11,7 +11,7 @@ import torch
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
 from samerun.checkpoint.record import Record
-from samerun.checkpoint.resume import Arithmetic, BatchChanges, batch_changes_after, coming_header
+from samerun.checkpoint.resume import BatchChanges, Numerics, batch_changes_after, coming_header
 from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
 from samerun.config.changes import is_accepted
@@ -52,7 +52,7 @@ class Run:
     counters: Counters
     speed: Speed
     log: Log
-    arithmetic: Arithmetic
+    numerics: Numerics
     checkpointer: Checkpointer
     instruments: list[Instrument] = field(default_factory=list)
     """For a tool to add to."""
@@ -115,7 +115,7 @@ class Run:
             caveats.append(Caveat(CaveatKind.ROUNDING, text))
         if config.tf32 and not is_gpu:
             caveats.append(Caveat(CaveatKind.ROUNDING, "tf32 acts only on GPUs, so it changes nothing in this run."))
-        return caveats + self.placed.layout.caveats + self.arithmetic.caveats(origin.manifest)
+        return caveats + self.placed.layout.caveats + self.numerics.caveats(origin.manifest)
 
     @property
     def model_bytes(self) -> int:
@@ -164,9 +164,9 @@ def build_run(
         state.add("skipped_samples", Small(placed.skips))
 
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
-    arithmetic = Arithmetic(runtime.dims, config.parallel, device, placed.model.has_onednn_linear)
+    numerics = Numerics(runtime.dims, config.parallel, device, placed.model.has_onednn_linear)
     checkpointer = Checkpointer(
-        config, world, state, placed.weights, placed.model.meta_parameters, arithmetic, changes, cadences.total_steps
+        config, world, state, placed.weights, placed.model.meta_parameters, numerics, changes, cadences.total_steps
     )
     loader = placed.load(train)
     return Run(
@@ -181,7 +181,7 @@ def build_run(
         counters,
         speed,
         log,
-        arithmetic,
+        numerics,
         checkpointer,
     )
 

@@ -41,7 +41,7 @@ class Sizer:
         self._is_whole, self._is_found = run.placed.layout.ownership.is_whole, False
         settings = as_data(config)
         setup = {key: _setting(settings, key) for key in _SETUP}
-        setup |= {"layout": str(runtime.dims), "device": run.arithmetic.device}
+        setup |= {"layout": str(runtime.dims), "device": run.numerics.device}
         self._file = MicroFile(config.run_dir, setup)
 
     def find(self) -> None:

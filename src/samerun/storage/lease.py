@@ -118,7 +118,7 @@ def _holder_in(content: bytes) -> dict[str, Any]:
 
 
 def _host() -> str | None:
-    """Equal for processes that share a pid namespace. None but on Linux."""
+    """Equal for processes that share a pid namespace. Known only on Linux."""
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     return None

@@ -33,10 +33,10 @@ class Runner:
 
     def run(self, trial: Trial) -> Trace:
         """Raises the first error of any rank: an InputError as it is, and all others as a TrainingError."""
-        import torch._dynamo  # noqa: F401  (forked trials share these imports, which take seconds)
+        import samerun.tools.verify.recording  # noqa: F401  (forked trials share these imports, which take seconds)
+        from samerun.internals.core import import_dynamo
 
-        import samerun.tools.verify.recording  # noqa: F401
-
+        import_dynamo()
         forks = sys.platform == "linux" and not trial.in_new_interpreter
         start = (multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")).Process
         with tempfile.TemporaryDirectory(prefix="samerun-verify-") as name:
