@@ -101,7 +101,7 @@ def _mapped(value: Any, leaf: Callable[[Any, Memo], Any], memo: Memo) -> Any:
 def _save(value: Any, memo: Memo) -> Any:
     if _has_version(value):
         memo[id(value)] = _SavedTensor(value)
-    elif _is_plain_class(type(value)):
+    elif _is_plain_class(type(value)):  # type: ignore[arg-type]
         saved = memo[id(value)] = _SavedObject(value)
         saved.attributes = {name: _mapped(item, _save, memo) for name, item in _attributes_of(value).items()}
     return memo.get(id(value), value)
