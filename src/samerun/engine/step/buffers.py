@@ -103,7 +103,7 @@ class BufferUpdates:
         elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
             self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
-    def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[None]:
+    def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[object]:
         """For a micro-batch's passes. A forward that does not count sees what the real one will."""
         if micro.is_padding or (not counts and self._rules.is_averaged):
             return self._buffers.preserved()
