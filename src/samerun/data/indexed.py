@@ -49,13 +49,13 @@ def training_plans(
         shift = given - position.start["samples"]
 
     def samples(start: int) -> list[tuple[int, int, Any]]:
-        places = (divmod(at, length) for at in range(start, start + size))
+        places = [divmod(at, length) for at in range(start, start + size)]
         return [(epoch, place, order(epoch)[place]) for epoch, place in places]
 
     share = data_rank.share(batch.micro_batches)
     for number, start in enumerate(itertools.count(position.samples + shift, batch.size), step + 1):
         after = Position(start - shift + batch.size, start=position.start)
-        spares = _spares(source, order(start // length), start)
+        spares = _spares(source, order(start // length), start) if source.skips_errors else ()
         for index, is_padding in share:
             yield Plan(number, index, is_padding, samples(start + index * size), after, spares)
 

@@ -1,12 +1,14 @@
 """The global gradient norm, and the clip modes that need a pass of their own."""
 
 import itertools
+from array import array
 from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
 
 from samerun.config import recipe
+from samerun.device import scalars
 from samerun.errors import InputError
 from samerun.optim.trainable import Trainable
 from samerun.tensors.shards import Shard
@@ -20,7 +22,11 @@ def global_norm(trainable: Trainable, gradients: dict[str, Tensor]) -> Tensor:
         by_name, zero = dict(zip(counted, norms, strict=False)), torch.zeros_like(norms[0])
         places = torch.stack([by_name.get(name, zero) for name in trainable.shapes])
         return trainable.total(places.double()).square().sum().sqrt()
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), dtype=torch.float64)
+    if type(norms[0]) is Tensor and scalars.are_plain(trainable.device):  # far quicker there than `stack`
+        row = torch.frombuffer(array("d", map(Tensor.item, norms)), dtype=torch.float64)
+    else:
+        row = torch.stack(norms)
+    norm: Tensor = torch.linalg.vector_norm(row, dtype=torch.float64)
     return trainable.sum_over_ranks(norm.square()).sqrt() if trainable.sum_over_ranks else norm
 
 

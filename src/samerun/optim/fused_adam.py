@@ -49,7 +49,8 @@ class FusedAdam:
             self._step_counts.add_(1)
             for group, own in zip(self._groups, gradients, strict=True):
                 fused_adam(group.options, own, group.states, grad_scale, found_inf)
-            self._step_counts.sub_(found_inf)
+            if not found_inf.is_cpu or found_inf.item():
+                self._step_counts.sub_(found_inf)
         return True
 
     def _take_up_state(self) -> bool:

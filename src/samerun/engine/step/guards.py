@@ -128,12 +128,12 @@ class Guards:
         """Before a phase's passes: whether a hook has replaced or unfrozen one."""
         if is_thorough or [key for slots, key, tensor in self._places if slots.get(key) is not tensor]:
             self._find_places()
-        if unfrozen := [name for name, tensor in self._frozen if tensor.requires_grad]:
+        if self._frozen and (unfrozen := [name for name, tensor in self._frozen if tensor.requires_grad]):
             raise InputError(
                 f"requires_grad was turned on for {listing(unfrozen, 4)}, which started frozen, and so has no place in "
                 "the optimizer.\nBuild the model with it on, and set optimizer.groups: [{match: ..., start: ...}]."
             )
-        if assigned := [name for name, tensor, storage in self._split if storage_id(tensor) != storage]:
+        if self._split and (assigned := [name for name, t, storage in self._split if storage_id(t) != storage]):
             raise InputError(
                 f"{listing(assigned, 4)} was given other data, which does not reach its shards under {self._dims}.\n"
                 "Change it in place, with copy_ or lerp_, or use teachers."

@@ -48,8 +48,38 @@ class Counted(Mean):
     parts: Mapping[str, Mean]
 
 
-def parts_of(term: Mean) -> Mapping[str, Mean]:
-    return term.parts if isinstance(term, Counted) else {SAMPLES: term}
+class LazyTotal:
+    """A scalar loss on the host with its one count. It stands for a `Counted`, but multiplies only on demand.
+
+    For a small model, the product in float64 and its backward pass are a noticeable part of a step.
+    """
+
+    def __init__(self, value: Tensor, count: float, key: str) -> None:
+        self.value, self.count, self.key = value, count, key
+
+    @property
+    def total(self) -> Tensor:
+        return self.value.double() * self.count
+
+    @property
+    def parts(self) -> Mapping[str, Mean]:
+        return {self.key: Mean(self.total, self.count)}
+
+    def backward(self) -> None:
+        """Gives the gradients of `total.backward()`, to the bit."""
+        self.value.backward(torch.scalar_tensor(self.count, dtype=self.value.dtype, device="cpu"))
+
+
+def _lazy_total(value: Any, addends: list[Addend] | None, samples: int) -> LazyTotal | None:
+    if type(value) is not Tensor or not (value.requires_grad and value.is_cpu) or value.ndim or len(addends or ()) > 1:
+        return None
+    key, count = (addends[0].key, _count(addends[0], samples)) if addends else (SAMPLES, samples)
+    is_wide = value.dtype in (torch.float32, torch.float64)
+    return LazyTotal(value, count, key) if is_wide and not isinstance(count, Tensor) else None
+
+
+def parts_of(term: Mean | LazyTotal) -> Mapping[str, Mean]:
+    return term.parts if isinstance(term, Counted | LazyTotal) else {SAMPLES: term}
 
 
 def scales_of(counts: Sequence[Mapping[str, float]], samples: int) -> Scales | None:
@@ -71,9 +101,10 @@ def values_of(result: Loss) -> Mapping[str, Any]:
     return result if isinstance(result, (dict, Mapping)) else {"loss": result}
 
 
-def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend] | None] | None = None) -> Terms:
-    """`addends` are those of the values that a `CountWatcher` has followed."""
-    values = values_of(result)
+def as_terms(
+    values: Mapping[str, Any], micro: MicroBatch, addends: Mapping[str, list[Addend] | None], is_lazy: bool = False
+) -> Terms:
+    """`addends` are those of the values that a `CountWatcher` has followed. `is_lazy` allows a `LazyTotal`."""
     if "loss" not in values and (micro.step is not None or not values):
         raise InputError(f"The loss gave a dict with the keys {list(values)}. Name the one to minimise `loss`.")
     if "loss" in values and not isinstance(values["loss"], (Tensor, Mean)):
@@ -81,8 +112,10 @@ def as_terms(result: Loss, micro: MicroBatch, addends: Mapping[str, list[Addend]
         raise InputError(f"The loss is a {kind}. Return a scalar tensor or samerun.Mean(total, count).")
     terms: Terms = {}
     for name, value in values.items():
-        if not (isinstance(value, tuple) and (measure := Measure.parse(value))):
-            terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name) if addends else None)
+        if is_lazy and name == "loss" and (lazy := _lazy_total(value, addends.get(name), micro.size)):
+            terms[name] = lazy
+        elif not (isinstance(value, tuple) and (measure := Measure.parse(value))):
+            terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name))
         elif micro.step is None:  # computing one takes the host, so only evaluation does
             terms[_check_name(name)] = measure
     return terms

@@ -168,7 +168,7 @@ class Objective:
                 result = self.call_loss(self._loss, model, batch)
                 if self.listener:
                     return self.finish(micro, batch, None, None, lambda _output, _target: result)
-                return self._counted(result, micro)
+                return self._counted(result, micro, is_lazy=True)
             assert self.criterion is not None
             inputs, keywords, target = split_batch(batch)
             return self.finish(micro, batch, model(*inputs, **keywords), target, self.criterion)
@@ -187,12 +187,13 @@ class Objective:
         has_metrics = "torchmetrics" in sys.modules and not self.has_old_defaults
         return self._metrics.call(function, first, second) if has_metrics else function(first, second)
 
-    def _counted(self, result: Loss, micro: MicroBatch) -> Terms:
+    def _counted(self, result: Loss, micro: MicroBatch, is_lazy: bool = False) -> Terms:
+        """Terms that hooks or other ranks get must not be lazy."""
         values = values_of(result)
         self.counts.note_size(micro.size)
         addends = {name: self.counts.addends(value) for name, value in values.items()}
         self.counts.release()
-        terms = as_terms(values, micro, addends)
+        terms = as_terms(values, micro, addends, is_lazy)
         self.seeder.check_rng_use()
         if micro.step is None:
             return terms

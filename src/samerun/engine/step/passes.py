@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from samerun.data.batches import MicroBatch
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.loss_checks import sparing_gradients
-from samerun.engine.step.losses import Terms
+from samerun.engine.step.losses import LazyTotal, Terms
 from samerun.engine.step.objective import Objective
 from samerun.engine.step.reducer import LossReducer
 from samerun.model.root import Work
@@ -64,11 +64,24 @@ class Passes:
         self, micro: MicroBatch, wrapper: Wrapper = directly, run_backward: Callable[[Tensor], None] = backward
     ) -> None:
         with self.buffers.during(micro):
+            is_plain = wrapper is directly and run_backward is backward and self.loss_factor is None
+            if is_plain and not (micro.is_padding or self.watched or self.objective.listener):
+                self._without_extras(micro)
+                return
             total, terms = self.forward(micro, wrapper)
             self.objective.notify("before_backward", micro, terms=terms)
             with self.objective.drawing(micro):
                 run_backward(self.scaled(total, micro))
             self.objective.notify("after_backward", micro, terms=terms)
+
+    def _without_extras(self, micro: MicroBatch) -> None:
+        """The same passes in fewer calls and operators, which a small model's speed depends on."""
+        self.count(micro, terms := self.objective.terms(self.module, micro))
+        with self.objective.drawing(micro):
+            if isinstance(terms["loss"], LazyTotal):
+                terms["loss"].backward()
+            else:
+                backward(total_of(terms))
 
     # For a layout that takes a pass apart
 

@@ -15,7 +15,7 @@ from samerun.device.scalars import Scalar
 from samerun.distributed.world import World
 from samerun.engine.step import measures
 from samerun.engine.step.counting import SAMPLES
-from samerun.engine.step.losses import Counted, Scales, Terms, scales_of
+from samerun.engine.step.losses import Counted, LazyTotal, Scales, Terms, scales_of
 
 _CODES = 2**62
 _PART = "\0"
@@ -52,13 +52,15 @@ class LossReducer:
         device = self.world.device
         row = self._rows[index] = {}
         for name, term in terms.items():
-            if isinstance(term, measures.Measure):
+            if isinstance(term, LazyTotal):
+                total = term.value.item() * term.count
+                row[_column(name, term.key)] = scalars.on(device, total), scalars.on(device, term.count)
+            elif isinstance(term, measures.Measure):
                 self._measures = self._measures or measures.Measures()
                 self._measures.add(name, term, device)
             elif isinstance(term, Counted):
                 for key, part in term.parts.items():
-                    column = name if key == SAMPLES else f"{name}{_PART}{key}"
-                    row[column] = scalars.on(device, part.total), scalars.on(device, part.count)
+                    row[_column(name, key)] = scalars.on(device, part.total), scalars.on(device, part.count)
             else:
                 row[name] = scalars.on(device, term.total), scalars.on(device, term.count)
 
@@ -137,6 +139,10 @@ class LossReducer:
 @lru_cache
 def _code_of(names: frozenset[str]) -> int:
     return digest(*sorted(names)) % _CODES if names else 0
+
+
+def _column(name: str, key: str) -> str:
+    return name if key == SAMPLES else f"{name}{_PART}{key}"
 
 
 def _loss_first(names: Iterable[str]) -> list[str]:

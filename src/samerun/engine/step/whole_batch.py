@@ -18,7 +18,7 @@ from samerun.data.batches import BatchSizes, MicroBatch, map_tensors
 from samerun.data.order import DataRank
 from samerun.distributed.world import World
 from samerun.engine.step.buffers import BufferUpdates
-from samerun.engine.step.losses import Terms, as_terms
+from samerun.engine.step.losses import Terms, as_terms, values_of
 from samerun.engine.step.objective import ForwardOnly, Objective, Setting
 from samerun.errors import InputError
 from samerun.model.buffers import Buffers
@@ -145,7 +145,7 @@ class WholeBatch(Objective):
         self.seeder.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
         with self._updates.whole_batch(), self.autocast():
             result = self.call_loss(self._batch_loss, model, _refilled(nest, [leaf.clone() for leaf in leaves]))
-            terms = as_terms(result, replace(micro, size=self._exchange.batch_sizes.size))
+            terms = as_terms(values_of(result), replace(micro, size=self._exchange.batch_sizes.size), {})
         total, wanted = terms["loss"].total, [leaf for leaf in leaves if leaf.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if wanted and isinstance(total, Tensor) and total.requires_grad:
