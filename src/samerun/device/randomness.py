@@ -24,8 +24,9 @@ them equal streams."""
 _spare_twisters: list[np.random.MT19937] = []
 _NUMPY: Any = np.random  # whose types do not export the functions on its bit generator
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON_TWISTER: Any = random.Random.__base__
 _PYTHON_STATE = memoryview(
-    (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
+    (ctypes.c_char * (_PYTHON_TWISTER.__basicsize__ - object.__basicsize__)).from_address(
         id(_PYTHON) + object.__basicsize__
     )
 ).cast("B")
@@ -138,4 +139,5 @@ class Generators:
         for generator in self._torch:
             generator.manual_seed(torch_seed)
         np.random.seed(numpy_seed)
-        random.seed(python_seed)
+        _PYTHON_TWISTER.seed(_PYTHON, python_seed)  # with the next line, all that `random.seed` does
+        _PYTHON.gauss_next = None

@@ -30,7 +30,7 @@ class Evaluator:
     weights: Weights
     ema: Ema | None
     loaders: Mapping[str, Loader]
-    """By what stands before a metric's name: a set's name and a slash, or nothing."""
+    """By the prefix of the metrics' names: a set's name and a slash, or nothing."""
     world: World
     is_whole: bool
     """Whether every rank holds the whole model."""

@@ -1,7 +1,7 @@
 """Checks, before a launch's first update, that a scalar loss can be added up from micro-batches.
 
 A few samples are run together and in two halves. If the loss is a mean, of samples or of what a cross-entropy has
-counted, the halves give the value of the whole. All ranks run the same samples, and come to the same verdict.
+counted, the halves give the value of the whole. All ranks run the same samples, and reach the same result.
 """
 
 import copy
@@ -54,7 +54,7 @@ class Halving:
         """Whether a forward has raised."""
 
     def check(self, refuses: bool) -> None:
-        """Even if it `refuses` nothing, the objective gets to see two sizes, and so learns of loops over samples."""
+        """Even without `refuses` it runs two sizes, from which the objective learns of loops over samples."""
         with suppress(_Inconclusive):
             for group in self._groups():
                 size = len(group)
@@ -83,7 +83,7 @@ class Halving:
         auxiliaries = [] if self._follows_layout else _auxiliaries(whole, halves)
         if not (gap := _gap(whole, halves, auxiliaries)) > self._tolerance * _scale(whole):
             return None
-        # Random numbers that are not PyTorch's, or that `collate` draws. Beside them, only a wide gap tells.
+        # Random numbers that are not PyTorch's, or that `collate` draws. With those, only a wide gap counts.
         repeats = [_value([whole]), *(_value([self._read(one + other, 1 + n)]) for n in range(_REPEATS))]
         noise = max(repeats) - min(repeats)
         if noise > self._tolerance / 20 * _scale(whole) and not gap > max(_REPEATS * noise, _scale(whole) / 4):

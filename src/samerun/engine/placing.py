@@ -116,7 +116,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
 
     losses = _loss_modules(task, objectives[0].criterion)
     model.attributes.start(losses)
-    buffers.adopt_unsaved()
+    buffers.include_unsaved()
     guards = Guards(model, runtime.dims, layout.ownership.copied, world, has_old_training)
     runner = StepRunner(model, weights, layout, LossReducer(world, batch_sizes), buffers, guards, losses.values())
 

@@ -133,10 +133,10 @@ class PostStep:
             self._calls.call(point, self._pending.waiting, metrics=metrics)
             return
         log, world = self._run.log, self._run.runtime.world
-        with additions.taking(log, point, world.device) as add:
+        with additions.accepting(log, point, world.device) as add:
             self._calls.call(point, self._pending.waiting, metrics=metrics, _add_to_line=add)
         if is_on_host:
-            additions.share(log, world)
+            additions.broadcast(log, world)
 
     def _save_before_evaluation(self) -> None:
         """An evaluation may end the process outright, as when the memory runs out, and so leave no time to save."""
@@ -148,7 +148,7 @@ class PostStep:
         run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
-        self._run.speed.share_peak_memory()
+        self._run.speed.sync_peak_memory()
         streak, step = self._run.log.flush()
         if streak >= (most := self._run.config.max_skipped):
             good = self._run.checkpointer.last_before(self._run.log.blow_up.calm_step or step)

@@ -25,7 +25,7 @@ def files_of(model: Model) -> ModelFiles | None:
 
 
 def model_record(model: Model, dataset: Any) -> Record:
-    """What `eval` compares too."""
+    """The part that `samerun eval` compares too."""
     versions = {
         name: str(sys.modules[name].__version__).partition("+")[0] for name in _LIBRARIES if name in sys.modules
     }

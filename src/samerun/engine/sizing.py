@@ -144,7 +144,7 @@ class Sizer:
                 run.placed.runner.dry_run(phase, [*map(micro_batch, range(count))])
 
     def _recover(self, error: Exception, size: int, fitting: int, seconds: float) -> None:
-        """Ranks that share a pass come to hear of the error only if they fail at the same place."""
+        """Ranks that run a pass together reach an error sync only if they all fail at the same place."""
         dims, world = self._run.runtime.dims, self._world
         share_passes = dims.shards_weights or dims.tp
         is_heard = world.error_sync.tell(

@@ -11,7 +11,7 @@ from samerun.errors import InputError
 logger = logging.getLogger("samerun")
 
 _ALWAYS_ALLOWED = 100
-_ALLOWED_SHARE = 0.05
+_ALLOWED_FRACTION = 0.05
 _MOST_NAMED = 1000
 
 
@@ -23,13 +23,13 @@ class Skips:
         self._named: set[tuple[str, str]] = set()
 
     def count_step(self, mine: Sequence[LoadFailure], samples: int) -> int:
-        """All ranks call it, if any has a failure. `samples` have been drawn so far."""
-        failures = self._shared("train_data", mine)
+        """All ranks call it, if any has a failure. `samples` have been read so far."""
+        failures = self._gathered("train_data", mine)
         _require_few("train_data", failures, self.total + len(failures), samples)
         return len(failures)
 
     def count_evaluation(self, mine: Sequence[LoadFailure], samples: int) -> int:
-        failures = self._shared("val_data", mine)
+        failures = self._gathered("val_data", mine)
         _require_few("val_data", failures, len(failures), samples)
         return len(failures)
 
@@ -39,7 +39,7 @@ class Skips:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.total = state["total"]
 
-    def _shared(self, name: str, mine: Sequence[LoadFailure]) -> list[LoadFailure]:
+    def _gathered(self, name: str, mine: Sequence[LoadFailure]) -> list[LoadFailure]:
         by_data_rank: dict[int, set[LoadFailure]] = {}
         for data_rank, theirs in self._ranks.gather((self._data_rank, set(mine))):
             if uneven := by_data_rank.setdefault(data_rank, theirs) ^ theirs:
@@ -56,9 +56,9 @@ class Skips:
 
 
 def _require_few(name: str, latest: Sequence[LoadFailure], failed: int, samples: int) -> None:
-    if latest and failed > max(_ALWAYS_ALLOWED, _ALLOWED_SHARE * samples):
+    if latest and failed > max(_ALWAYS_ALLOWED, _ALLOWED_FRACTION * samples):
         raise InputError(
             f"{failed:,} of {samples:,} samples of {name} failed to load. data.on_error skips up to "
-            f"{_ALWAYS_ALLOWED}, or {_ALLOWED_SHARE:.0%} if that is more. The last was sample {latest[-1].index}.\n"
+            f"{_ALWAYS_ALLOWED}, or {_ALLOWED_FRACTION:.0%} if that is more. The last was sample {latest[-1].index}.\n"
             f"{latest[-1].cause}"
         )

@@ -20,14 +20,14 @@ def summarise(run: Run, origin: Origin) -> str:
     held = sum(shard.local.numel() for shard in run.placed.layout.ownership.parameters.values())
     stepped = {name: shard for phase in run.phases for name, shard in phase.updater.stepped.items()}
     updated = sum(shard.local.numel() for shard in stepped.values())
-    shares = world.cpu_group.gather((held, updated))
+    counts = world.cpu_group.gather((held, updated))
     folder = without_secrets(str(config.run_dir or "not saved, as there is no run_dir"))
     rows = {
         "run": f"{folder}; {without_secrets(origin.text)}",
         "layout": f"{run.runtime.dims} on {world.device.type}, {config.precision}"
         + ", compiled" * config.compile
         + ", exact" * config.exact
-        + f"; a rank holds {_span(s[0] for s in shares)} parameters and updates {_span(s[1] for s in shares)}",
+        + f"; a rank holds {_span(s[0] for s in counts)} parameters and updates {_span(s[1] for s in counts)}",
     } | describe_run(run)
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = [caveat.text for caveat in run.caveats(origin)]

@@ -16,7 +16,7 @@ from samerun.task import Mean
 
 @dataclass(frozen=True)
 class Step:
-    """A finished step. Its metrics are a read-only mapping of tensors. Reading one waits for the device."""
+    """A finished step. Its metrics are a read-only mapping of tensors. Reading one is a GPU sync."""
 
     number: int
     metrics: Mapping[str, Tensor]
@@ -131,4 +131,4 @@ class Hook:
         """Called on every rank when a run resumes, before `on_start`."""
 
     def _release(self) -> None:
-        """Give back the terminal or a file, however the run has ended."""
+        """Release the terminal or a file, however the run has ended."""

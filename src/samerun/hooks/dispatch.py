@@ -17,7 +17,8 @@ from samerun.hooks.progress import Progress
 from samerun.hooks.tracker import TensorBoard, Tracker, trackers_for
 from samerun.paths import is_url
 
-_SEEING_WHAT_OTHERS_LOG = EarlyStopping, TensorBoard, Tracker
+_CALLED_LAST = EarlyStopping, TensorBoard, Tracker
+"""So that they see what the other hooks log."""
 _IN_PASSES = [name for name in POINTS if name.endswith(("_forward", "_loss", "_backward"))]
 
 
@@ -40,7 +41,7 @@ class Hooks:
             hooks.append(TensorBoard(run_dir / "tensorboard"))
         self._stoppers = stoppers = [hook for hook in hooks if isinstance(hook, EarlyStopping)]
         hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
-        hooks.sort(key=lambda hook: type(hook) in _SEEING_WHAT_OTHERS_LOG)
+        hooks.sort(key=lambda hook: type(hook) in _CALLED_LAST)
         own = [hook for hook in hooks if not type(hook).__module__.startswith("samerun.hooks.")]
         self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
         for stopper in () if self.has_user_hook("after_eval") else stoppers:
@@ -109,7 +110,7 @@ class Hooks:
             raise first_error
 
     def mark(self) -> Callable[[], None]:
-        """Gives a way to undo what the micro-batches of a step that fails have done to the hooks' state."""
+        """Returns a function that undoes what later passes do to the hooks' state."""
         states = [(hook, copy.deepcopy(hook.state_dict())) for hook in self.change_in_passes]
 
         def undo() -> None:

@@ -70,7 +70,7 @@ class EarlyStopping(Hook):
         self._stop_if_due(event)
 
     def after_eval(self, event: Event) -> None:
-        if event.trainer.rank != 0:  # whose values count, whose state is saved, and whose stop reaches the others
+        if event.trainer.rank != 0:  # rank 0's values and state are those that count, and its stop reaches the others
             return
         if self._metric not in event.metrics:
             names, hint = listing(event.metrics, 30), suggest(self._metric, event.metrics)

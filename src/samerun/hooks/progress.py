@@ -19,7 +19,7 @@ from samerun.paths import without_secrets
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_DRAWS = 0.1
-_STARVED_SHARE = 0.3
+_STARVED_FRACTION = 0.3
 
 
 class Progress(Hook):
@@ -103,13 +103,14 @@ class Progress(Hook):
 
     def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:
         for line in lines:
-            share = line["speed/data_wait_share"]
-            self._starved_seconds = self._starved_seconds + line["speed/step_seconds"] if share > _STARVED_SHARE else 0
+            waiting = line["speed/data_wait_share"]
+            is_starved = waiting > _STARVED_FRACTION
+            self._starved_seconds = self._starved_seconds + line["speed/step_seconds"] if is_starved else 0
             # Many steps too, since the first ones wait for the workers to start.
-            self._starved_steps = self._starved_steps + 1 if share > _STARVED_SHARE else 0
+            self._starved_steps = self._starved_steps + 1 if is_starved else 0
             if self._starved_steps > 20 and self._starved_seconds > 1 and not self._has_blamed_loader:
                 self._has_blamed_loader = True
-                console.print(f"Steps spend {share:.0%} of their time waiting for data. Raise data.workers.")
+                console.print(f"Steps spend {waiting:.0%} of their time waiting for data. Raise data.workers.")
 
     def _release(self) -> None:
         if self._bar:

@@ -189,10 +189,10 @@ def base_of(tensor: Tensor) -> Tensor:
 @contextmanager
 def _patched(config: Any, **values: object) -> Iterator[None]:
     """Quicker than the config's own `patch`, and it reads each name here, where a missing one can be told."""
-    before = {name: getattr(config, name) for name in values}
+    before = {name: old for name, value in values.items() if (old := getattr(config, name)) != value}
     try:
-        for name, value in values.items():
-            setattr(config, name, value)
+        for name in before:
+            setattr(config, name, values[name])
         yield
     finally:
         for name, value in before.items():

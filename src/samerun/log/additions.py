@@ -16,8 +16,8 @@ from samerun.log.lines import Log
 
 
 @contextmanager
-def taking(log: Log, point: str, device: torch.device) -> Iterator[Callable[[str, Any], None]]:
-    """Gives what `event.log` calls while the hooks of this point run."""
+def accepting(log: Log, point: str, device: torch.device) -> Iterator[Callable[[str, Any], None]]:
+    """Yields the function that `event.log` calls while the hooks of this point run."""
     is_open = True
 
     def add(name: object, value: Any) -> None:
@@ -35,7 +35,7 @@ def taking(log: Log, point: str, device: torch.device) -> Iterator[Callable[[str
         is_open = False
 
 
-def share(log: Log, world: World) -> None:
+def broadcast(log: Log, world: World) -> None:
     """Give every rank the first one's values, by which all must choose the same checkpoint and lr."""
     if world.size == 1 or not world.error_sync.check(bool(log.added))[0]:
         return

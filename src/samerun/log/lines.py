@@ -104,7 +104,7 @@ class Log:
             self.file.amend(_as_text(own).removesuffix("}\n"), _as_text(self.newest))
 
     def flush(self) -> tuple[int, int]:
-        """Read the waiting values in one copy. Gives the longest streak of diverged steps, and its end."""
+        """Read the waiting values in one GPU sync. Returns the longest streak of diverged steps, and its end."""
         pending, self._pending = self._pending, []
         if not pending:
             return 0, 0
@@ -112,7 +112,7 @@ class Log:
         waiting = [s for r in results for s in (*r.means.values(), *r.outcome.measured.values(), r.outcome.diverged)]
         read = scalars.read([*waiting, *(value for entry in pending for value in entry.added.values())])
         values, added_values = iter(read), iter(read[len(waiting) :])
-        # Wall time, as a GPU does a step's work whenever the host waits for it: in that read, a hook or the caller.
+        # Wall time, since the GPU sync that pays for a step's work may be that read, or one in a hook or the caller.
         # Evaluations and saves come right after a flush, and so are left out.
         seconds = time.perf_counter() - pending[0].started
         phases = [result.phase or MAIN for result in results]

@@ -13,7 +13,7 @@ from samerun.distributed.world import World
 class Speed:
     def __init__(self, world: World, tp: int, batch_size: int, tokens_per_sample: float | None) -> None:
         self.flops_per_sample: dict[str, float] = {}
-        """Counted once for each phase of a run, and saved: PyTorch picks a few other kernels while it is watched."""
+        """Counted once for each phase and then saved, as PyTorch picks a few other kernels under the counter."""
         self._world, self._tp, self._batch_size, self._tokens_per_sample = world, tp, batch_size, tokens_per_sample
         is_gpu = world.device.type == "cuda"
         self._peak_flops = flops.peak_flops(torch.cuda.get_device_name(world.device)) if is_gpu else None
@@ -24,12 +24,12 @@ class Speed:
         """Around the passes of a phase's first step."""
         with flops.FlopCounter() as counter:
             yield micro_batches
-        real_share = sum(not micro.is_padding for micro in micro_batches) / len(micro_batches)
-        mine = (counter.unsplit / self._tp + counter.local) * real_share
+        real_fraction = sum(not micro.is_padding for micro in micro_batches) / len(micro_batches)
+        mine = (counter.unsplit / self._tp + counter.local) * real_fraction
         self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._batch_size
 
-    def share_peak_memory(self) -> None:
-        """All ranks call it. The log may also be flushed by one alone, which then gives what it last heard."""
+    def sync_peak_memory(self) -> None:
+        """All ranks call it. If one rank flushes the log alone, it reports the last value that was synced."""
         (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
 
     def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:

@@ -21,8 +21,8 @@ from samerun.model.catalog import saved_buffers
 from samerun.model.weights import Weights
 
 _WATCHED_FORWARDS = 2
-"""Of each of a launch's steps 1, 2, 4, 8 and so on."""
-_WAYS_ON = """Choose one of these, or a layout with one data rank:
+"""How many are watched for changes to attributes, in each of a launch's steps 1, 2, 4, 8 and so on."""
+_REMEDIES = """Choose one of these, or a layout with one data rank:
   For a running mean, such as a centre or a codebook's sums, a count or spectral_norm: set buffers: averaged.
   For a queue, such as MoCo's, which averaging would ruin: update it in Task.batch_loss, which sees the whole batch.
   To drop the other ranks' updates, as PyTorch's DDP does: set buffers: first-rank."""
@@ -51,7 +51,7 @@ class BufferUpdates:
         self._group = rules.data_group if rules.data_rank.ranks > 1 else None
         rows = rules.batch_sizes.micro_batches if rules.is_exact else rules.data_rank.ranks
         self._rows = Rows(rows, self._group, rules.is_exact)
-        self._is_apart = rules.is_averaged or rules.is_exact
+        self._uses_copies = rules.is_averaged or rules.is_exact
         """Whether each micro-batch works on copies of the buffers that are merged."""
         self._layers = RunningStatistics.layers_of(weights.module, self._buffers.tensors())
         self._instance_norms = InstanceNormCalls(weights.module, self._buffers.tensors(), rules.has_old_defaults)
@@ -70,7 +70,7 @@ class BufferUpdates:
         self.any_rank_has_reshaped = False
         """Whether `has_reshaped` held on any rank. The error sync after the passes carries it."""
 
-    def adopt_unsaved(self) -> None:
+    def include_unsaved(self) -> None:
         """`averaged` and `first-rank` also hold for a criterion's buffers, and for those that are not persistent."""
         if self._rules.mode != "sequential" and not self._rules.has_old_defaults:
             for name, slot in self._attributes.buffers().items():
@@ -104,17 +104,17 @@ class BufferUpdates:
             self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
     def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[object]:
-        """For a micro-batch's passes. A forward that does not count sees what the real one will."""
+        """For a micro-batch's passes. Without `counts`, the forward is a preview: it sees what the real one will."""
         if micro.is_padding or (not counts and self._rules.is_averaged):
             return self._buffers.preserved()
-        has_work = self._is_apart or self._merge or self._watched < _WATCHED_FORWARDS
+        has_work = self._uses_copies or self._merge or self._watched < _WATCHED_FORWARDS
         return self._following(micro) if counts and has_work else nullcontext()
 
     @contextmanager
     def _following(self, micro: MicroBatch) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._is_apart and self._has_any:
-                stack.enter_context(self._apart(micro))
+            if self._uses_copies and self._has_any:
+                stack.enter_context(self._on_copies(micro))
             if isinstance(self._merge, RunningStatistics):
                 stack.enter_context(self._instance_norms.counting())
             if self._watched < _WATCHED_FORWARDS:
@@ -128,13 +128,13 @@ class BufferUpdates:
         held, start = self._buffers.values(), dict.fromkeys(self._originals) | clones(self._start)
         with self._buffers.replaced({name: value for name, value in start.items() if name in held}):
             yield
-            self._of_whole_batch = self._left(is_first=True)
+            self._of_whole_batch = self._after_forward(is_first=True)
 
     def updated_in_turn(self) -> list[str]:
-        """After the passes: the buffers that end up updated once for each micro-batch. It waits for the device."""
+        """After the passes: the buffers that end up updated once for each micro-batch. It is a GPU sync."""
         if self._rules.mode != "sequential":
             return []
-        # Of all others, several data ranks refuse a change themselves, or have merged it for `sync_batchnorm`.
+        # With several data ranks, a change to any other buffer is refused elsewhere, or merged by `sync_batchnorm`.
         merged = tuple(self._instance_norms.layers) if self._must_agree else ("",)
         return [
             name
@@ -165,23 +165,23 @@ class BufferUpdates:
         if self._is_thorough:
             self._find_new()
         if self._is_thorough or self._has_any:
-            self._settle(skipped)
+            self._merge_and_store(skipped)
         if self._group and (self._steps.bit_count() == 1 or (now := step_context.current()).step == now.total_steps):
             self._require_agreement()
 
     def checked(self) -> AbstractContextManager[None]:
-        """For a save, which must not hold a step in which updates were dropped."""
+        """For a save: refuses if the ranks' buffers have diverged."""
         self._require_agreement()
         return nullcontext()
 
     @torch.no_grad()
-    def _settle(self, skipped: Tensor) -> None:
-        left = self._left(is_first=True)
+    def _merge_and_store(self, skipped: Tensor) -> None:
+        left = self._after_forward(is_first=True)
         if self.any_rank_has_reshaped:
-            self._share_reshaped()
+            self._sync_reshaped()
         final = dict(left)
         if self._merge:
-            if not self._is_apart:
+            if not self._uses_copies:
                 self._merge.add(self._rules.data_rank.rank, left, is_first=False)
             final |= self._merge.result(self._rows)
         flats, packed = self._packed.pack(final), self._packed
@@ -205,17 +205,17 @@ class BufferUpdates:
                 self._weights.reshape(name, value)
 
     @contextmanager
-    def _apart(self, micro: MicroBatch) -> Iterator[None]:
+    def _on_copies(self, micro: MicroBatch) -> Iterator[None]:
         names = self._originals if self._rules.is_averaged else self._merge.names if self._merge else ()
         held = self._buffers.values()
         with self._buffers.replaced(clones({name: self._start.get(name) for name in names if name in held})):
             yield
-            left = self._left(is_first=micro.index == 0 or not self._rules.is_averaged)
+            left = self._after_forward(is_first=micro.index == 0 or not self._rules.is_averaged)
             if self._merge:
                 row = micro.index if self._rules.is_exact else self._rules.data_rank.rank
                 self._merge.add(row, left, is_first=micro.index == 0)
 
-    def _left(self, is_first: bool) -> dict[str, Tensor]:
+    def _after_forward(self, is_first: bool) -> dict[str, Tensor]:
         """The buffers as they are now. Those of another shape or type are set aside, and count as unchanged."""
         left = dict(self._start)
         for name, value in self._buffers.values().items():
@@ -237,7 +237,7 @@ class BufferUpdates:
                 self._known.add(name)
                 self._buffers.add(name)
 
-    def _share_reshaped(self) -> None:
+    def _sync_reshaped(self) -> None:
         """Take the first rank's reshaped buffers or, of a table that grows with the input, the largest."""
         ranks = self._world.cpu_group
         if not ranks.largest([bool(self._reshaped or self._resized)])[0]:
@@ -257,7 +257,7 @@ class BufferUpdates:
         if self._must_agree:
             found = {name: [theirs[name] for theirs in everyone if name in theirs] for name in self._reshaped}
             self._reshaped = {name: max(tensors, key=values.size_of) for name, tensors in found.items()}
-            self._refuse([n for n, whole in self._reshaped.items() if not all(_starts(whole, t) for t in found[n])])
+            self._refuse([n for n, whole in self._reshaped.items() if not all(_is_prefix(whole, t) for t in found[n])])
 
     def _unmerged_of(self, kind: "_Kind") -> "_Unmerged":
         shapes = self._packed.kinds[kind]
@@ -269,7 +269,7 @@ class BufferUpdates:
 
     @torch.no_grad()
     def _require_agreement(self) -> None:
-        """All ranks call it. It waits for the device."""
+        """All ranks call it. It is a GPU sync."""
         if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
             return
         self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
@@ -280,14 +280,14 @@ class BufferUpdates:
         everyone = self._world.cpu_group.gather(carried)
         peers = [everyone[rank] for rank in dist.get_process_group_ranks(self._group)]
         # Tables of different lengths are caches of the ranks' own inputs.
-        parted = [
+        differing = [
             n
             for n, (shape, digest) in carried.items()
             for p in peers
             if n in p and p[n][0] == shape and p[n][1] != digest
         ]
         advice = "It must be a buffer, of the shape that it will keep, for averaged or first-rank to merge it.\n"
-        names = self._on_any_rank(parted + moving)
+        names = self._on_any_rank(differing + moving)
         self._refuse(names, advice * bool(self._rules.is_averaged or set(names) - self._attributes.buffers().keys()))
 
     def _on_any_rank(self, names: list[str]) -> list[str]:
@@ -298,7 +298,7 @@ class BufferUpdates:
         if names:
             raise InputError(
                 f"The forward updates {listing(names, 4)} on each data rank for its own micro-batches, and samerun "
-                f"cannot merge that into what one process would have.\n{advice}{_WAYS_ON}",
+                f"cannot merge that into what one process would have.\n{advice}{_REMEDIES}",
                 "buffers",
             )
 
@@ -376,7 +376,7 @@ def _is_alike(one: Tensor | None, other: Tensor | None) -> TypeGuard[Tensor]:
     return one is not None and other is not None and (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
-def _starts(whole: Any, part: Any) -> bool:
+def _is_prefix(whole: Any, part: Any) -> bool:
     """Whether `part` is the corner of `whole` at which all indices start."""
     if whole is None or part is None or whole.ndim != part.ndim:
         return whole is part

@@ -47,7 +47,7 @@ class Guards:
                 yield
         finally:
             self._writes.is_on = False
-        if (changed := self._judge_writes(is_thorough)) and self._data_ranks > 1 and self._refuses_in_training:
+        if (changed := self._check_writes(is_thorough)) and self._data_ranks > 1 and self._refuses_in_training:
             self._require_no_further_change(changed, repeat)
         self._replicas |= changed.keys()
 
@@ -139,8 +139,8 @@ class Guards:
                 "Change it in place, with copy_ or lerp_, or use teachers."
             )
 
-    def _judge_writes(self, is_thorough: bool) -> dict[str, Tensor]:
-        """Gives this rank's parameters that a forward has changed for the first time."""
+    def _check_writes(self, is_thorough: bool) -> dict[str, Tensor]:
+        """Returns this rank's parameters that a forward has changed for the first time."""
         changed, self._writes.changed = self._writes.changed, set()
         whole = {name: slots[key] for name, slots, key in self._whole} if changed or is_thorough else {}
         lost = changed - whole.keys()
@@ -158,9 +158,9 @@ class Guards:
                 {name: digest(whole[name]) for name in (self._replicas | changed) & whole.keys()}
             )
             seen = {name: value for values in digests for name, value in values.items()}
-            if parted := sorted({name for values in digests for name in values if values[name] != seen[name]}):
+            if differing := sorted({name for values in digests for name in values if values[name] != seen[name]}):
                 raise InputError(
-                    f"The forward changes the parameter {listing(parted, 4)}, and otherwise on each rank, so the "
+                    f"The forward changes the parameter {listing(differing, 4)}, and otherwise on each rank, so the "
                     f"ranks no longer train one model.\n{_MOVE_IT}"
                 )
         return {name: whole[name] for name in sorted(changed - self._replicas) if name in whole}

@@ -1,4 +1,4 @@
-"""Notices what a loss has kept from a loop of its own, and which would give another result in silence."""
+"""Refuses code that a loss has kept from a hand-written loop, where it would silently change the result."""
 
 import gc
 import sys
@@ -17,7 +17,7 @@ from samerun.task import Loss
 
 @contextmanager
 def sparing_gradients(parameters: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
-    """Is entered for a forward, when the parameters hold the sums of the earlier micro-batches."""
+    """Around a forward, when the parameters hold the sums of the earlier micro-batches."""
     before = [(name, p, p.grad, p.grad is not None and version_of(p.grad)) for name, p in parameters]
     yield
     if changed := {

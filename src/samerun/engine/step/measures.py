@@ -18,7 +18,7 @@ from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError
 
 States = list[dict[str, Any]]
-"""Those of a metric's parts. Ranks exchange these, as a class that a function defines cannot be pickled."""
+"""The states of a metric's parts. Ranks exchange these, as a class that a function defines cannot be pickled."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class InstanceNormCalls:
         return list(calls.values())
 
     def _count(self, layer: nn.Module, _inputs: object, _output: object) -> None:
-        self._calls[layer] += layer.training and not is_backward()  # where a recomputation changes only copies
+        self._calls[layer] += layer.training and not is_backward()  # activation checkpointing changes only copies
 
 
 class RunningStatistics:

@@ -64,7 +64,7 @@ class Objective:
     """From a micro-batch to its terms: placement, seeding, autocast, hooks and the task's loss."""
 
     is_scored = True
-    """Whether its terms count."""
+    """Whether its terms are added to the step's or the evaluation's totals."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Objective:
 
     @contextmanager
     def tolerating(self) -> Iterator[None]:
-        """Is entered for a trial's forward."""
+        """Around a trial's forward: an error becomes a reading of None."""
         assert self.readings is not None
         try:
             yield
@@ -110,22 +110,22 @@ class Objective:
             self.readings.append(None)
 
     def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
-        """Is entered for a forward, up to the end of `finish`."""
+        """Around a forward and `finish`: finds the counts of cross-entropies."""
         watches = not self.has_old_defaults if micro.step is None else self._watches_training
         return self.counts if watches else _NOTHING
 
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
-        """Is called with a step's micro-batches, before their passes."""
+        """For a subclass: called with a step's micro-batches, before their passes."""
 
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         run(self, micro_batches)
 
     def stand_alone(self, model: nn.Module, micro: MicroBatch) -> Tensor:
-        """A scalar that has the activations of one micro-batch behind it, and needs no other."""
+        """A scalar whose graph holds one micro-batch's activations. Computing it needs no other micro-batch."""
         return torch.as_tensor(self.terms(model, micro)["loss"].total)
 
     def for_dry_run(self) -> "Objective":
-        """One that needs the same memory, for any number of micro-batches."""
+        """An objective that needs the same memory, and runs on any number of micro-batches."""
         return self
 
     def key_of(self, micro: MicroBatch) -> Key:
@@ -134,7 +134,7 @@ class Objective:
         return key if self.phase is None else (*key, "phase", self.phase)
 
     def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
-        """Is entered for a forward, and for its backward pass, which may repeat a part of it."""
+        """Sets up per-sample random numbers. Also around a backward pass, for activation checkpointing."""
         self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
         if not self._is_per_sample:
             return _NOTHING

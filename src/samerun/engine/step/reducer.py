@@ -19,7 +19,7 @@ from samerun.engine.step.losses import Counted, LazyTotal, Scales, Terms, scales
 
 _CODES = 2**62
 _PART = "\0"
-"""Stands between a value's name and the key of one of its parts, in the name of a column."""
+"""In a column's name, it separates a value's name from the key of one of its parts."""
 
 
 class Totals(NamedTuple):

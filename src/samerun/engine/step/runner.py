@@ -24,7 +24,7 @@ from samerun.model.weights import Weights
 
 T = TypeVar("T")
 Instrument = Callable[[StepPhase, Sequence[MicroBatch]], AbstractContextManager[Sequence[MicroBatch]]]
-"""Watches a phase's passes from around them. It gives the micro-batches back, in the order in which to run them."""
+"""A context manager around a phase's passes. It yields the micro-batches, in the order in which to run them."""
 
 
 class Executor(Protocol):
@@ -119,7 +119,7 @@ class StepRunner:
         All ranks give it the same micro-batch. If the forward raises on any, there is no loss.
         """
         trial = objective.trial(autocasts, watches=objective.has_counted_loss)
-        with self._state_kept(), self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
+        with self._state_preserved(), self._running(), samples_apart(self._model.module, trial.counts) as dtypes:
             self._forward_only(trial, [micro])
         everyone = self._gather((trial.readings or [], dtypes))
         readings = [reading for own, _ in everyone for reading in own]
@@ -128,7 +128,7 @@ class StepRunner:
     def count_ahead(self, objective: Objective, micro_batches: Sequence[MicroBatch]) -> Scales | None:
         """The step's counts must be known before its first backward pass, so its forwards are run ahead."""
         trial = objective.trial()
-        with self._state_kept(), self._running():
+        with self._state_preserved(), self._running():
             self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
         mine = {
             micro.index: {key: count for key, _, count in reading}
@@ -140,7 +140,7 @@ class StepRunner:
 
     def _repeat(self, objective: Objective, micro: MicroBatch, look: Callable[[], T]) -> T:
         """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""
-        with self._state_kept(), self._running(), samples_apart(self._model.module), torch.enable_grad():
+        with self._state_preserved(), self._running(), samples_apart(self._model.module), torch.enable_grad():
             objective.stand_alone(self._model.module, micro.as_padding())
             return look()
 
@@ -149,7 +149,7 @@ class StepRunner:
         return mark_state(self._roots, self._model.attributes)
 
     @contextmanager
-    def _state_kept(self) -> Iterator[None]:
+    def _state_preserved(self) -> Iterator[None]:
         undo = self.mark_state()
         try:
             yield
@@ -163,7 +163,7 @@ class StepRunner:
     def dry_run(self, phase: StepPhase, micro_batches: Sequence[MicroBatch]) -> None:
         """Run passes that leave no trace."""
         passes = self._passes(phase.objective.for_dry_run(), loss_factor=phase.updater.loss_factor, is_dry_run=True)
-        with self._state_kept(), self._running(), torch.enable_grad():
+        with self._state_preserved(), self._running(), torch.enable_grad():
             self._layout.train(passes, micro_batches)
         self._layout.end_step()
 

@@ -16,12 +16,16 @@ from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
-_MOST_CONSTANT_DRAWS = 10_000
-"""A loop that draws until it likes the number must come to an end."""
+_MOST_CONSTANTS = 10_000
+"""After so many, random numbers are real again, so that rejection sampling ends."""
 
 
 def mark_state(roots: Sequence[nn.Module], known: Attributes) -> Callable[[], None]:
-    """Returns a function that undoes what forwards do to the modules' buffers, attributes and extra state."""
+    """Returns a function that undoes what forwards do to the modules' buffers, attributes and extra state.
+
+    `known.mark` is cheap enough for every step, as it covers only data that has been seen to change. This adds the
+    rest: saved buffers, forward hooks, objects that are no data, and attributes that have not changed so far.
+    """
     undo_known = known.mark()
     modules = [module for root in roots for module in root.modules()]
     attributes = [value for module in modules for key, value in vars(module).items() if key not in _MODULES_OWN]
@@ -61,7 +65,7 @@ def samples_apart(model: nn.Module, watcher: CountWatcher | None = None) -> Iter
     """No sample's result then depends on its place in the batch or, through BatchNorm, on the others.
 
     Random numbers are constants, and parameters that are changed are put back at the end. `watcher` follows every
-    scalar. It gives the types that were computed in.
+    scalar. It yields the dtypes that were computed in.
     """
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
     parameters = {tensor: tensor.data for tensor in model.parameters() if _is_ordinary(tensor)}
@@ -108,7 +112,7 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
         self.overwritten: list[tuple[Tensor, Tensor]] = []
-        self._storages, self._draws = storages, 0
+        self._storages, self._constants = storages, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -120,15 +124,15 @@ class _Operators(TorchDispatchMode):
             for tensor in tree_leaves(named.get(formal.name)) if formal.is_write else ():
                 if _is_ordinary(tensor) and storage_id(tensor) in self._storages:
                     self.overwritten.append((tensor, tensor.clone()))
-        if torch.Tag.nondeterministic_seeded in func.tags and self._draws < _MOST_CONSTANT_DRAWS:
-            self._draws += 1
-            return _constant_draw(func, named, len(args))
+        if torch.Tag.nondeterministic_seeded in func.tags and self._constants < _MOST_CONSTANTS:
+            self._constants += 1
+            return _constant_for(func, named, len(args))
         if isinstance(result := func(*args, **kwargs), Tensor):
             self.dtypes.add(result.dtype)
         return result
 
 
-def _constant_draw(func: Any, named: dict[str, Any], positional: int) -> Any:
+def _constant_for(func: Any, named: dict[str, Any], positional: int) -> Any:
     """A typical value everywhere, and no dropout."""
     name = func.overloadpacket.__name__.strip("_").removesuffix("_like")
     off = {"generator": None, "dropout_p": 0.0, "dropout": 0.0} | ({"p": 0.0} if name == "native_dropout" else {})

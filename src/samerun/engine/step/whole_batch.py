@@ -1,7 +1,7 @@
 """Losses that couple samples, with the activations of one micro-batch at a time (Gao et al., 2021, GradCache).
 
 All micro-batches are embedded without gradients. Each data rank then differentiates the whole batch's loss by the
-embeddings, and runs each of its micro-batches again, under the same key, to carry its rows' gradients back.
+embeddings, and runs each of its micro-batches again, with the same seed, to carry its rows' gradients back.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -76,9 +76,10 @@ class BlockSeeder:
     def seeded(self, block: int, forward: Forward) -> Forward:
         def seeded_forward(*args: Any, **kwargs: Any) -> Any:
             key = self._key_of_call(block)
-            self._seed(*key, "enter")
+            seed = self._check_and_seed if self._rng or self.checks_rng_use else self._generators.seed
+            seed(*key, "enter")
             output = forward(*args, **kwargs)
-            self._seed(*key, "leave")
+            seed(*key, "leave")
             return output
 
         return seeded_forward
@@ -87,10 +88,9 @@ class BlockSeeder:
     def _own(self) -> Key:
         return ("from", self._rng.samples.first) if self._rng else ()
 
-    def _seed(self, *key: int | str) -> None:
-        if self._rng or self.checks_rng_use:
-            self.check_rng_use()
-        self._generators.seed(*key, own=self._own if self._rng else ())
+    def _check_and_seed(self, *key: int | str) -> None:
+        self.check_rng_use()
+        self._generators.seed(*key, own=self._own)
 
     def _key_of_call(self, block: int) -> Key:
         # Any recomputation, ours or the model's own, first restores the CPU generator. Its seed then
