@@ -41,10 +41,10 @@ def checkpoint_around(path: Path) -> Path | None:
     """The folder of a checkpoint, present or future, that is or holds `path`. Its run may delete all that is in it."""
     for start in (path.absolute(), path.resolve()):
         for folder in (start, *start.parents):
-            is_step, run_dir = re.fullmatch(r"(step|\.partial)-\d+", folder.name), folder.parent.parent
-            if is_step and storage_of(folder).exists(folder / MANIFEST):
+            name, run_dir = folder.name, folder.parent.parent
+            if name.startswith(("step-", ".partial-")) and storage_of(folder).exists(folder / MANIFEST):
                 return folder
-            is_reserved = (is_step or folder.name == SHARED) and folder.parent.name == CHECKPOINTS
+            is_reserved = folder.parent.name == CHECKPOINTS and re.fullmatch(rf"(step|\.partial)-\d+|{SHARED}", name)
             if is_reserved and (has_lock_file(run_dir) or has_checkpoint(run_dir)):
                 return folder
     return None
