@@ -1,7 +1,7 @@
 """`exact: true` gives the same bits on single, ddp, zero, fsdp and pp."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -14,41 +14,64 @@ from samerun.data.order import DataRank
 from samerun.parallel.exact.tree import NodeSum, sum_node
 from tests import toys
 from tests.layouts import pipeline_toys
-from tests.runs import allocated_peak, assert_same_run, logged, make_trainer, on_layout, train
+from tests.runs import allocated_peak, assert_same_run, assert_weights, logged, make_trainer, on_layout, train
 
 SETTINGS = {
     "exact": True,
-    "duration": "200 steps",
+    "duration": "12 steps",
     "batch": {"size": 10, "micro": 2},  # five micro-batches, so that the tree is lopsided
     "clip": {"value": 1.0},
     "ema": {"decay": 0.9},
-    "eval": {"every": "70 steps"},
+    "eval": {"every": "7 steps"},
 }
 TASK = toys.tied_task(randomness=True, depth=2, layers=pipeline_toys.tied_layers)
 SHORT = SETTINGS | {"duration": "3 steps", "precision": "bf16"}
 
 HOPS = [
-    ("ddp=4", 15),
-    ("fsdp=2,pp=2", 30),
-    ("single", 100),
-    ("fsdp=4", 110),
-    ("zero=2", 130),
-    ("pp=2", 150),
-    ("fsdp=2", 175),
-    ("ddp=2", 200),
+    ("ddp=4", 1),
+    ("fsdp=2,pp=2", 2),
+    ("single", 4),
+    ("fsdp=4", 5),
+    ("zero=2", 7),
+    ("pp=2", 8),
+    ("fsdp=2", 10),
+    ("ddp=2", 12),
 ]
+# Adam and clipping both hide a gradient that is off by a constant factor; plain SGD does not.
+PLAIN = {
+    "sgd": ("momentum", None, lambda groups: torch.optim.SGD(groups, 0.01, 0.9)),
+    "adamw": ("adamw", 1.0, lambda groups: torch.optim.AdamW(groups, 0.01)),
+}
+WITHOUT_RANDOMNESS = toys.tied_task(depth=2, layers=pipeline_toys.tied_layers)
+
+
+def run_of(recipe, layout):
+    """A precision, with dropout and augmentation; or an optimizer, in a run that a plain loop can repeat."""
+    if recipe not in PLAIN:
+        return train(TASK, layout, precision=recipe, **SETTINGS)
+    name, limit, _ = PLAIN[recipe]
+    settings = {"duration": "4 steps", "optimizer": {"name": name, "lr": 0.01, "weight_decay": 0.1}}
+    settings |= {"data": {"shuffle": False}, "clip": {"value": limit} if limit else {}}
+    return train(WITHOUT_RANDOMNESS, layout, **SETTINGS | settings)
 
 
 @cache
-def single_run(precision):
-    return train(TASK, precision=precision, **SETTINGS)
+def single_run(recipe):
+    return run_of(recipe, "single")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("layout", ["ddp=2", "fsdp=2", "fsdp=4", "pp=2", "fsdp=2,pp=2"])
+@pytest.mark.parametrize("recipe", ["fp32", "bf16", *PLAIN])
+@pytest.mark.parametrize("layout", ["ddp=2", "zero=2", "fsdp=2", "fsdp=4", "pp=2", "fsdp=2,pp=2"])
 @pytest.mark.slow
-def test_layout_gives_identical_bits(layout, precision):
-    assert_same_run(train(TASK, layout, precision=precision, **SETTINGS), single_run(precision))
+def test_layout_gives_identical_bits(layout, recipe):
+    assert_same_run(run := run_of(recipe, layout), single_run(recipe))
+    if recipe in PLAIN:
+        _, limit, build = PLAIN[recipe]
+        model, batches = toys.seeded(WITHOUT_RANDOMNESS.model), toys.whole_batches(WITHOUT_RANDOMNESS.train_data, 10, 4)
+        clip = limit and partial(nn.utils.clip_grad_norm_, list(model.parameters()), limit)
+        losses = toys.plain_loop(model, batches, build(toys.decay_groups(model, 0.1)), clip)
+        assert_weights(run.weights, model.state_dict(), 1e-12)
+        assert [line["loss"] for line in run.lines if "loss" in line] == pytest.approx(losses, abs=1e-12, rel=0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -34,8 +34,19 @@ class Net(nn.Module):
         return self.blocks(self.stem(x))
 
 
+def wide(tensor):
+    """As `.float()`, but it leaves float64 alone."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def pytorchs(kind, parameters):
+    if kind == "sgd":
+        return torch.optim.SGD(parameters, lr=0.1)
+    return torch.optim.AdamW(parameters, lr=0.02, weight_decay=0)
+
+
 def error(model, x):
-    return (model(x).float() - model.teacher(x)).square().mean()
+    return (wide(model(x)) - model.teacher(x)).square().mean()
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class Idiom:
     loss: Callable = error
     model: Callable = Net
     after_step: Callable = lambda model, optimizer: None
-    optimizer: Callable = lambda parameters: torch.optim.SGD(parameters, lr=0.1)
+    optimizer: Callable = pytorchs
     says: dict = field(default_factory=dict)
     """For layouts, a pattern that their refusal has."""
     couples_samples: bool = False
@@ -82,7 +93,7 @@ def adversarial(model, x):  # FGSM and VAT
 
 
 def adaptive_weight(model, x):  # taming-transformers' VQGAN, also in diffusers
-    output, last = model(x).float(), model.blocks[1].down.weight
+    output, last = wide(model(x)), model.blocks[1].down.weight
     losses = output.square().mean(), (output - 1).abs().mean()
     sizes = [torch.autograd.grad(loss, last, retain_graph=True)[0].norm() for loss in losses]
     return losses[0] + (sizes[0] / (sizes[1] + 1e-4)).detach() * losses[1]
@@ -92,12 +103,12 @@ def inner_step(model, x):  # MAML
     weights = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     slopes = torch.autograd.grad(error(model, x), list(weights.values()), create_graph=True)
     fast = {name: tensor - 0.1 * slope for (name, tensor), slope in zip(weights.items(), slopes, strict=True)}
-    return torch.func.functional_call(model, fast, x).float().square().mean()
+    return wide(torch.func.functional_call(model, fast, x)).square().mean()
 
 
 def forward_derivative(model, x):  # MeanFlow and consistency models
     output, change = torch.func.jvp(model, (x,), (torch.ones_like(x),))
-    return (output.float() - change.detach()).square().mean()
+    return (wide(output) - change.detach()).square().mean()
 
 
 # Blocks that are used otherwise than by a call
@@ -106,7 +117,7 @@ def forward_derivative(model, x):  # MeanFlow and consistency models
 class Routed(Block):  # a mixture of experts' balance loss
     def forward(self, x):
         output = super().forward(x)
-        self.side_loss = self.up(x).float().softmax(-1).square().mean()
+        self.side_loss = wide(self.up(x)).softmax(-1).square().mean()
         return output
 
 
@@ -118,7 +129,7 @@ def hooked_features(model, x):  # distillation and perceptual losses, which drop
     features = []
     with model.blocks[1].up.register_forward_hook(lambda _module, _args, output: features.append(output)):
         model(x)
-    return features[0].float().square().mean()
+    return wide(features[0]).square().mean()
 
 
 def weight_penalty(model, x):
@@ -127,48 +138,48 @@ def weight_penalty(model, x):
 
 def weights_first(model, x):  # an orthogonality loss, or a codebook that is looked up outside its module
     weight = model.blocks[1].up.weight
-    return (weight.T @ weight - torch.eye(6)).float().square().mean() + error(model, x)
+    return wide(weight.T @ weight - torch.eye(6)).square().mean() + error(model, x)
 
 
 def part_of_block(model, x):
-    return error(model, x) + model.blocks[0].up(x).float().square().mean()
+    return error(model, x) + wide(model.blocks[0].up(x)).square().mean()
 
 
 def direct_forward(model, x):
-    return model.blocks[1](model.blocks[0].forward(model.stem(x))).float().square().mean()
+    return wide(model.blocks[1](model.blocks[0].forward(model.stem(x)))).square().mean()
 
 
 def twice(model, x):  # SimCLR's two views
-    return (model(x).float() - model(x.flip(1))).square().mean()
+    return (wide(model(x)) - model(x.flip(1))).square().mean()
 
 
 def no_grad_first(model, x):  # self-conditioning in diffusion models
     with torch.no_grad():
         guess = model(x)
-    return error(model, x + 0.1 * guess.float())
+    return error(model, x + 0.1 * guess.to(x.dtype))
 
 
 def detached(model, x):  # a critic's loss
-    return model.blocks[1](model.blocks[0](model.stem(x)).detach()).float().square().mean()
+    return wide(model.blocks[1](model.blocks[0](model.stem(x)).detach())).square().mean()
 
 
 def skipping(model, x):  # LayerDrop, and experts that get no token
     hidden = model.stem(x)
-    return model.blocks[int(x[0, 0] > 0)](hidden).float().square().mean()
+    return wide(model.blocks[int(x[0, 0] > 0)](hidden)).square().mean()
 
 
 def reentrant(model, x):  # diffusers' older gradient_checkpointing
     x = model.stem(x)
     for block in model.blocks:
         x = checkpoint(block, x, use_reentrant=True)
-    return x.float().square().mean()
+    return wide(x).square().mean()
 
 
 def reentrant_twice(model, x):  # ALBERT's shared layer, with gradient checkpointing
     x = model.stem(x)
     for block in [model.blocks[0], *model.blocks]:
         x = checkpoint(block, x, use_reentrant=True)
-    return x.float().square().mean()
+    return wide(x).square().mean()
 
 
 class Recomputing(Block):
@@ -180,13 +191,13 @@ def replayed(model, x):  # GradCache, and reversible layers
     state = torch.get_rng_state()
     first = model(x)
     torch.set_rng_state(state)
-    return (model(x) - first).float().square().mean() + model.stem(x).float().square().mean()
+    return wide(model(x) - first).square().mean() + wide(model.stem(x)).square().mean()
 
 
 def forked(model, x):
     with torch.random.fork_rng():
         first = model(x)
-    return (model(x) - first).float().square().mean() + model.stem(x).float().square().mean()
+    return wide(model(x) - first).square().mean() + wide(model.stem(x)).square().mean()
 
 
 def dropping():
@@ -197,15 +208,15 @@ def toggled(model, x):  # pix2pix's set_requires_grad
     model.blocks[1].requires_grad_(False)
     loss = error(model, x)
     model.blocks[1].requires_grad_(True)
-    return loss + model.blocks[1](x).float().square().mean()
+    return loss + wide(model.blocks[1](x)).square().mean()
 
 
 def eval_mode_first(model, x):  # pseudo-labels
     model.eval()
     with torch.no_grad():
-        target = model(x.flip(1)).float()
+        target = wide(model(x.flip(1)))
     model.train()
-    return (model(x).float() - target).square().mean()
+    return (wide(model(x)) - target).square().mean()
 
 
 class Viewing(Block):
@@ -216,7 +227,7 @@ class Viewing(Block):
 def in_place_on_output(model, x):
     hidden = model.blocks[0](model.stem(x))
     hidden *= 0.5
-    return model.blocks[1](hidden).float().square().mean()
+    return wide(model.blocks[1](hidden)).square().mean()
 
 
 def own_autocast(model, x):  # diffusers' VAE, and vector-quantize-pytorch's distances
@@ -233,7 +244,7 @@ def reads_dtype(model, x):  # Transformers' and diffusers' `model.dtype`
 
 
 def masked_gradient(model):  # textual inversion and pruning
-    mask = (torch.arange(6) % 2).float()
+    mask = torch.arange(6) % 2
     model.blocks[0].up.weight.register_hook(lambda gradient: gradient * mask)
     model.stem.weight.register_hook(lambda gradient: gradient * 3)
 
@@ -268,7 +279,7 @@ class Recurrent(Block):
 
     def forward(self, x):
         with torch.autocast("cpu", enabled=False):
-            return x + self.down(self.up(x.float()[None])[0][0])
+            return x + self.down(self.up(x.to(self.down.weight.dtype)[None])[0][0])
 
 
 def without_elements(model):
@@ -302,8 +313,8 @@ def with_lora(model):
 
 def reference_first(model, x):  # trl's DPO
     with torch.no_grad(), model.blocks.disable_adapter():
-        reference = model(x).float()
-    return (model(x).float() - 0.5 * reference).square().mean()
+        reference = wide(model(x))
+    return (wide(model(x)) - 0.5 * reference).square().mean()
 
 
 def momentum_in_forward(model, x):  # MoCo's own code, and lightly's update_momentum
@@ -364,7 +375,7 @@ def clip_weights(model, optimizer):  # WGAN
 
 
 def reset_layer(model, optimizer):
-    model.stem.bias.data = torch.full((6,), 0.5)
+    model.stem.bias.data = torch.full_like(model.stem.bias, 0.5)
 
 
 def replace_layer(model, optimizer):
@@ -376,10 +387,10 @@ def halve_lr(model, optimizer):
         group["lr"] /= 2
 
 
-def schedule_free(parameters):
-    from schedulefree import SGDScheduleFree
+def schedule_free(kind, parameters):
+    from schedulefree import AdamWScheduleFree, SGDScheduleFree
 
-    return SGDScheduleFree(parameters, lr=0.1)
+    return SGDScheduleFree(parameters, lr=0.1) if kind == "sgd" else AdamWScheduleFree(parameters, lr=0.02)
 
 
 def quantiser(**options):
@@ -392,8 +403,8 @@ def quantiser(**options):
 
 
 def quantised(model, x):
-    codes, _, commitment = model.quantiser(model.stem(x).float()[None])
-    return (model.blocks(codes[0]).float() - x).square().mean() + commitment.sum()
+    codes, _, commitment = model.quantiser(wide(model.stem(x))[None])
+    return (wide(model.blocks(codes[0])) - x).square().mean() + commitment.sum()
 
 
 EMPTY = on(["deepspeed 3"], "empty between steps")

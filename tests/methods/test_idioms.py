@@ -1,9 +1,8 @@
 """Rule 6: each idiom gives the plain loop's result on each layout, or the layout says why not."""
 
-import os
 import re
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,19 +12,26 @@ from tests.methods.idioms import ALL, IDIOMS
 from tests.runs import make_trainer, on_layout
 
 SAMPLES = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.03}
-"""As a share of each tensor's change."""
-CHOSEN = [name for name in IDIOMS if re.search(os.environ.get("IDIOMS", ""), name)]
+TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "bf16": 0.03}
+"""As a fraction of each tensor's change."""
+
+
+def recipes(kind):
+    """Adam hides a gradient that is off by a factor, and SGD one that is zero where it should be absent."""
+    if kind.startswith("deepspeed"):  # which has no float64
+        return [("fp32", "sgd"), ("bf16", "sgd")]
+    return [("fp64", "sgd"), ("fp64", "adamw"), ("bf16", "sgd")]
 
 
 @cache
-def plain(name, precision):
-    idiom = IDIOMS[name]
+def plain(name, precision, optimizer):
+    idiom, dtype = IDIOMS[name], torch.float64 if precision == "fp64" else torch.float32
     torch.manual_seed(0)
-    model = idiom.model()
-    start, optimizer = {n: p.detach().clone() for n, p in model.named_parameters()}, idiom.optimizer(model.parameters())
+    model = idiom.model().to(dtype)
+    start = {key: parameter.detach().clone() for key, parameter in model.named_parameters()}
+    optimizer = idiom.optimizer(optimizer, model.parameters())
     getattr(optimizer, "train", lambda: None)()
-    for batch in SAMPLES.view(3, 4, 2, 6):
+    for batch in SAMPLES.to(dtype).view(3, 4, 2, 6):
         for micro in batch:
             with torch.autocast("cpu", enabled=precision == "bf16", cache_enabled=False):
                 loss = idiom.loss(model, micro)
@@ -37,12 +43,17 @@ def plain(name, precision):
     return start, dict(model.named_parameters())
 
 
-def trained(idiom, layout, **settings):
-    """The weights, or None after an error of ours, and all that was said."""
+def layout_of(kind):
+    return kind if kind == "single" else f"{kind.partition(' ')[0]}=2"
+
+
+def trained(name, kind, precision, optimizer_kind, as_scalar=True):
+    """On this rank: the weights, or None after an error of ours, and all that was said."""
+    idiom, stage = IDIOMS[name], int(kind.partition(" ")[2] or 2)
     optimizers = []
 
     def optimizer(groups):
-        optimizers.append(idiom.optimizer(groups))
+        optimizers.append(idiom.optimizer(optimizer_kind, groups))
         return optimizers[-1]
 
     class AfterStep(samerun.Hook):
@@ -52,67 +63,47 @@ def trained(idiom, layout, **settings):
     def as_mean(model, batch):
         return samerun.Mean(idiom.loss(model, batch) * len(batch), len(batch))
 
-    loss = as_mean if idiom.couples_samples else idiom.loss
+    loss = idiom.loss if as_scalar and not idiom.couples_samples else as_mean
     task = samerun.Task(model=idiom.model, train_data=SAMPLES, loss=loss, optimizer=optimizer)
+    settings = {"layout": layout_of(kind), "parallel": {"deepspeed_stage": stage}, "precision": precision}
     settings |= {"duration": "3 steps", "batch": {"size": 8, "micro": 2}, "data": {"shuffle": False}, "optimizer": {}}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            trainer = make_trainer(task, [AfterStep()], layout=layout, **settings)
+            trainer = make_trainer(task, [AfterStep()], **settings)
             trainer.fit()
         except samerun.InputError as error:
             return None, str(error)
     return trainer.weights(), "\n".join(str(warning.message) for warning in caught if "samerun" in warning.filename)
 
 
-@cache
-def outcomes(kind):
-    """One job runs all idioms, as DeepSpeed is slow to start."""
-    factor, _, stage = kind.partition(" ")
-    layout, parallel = factor if factor == "single" else f"{factor}=2", {"deepspeed_stage": int(stage or 2)}
-
-    def run():
-        found = {}
-        for name in CHOSEN:
-            for precision in TOLERANCES:
-                try:
-                    found[name, precision] = trained(IDIOMS[name], layout, precision=precision, parallel=parallel)
-                except Exception as error:
-                    error.add_note(f"In the idiom {name!r}, in {precision}.")
-                    raise
-        return found
-
-    try:
-        return on_layout(layout, run)[0]
-    except Exception as error:
-        return error  # so that it is not run again for each idiom
-
-
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.parametrize("name", IDIOMS)
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "single")) for kind in ALL])
-def test_idiom_gives_the_plain_loops_result_or_a_message(kind, name, precision):
-    if isinstance(found := outcomes(kind), Exception):
-        raise found
-    weights, said = found[name, precision]
-    if pattern := IDIOMS[name].says.get(kind):
-        assert weights is None, said
-        assert re.search(pattern, said, re.DOTALL), said
-        return
-    assert weights is not None, said
-    assert "depends on" not in said
-    start, expected = plain(name, precision)
-    for key, tensor in expected.items():
-        change = (tensor - start[key]).norm().clamp(min=1e-3)
-        assert (weights[key] - tensor).norm() <= TOLERANCES[precision] * change, key
+def test_idiom_gives_the_plain_loops_result_or_a_message(kind, name):
+    for number, recipe in enumerate(recipes(kind)):
+        # A scalar is first checked to be a mean, which takes as long as these steps. So the later runs give a Mean.
+        as_scalar = number == 0 or kind == "single"
+        weights, said = on_layout(layout_of(kind), partial(trained, name, kind, *recipe, as_scalar))[0]
+        if pattern := IDIOMS[name].says.get(kind):
+            assert weights is None, (recipe, said)
+            assert re.search(pattern, said, re.DOTALL), (recipe, said)
+            continue
+        assert weights is not None, (recipe, said)
+        assert "depends on" not in said
+        start, expected = plain(name, *recipe)
+        for key, tensor in expected.items():
+            change = (tensor - start[key]).norm().clamp(min=1e-3)
+            assert (weights[key] - tensor).norm() <= TOLERANCES[recipe[0]] * change, (recipe, key)
 
 
 @pytest.mark.slow
 def test_fsdp_says_what_it_keeps_whole_and_keeps_no_more():
-    said = {name: outcomes("fsdp")[name, "fp32"][1] for name in CHOSEN}
+    quiet = "side loss", "hooked features", "disabled adapter", "reads the dtype", "frozen for one forward"
+    names = "gradient penalty", "weights before the forward", *quiet
+    said = on_layout("fsdp=2", lambda: {name: trained(name, "fsdp", "fp32", "sgd")[1] for name in names})[0]
     assert re.search(r"differentiates.*keeps blocks.1, blocks.0 whole.* 220 more weights", said["gradient penalty"])
     assert re.search(r"outside its calls.*keeps blocks.1 whole.* 110 more weights", said["weights before the forward"])
-    for name in ("side loss", "hooked features", "disabled adapter", "reads the dtype", "frozen for one forward"):
+    for name in quiet:
         assert not said[name]
 
 
