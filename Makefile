@@ -13,27 +13,24 @@ WHEELS := $(wildcard wheels/*.whl)
 GPU_SITE := build/gpu-site
 WITH_WHEELS := PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: demo test test-slow test-slow-core test-all test-oldest test-pretrained test-browser test-gpu
+# A file's tests go to one worker, as they share reference runs.
+PYTEST := pytest --numprocesses 2 --dist loadfile
+OFFLINE := not pretrained and not browser
+
+.PHONY: demo test test-slow test-all test-oldest test-pretrained test-browser test-gpu
 .PHONY: gpu-wheels benchmark benchmark-gpu benchmark-gpu-small lint
 
 demo: $(VENV)/.installed
 	$(BIN)/samerun demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not pretrained and not browser'
+	$(BIN)/$(PYTEST) -m 'not slow and $(OFFLINE)'
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not pretrained and not browser'
+	$(BIN)/$(PYTEST) -m 'slow and $(OFFLINE)'
 
-# The slow tests of the promise itself, and of the manual. With all the others, .ci/run can take over an hour on two cores.
-test-slow-core: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not pretrained and not browser' \
-		tests/test_same_run.py tests/layouts/test_exact.py tests/checkpoint tests/data tests/tasks/test_chats.py \
-		tests/docs tests/hooks tests/gpu tests/draws/test_operators.py tests/test_threads.py tests/test_releases.py \
-		--deselect tests/layouts/test_exact.py::test_layout_gives_identical_bits \
-		--deselect tests/docs/test_pages.py::test_table_of_features_by_layout
-
-test-all: test test-slow
+test-all: $(VENV)/.installed-dev
+	$(BIN)/$(PYTEST) -m '$(OFFLINE)' --durations 20
 
 test-pretrained: $(VENV)/.installed-dev
 	$(BIN)/pytest -m pretrained
@@ -41,11 +38,13 @@ test-pretrained: $(VENV)/.installed-dev
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -m browser
 
+# What depends on the releases of PyTorch and Transformers.
 test-oldest: $(OLDEST_VENV)/.installed
-	$(OLDEST_VENV)/bin/pytest --numprocesses 2 --dist loadfile -m 'not slow and not pretrained and not browser' \
-		tests/layouts tests/checkpoint tests/data tests/gpu tests/test_same_run.py tests/test_internals.py tests/draws/test_operators.py tests/test_releases.py \
+	$(OLDEST_VENV)/bin/$(PYTEST) -m '(not slow or oldest) and $(OFFLINE)' \
+		tests/layouts tests/gpu tests/test_same_run.py tests/test_internals.py tests/test_releases.py \
+		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/checkpoint/test_export.py \
+		tests/data/test_feeding.py tests/draws/test_operators.py \
 		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
-	$(OLDEST_VENV)/bin/pytest --numprocesses 2 -m slow tests/draws/test_operators.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.

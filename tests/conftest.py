@@ -1,5 +1,7 @@
 import gc
+import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -44,7 +46,16 @@ def pytest_collection():
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # as tests/preloaded.py does for ranks
 
 
+def is_costly(layout):
+    return "deepspeed" in layout or math.prod(map(int, re.findall(r"=(\d+)", layout))) > 2
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        layout = item.callspec.params.get("layout") if hasattr(item, "callspec") else None
+        if isinstance(layout, str) and is_costly(layout):
+            item.add_marker(pytest.mark.slow)
     if ON_GPU and any(item.path.parent.name != "gpu" for item in items):
         raise pytest.UsageError("SAMERUN_TEST_GPU=1 is for tests/gpu alone.")
     gc.freeze()  # all is imported by now, and the collector need not look through it again

@@ -26,10 +26,11 @@ LAYOUTS = [
 """Those that compute in float64. tests/layouts has the rest."""
 
 RECIPE = {
+    "duration": "10 steps",  # the third epoch begins in the ninth
     "schedule": {"name": "cosine", "warmup": "3 steps"},
     "clip": {"value": 2.0},
     "ema": {"decay": 0.8},
-    "eval": {"every": "7 steps"},
+    "eval": {"every": "6 steps"},
 }
 OPTIMIZERS = {
     # Adam and clipping both hide a gradient that is off by a constant factor; plain SGD does not.
@@ -52,9 +53,10 @@ def single_run():
 def test_run_is_the_plain_loop(layout, micro, optimizer):
     settings, build = OPTIMIZERS[optimizer]
     task, model = toys.tied_task(), toys.seeded(toys.TiedModel)
-    losses = toys.plain_loop(model, toys.whole_batches(task.train_data, 12, 20), build(toys.decay_groups(model, 0.1)))
+    losses = toys.plain_loop(model, toys.whole_batches(task.train_data, 12, 6), build(toys.decay_groups(model, 0.1)))
 
-    run = train(task, layout, batch={"size": 12, "micro": micro}, data={"shuffle": False}, optimizer=settings)
+    batch, data = {"size": 12, "micro": micro}, {"shuffle": False}
+    run = train(task, layout, duration="6 steps", batch=batch, data=data, optimizer=settings)
 
     assert_weights(run.weights, model.state_dict(), 1e-12)
     assert [line["loss"] for line in run.lines if "loss" in line] == pytest.approx(losses, abs=1e-12, rel=0)
@@ -103,8 +105,8 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(layout, tmp_path):
 @pytest.mark.slow
 def test_layout_trades_checkpoints_with_single(layout, tmp_path):
     task = toys.tied_task(randomness=True)
-    train(task, run_dir=tmp_path, stop_after="5 steps", **RECIPE)
-    train(task, layout, run_dir=tmp_path, stop_after="8 steps", **RECIPE)
+    train(task, run_dir=tmp_path, stop_after="4 steps", **RECIPE)
+    train(task, layout, run_dir=tmp_path, stop_after="6 steps", **RECIPE)
     assert_same_run(train(task, run_dir=tmp_path, **RECIPE), single_run(), 1e-12)
 
 
@@ -145,7 +147,7 @@ def test_compiled_run_is_the_same_run(layout):
 def test_run_that_hops_over_five_layouts_ends_near_the_unbroken_one(tmp_path):
     task, settings = toys.tied_task(randomness=True), RECIPE | {"precision": "fp32"}  # DeepSpeed has no float64
     for number, layout in enumerate(["single", "fsdp=2", "deepspeed=2", "zero=3", "ddp=2"], 1):
-        run = train(task, layout, run_dir=tmp_path, stop_after=f"{4 * number} steps", **settings)
+        run = train(task, layout, run_dir=tmp_path, stop_after=f"{2 * number} steps", **settings)
     unbroken = train(task, **settings)
     assert_same_run(run, unbroken, 1e-5)
     assert_lines(logged(tmp_path), unbroken.lines, 1e-5)

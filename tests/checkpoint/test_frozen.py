@@ -67,6 +67,7 @@ def test_frozen_tensor_that_a_hook_changes_is_stored_again(tmp_path):
 
 @pytest.mark.parametrize("damage", [flip, delete])
 @pytest.mark.parametrize("layouts", [("single", "fsdp=2"), ("fsdp=2", "single")], ids=" to ".join)
+@pytest.mark.slow
 def test_damage_to_the_one_copy_is_mended_from_the_starting_weights(damage, layouts, tmp_path):
     fit(tmp_path / "base", seed=9)
     settings = FROZEN | {"precision": "fp64", "duration": "6 steps", "init": {"path": tmp_path / "base"}}

@@ -52,6 +52,7 @@ def copy(source, to):
     return to
 
 
+@pytest.mark.slow
 def test_run_resumes_across_layouts_as_in_a_local_folder(url, tmp_path):
     settings = {"precision": "fp64", "duration": "6 steps", "checkpoint": {"every": "1 step", "keep": 2}} | FROZEN
     fit(tmp_path, **settings)
@@ -64,6 +65,7 @@ def test_run_resumes_across_layouts_as_in_a_local_folder(url, tmp_path):
     assert not list(tmp_path.cwd().glob("s3:*"))
 
 
+@pytest.mark.slow
 def test_run_moves_to_a_disk_and_back_and_feeds_other_runs(url, tmp_path):
     fit(tmp_path / "unbroken", **FROZEN)
     fit(url, stop_after="2 steps", **FROZEN)
@@ -94,6 +96,7 @@ def test_commands_take_a_url(url, tmp_path):
     assert "val/loss" in (tmp_path / "out.html").read_text()
 
 
+@pytest.mark.slow
 def test_passing_errors_are_retried(url, address, tmp_path):
     fit(tmp_path, **FROZEN)
     before = s3.fail_every(address, 7)

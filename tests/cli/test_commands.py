@@ -120,6 +120,7 @@ def test_help_and_settings_errors_do_not_wait_for_pytorch(arguments, config):
     assert "samerun.cli" in imported and "torch" not in imported
 
 
+@pytest.mark.slow
 def test_demo_learns_shows_a_sample_and_says_how_to_go_on(tmp_path):
     small = "task_args={context: 32, width: 16, depth: 1, heads: 2, val_share: 0.0005}"
     code, out, _ = run("demo", small, "duration=30 steps", f"run_dir={tmp_path}")

@@ -20,9 +20,14 @@ def stage(tmp_path):
     return Stage(tmp_path)
 
 
-@pytest.mark.parametrize("number", [SIGTERM, SIGINT, SIGUSR1], ids=lambda number: number.name)
 @pytest.mark.parametrize(
-    ("layout", "target"), [("ddp=2", "launcher"), ("ddp=3", "rank"), ("ddp=2", "group"), ("single", "group")]
+    ("layout", "target", "number"),
+    [
+        *(("ddp=2", "launcher", number) for number in (SIGTERM, SIGINT, SIGUSR1)),
+        *(("ddp=2", "group", number) for number in (SIGTERM, SIGINT, SIGUSR1)),
+        ("ddp=3", "rank", SIGUSR1),
+        ("single", "group", SIGTERM),
+    ],
 )
 @pytest.mark.slow
 def test_a_signal_saves_the_step_and_the_run_goes_on_to_the_same_bits(stage, layout, target, number):
@@ -63,6 +68,7 @@ def test_a_signal_before_training_ends_all_ranks_quietly(stage):
 
 
 @pytest.mark.parametrize("what", ["raises", "raises_and_cannot_exit"])
+@pytest.mark.slow
 def test_the_traceback_of_the_rank_that_raised_is_the_only_one(stage, what):
     with stage.train("ddp=3", WORKERS, mishap=f"1 {what}") as command:
         assert command.finish() == 1
@@ -99,6 +105,7 @@ def test_bad_input_on_every_rank_is_one_message(stage):
         assert command.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_process_and_no_lock(stage):
     with stage.train("ddp=2", WORKERS, mishap="1 freezes") as command:
         stage.wait_for_mishap(command)

@@ -240,6 +240,7 @@ OF_DATASETS = {
 
 
 @pytest.mark.parametrize("kind", OF_DATASETS)
+@pytest.mark.slow
 def test_datasets_resume_exactly(kind, tmp_path):
     make = OF_DATASETS[kind]
     parts = [

@@ -32,14 +32,21 @@ def from_git(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-@pytest.mark.slow
-def test_each_built_in_task_starts_from_init(source, tmp_path):
-    shutil.copytree(ROOT / "src", (project := tmp_path / "project") / "src")
+def installed(source, folder):
+    shutil.copytree(ROOT / "src", (project := folder / "project") / "src")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
-    subprocess.run([*PIP, "install", *ALONE, "--target", site := tmp_path / "site", source(project)], check=True)
+    subprocess.run([*PIP, "install", *ALONE, "--target", site := folder / "site", source(project)], check=True)
     shutil.rmtree(project)
+    return site
+
+
+@pytest.mark.slow
+def test_git_installs_the_wheels_files_and_each_built_in_task_starts_from_init(tmp_path):
+    site, other = installed(from_wheel, tmp_path / "wheel"), installed(from_git, tmp_path / "git")
+    for pattern in "bin/*", "samerun/**/*":
+        ours, theirs = ({path.relative_to(root) for path in root.glob(pattern)} for root in (site, other))
+        assert ours == theirs
 
     (home := tmp_path / "home").mkdir()
     (home / "text.txt").write_text("to be or not to be " * 99)

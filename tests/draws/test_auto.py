@@ -139,6 +139,7 @@ def test_phases_and_whole_batch_losses_are_redone_too(subject, part):
 
 
 @pytest.mark.parametrize("has_lanes", [False, True])
+@pytest.mark.slow
 def test_a_stream_loses_no_sample_to_the_search_or_to_a_redone_step(has_lanes):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -156,6 +157,7 @@ def test_a_stream_loses_no_sample_to_the_search_or_to_a_redone_step(has_lanes):
 
 
 @pytest.mark.parametrize("layout", ["fsdp=2", "pp=2"])
+@pytest.mark.slow
 def test_elsewhere_the_same_command_again_takes_a_smaller_size(layout, tmp_path):
     def launch():
         task = task_with(lambda step: 99 if step < 3 else 4)

@@ -125,6 +125,7 @@ def test_traced_code_draws_what_eager_code_does():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.oldest
 def test_compiled_code_draws_what_eager_code_does_by_sample_and_by_micro_batch(has_gradients):
     def compiled(x):
         return compiler.call("draws", all_common_draws, (x.requires_grad_(has_gradients),), {})
@@ -141,6 +142,7 @@ def test_compiled_code_draws_what_eager_code_does_by_sample_and_by_micro_batch(h
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.oldest
 def test_compiled_code_draws_in_the_order_of_the_source_whatever_the_order_of_use(seed):
     def program(x):
         values = [draw(x) for draw in draws]

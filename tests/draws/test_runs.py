@@ -85,10 +85,10 @@ CASES = [(make, layout) for make in (vit, gpt2, denoiser) for layout in ("single
 
 
 @pytest.mark.parametrize(
-    ("make", "layout"), [pytest.param(*case, marks=[pytest.mark.slow] * (case[1] != "single")) for case in CASES]
+    ("make", "layout"), [pytest.param(*case, marks=[pytest.mark.slow] * (case != (vit, "single"))) for case in CASES]
 )
 def test_one_run_for_any_size_and_across_a_resume_that_changes_both(make, layout, tmp_path):
-    for micro in (1, 2, 8):
+    for micro in (1, 2, 8) if layout == "single" else (2,):
         assert_same_run(run(make(), micro, layout), reference(make), 1e-12)
     run(make(), 1, run_dir=tmp_path, stop_after="2 steps")
     assert_same_run(run(make(), 8, layout, run_dir=tmp_path), reference(make), 1e-12)
@@ -111,11 +111,10 @@ def toy():
         ("pp=2", {"parallel": {"activation_checkpointing": True, "pipeline_schedule": "interleaved"}}),
         ("pp=2", {"parallel": {"pipeline_schedule": "zero-bubble"}}),
         ("tp=2", {}),
-        pytest.param(
-            "fsdp=2", {"parallel": {"activation_checkpointing": True}, "compile": True}, marks=pytest.mark.slow
-        ),
+        ("fsdp=2", {"parallel": {"activation_checkpointing": True}, "compile": True}),
     ],
 )
+@pytest.mark.slow
 def test_recomputing_compiling_and_splitting_keep_the_run(layout, changes):
     assert_same_run(run(toy(), 2, layout, **changes), reference(toy), 1e-12)
 

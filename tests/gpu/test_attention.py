@@ -104,6 +104,8 @@ def code_for_an_h100(model, builds):
 
 
 @pytest.mark.h100
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_flex_attention_is_lowered_for_an_h100_in_those_shapes():
     (lowered,) = on_ranks(1, lambda: {model: code_for_an_h100(model, builds=False) for model in SHAPES})
     for model, sources in lowered.items():

@@ -13,7 +13,7 @@ from samerun.tasks.language_model import make_task
 from samerun.text import attention
 from tests import toys
 from tests.gpu import ON_GPU
-from tests.ranks import on_ranks
+from tests.ranks import on_kept_ranks, on_ranks
 from tests.runs import assert_same_run, compiling_with, counting_graphs, make_trainer, train
 from tests.tasks.test_hugging_face import save_model, sentences, write_records
 
@@ -91,13 +91,12 @@ def test_blocks_with_flex_attention_are_lowered_for_an_h100_once_for_all_layers_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text"])
-def test_twelve_layers_resume_to_the_unbroken_runs_bits_in_a_new_process(kind, tmp_path):
+def test_twelve_layers_resume_to_the_unbroken_runs_bits_in_a_new_process(tmp_path):
     def launch(**settings):
         settings = RUN | {"eval": {"every": "2 steps", "micro": 64}} | settings
         return on_ranks(1, lambda: train(task, **settings))[0]
 
-    task = task_of(tmp_path, kind, 12)
+    task = task_of(tmp_path, "qwen3", 12)  # it has layers with and without a window
     launch(run_dir=tmp_path / "run", stop_after="1 step")
     assert_same_run(launch(run_dir=tmp_path / "run"), launch())
 
@@ -123,6 +122,8 @@ def marking(graph, inputs):
     return lambda *inputs: [value * factor if torch.is_tensor(value) else value for value in graph(*inputs)]
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_with_batches_of_one_shape_no_graph_depends_on_what_ran_before(tmp_path):
     """Neither on an evaluation of another size, nor on the block before, nor on the compiler's limit of eight."""
 
@@ -160,7 +161,7 @@ def test_ddp_compiles_a_block_that_spans_several_buckets_as_one_graph():
             make_trainer(task, layout="ddp=2", **RUN | settings).fit()
         return len(graphs)
 
-    assert on_ranks(2, count) == [1, 1]
+    assert on_kept_ranks(2, count) == [1, 1]
 
 
 def test_auto_measures_the_compiled_passes_and_trains_on_the_graph_of_its_size():

@@ -79,6 +79,8 @@ def run_backward_passes_on_a_thread():
     torch.autograd._engine_run_backward = run_backward
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_gradient_penalty_resumes_to_the_same_bits_under_deterministic(tmp_path):
     def loss(model, batch):
         inputs = batch[0].clone().requires_grad_()

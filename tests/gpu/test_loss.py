@@ -29,6 +29,8 @@ def operands(tokens, bias=False):
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(("bias", "cap", "dtype"), [(False, None, torch.bfloat16), (True, 1.5, None)])
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_chunks_give_the_plain_loss_and_gradients(bias, cap, dtype, compiles, as_on_a_gpu):
     head, features, targets = operands(301, bias)
     logits = head(features)

@@ -16,7 +16,7 @@ from samerun.parallel import split
 from tests import toys
 from tests.gpu import DEVICE
 from tests.layouts.pipeline_toys import Layer, chained, token_loss
-from tests.ranks import on_ranks
+from tests.ranks import on_kept_ranks, on_ranks
 from tests.runs import make_trainer, tensor_scalars
 
 LAYOUTS = {
@@ -114,17 +114,11 @@ def attempt(case, precision):
         return traceback.format_exc()
 
 
-def kind_of(case):
-    """Cases of one kind share their ranks. On a GPU none do, so that one's failure cannot spoil the others."""
-    factors = ParallelDims.parse(LAYOUTS[case][0])
-    return case if DEVICE == "cuda" else (factors.processes, factors.deepspeed)
-
-
-@cache
-def outcomes(kind):
-    cells = [(case, precision) for case in LAYOUTS if kind_of(case) == kind for precision in DTYPES]
-    ranks = ParallelDims.parse(LAYOUTS[cells[0][0]][0]).processes
-    return on_ranks(ranks, lambda: {cell: attempt(*cell) for cell in cells})[-1]
+def outcomes(case):
+    """On a GPU each case has new ranks, so that one's failure cannot spoil the others."""
+    start = on_ranks if DEVICE == "cuda" else on_kept_ranks
+    ranks = ParallelDims.parse(LAYOUTS[case][0]).processes
+    return start(ranks, lambda: {precision: attempt(case, precision) for precision in DTYPES})[-1]
 
 
 def gaps(actual, precision):
@@ -134,13 +128,14 @@ def gaps(actual, precision):
     }
 
 
-@pytest.mark.parametrize("case", LAYOUTS)
+@pytest.mark.oldest
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.slow] * (" " in c or "," in c)) for c in LAYOUTS])
 def test_each_tensor_changes_as_in_the_plain_loop(case):
     if "deepspeed" in case and DEVICE == "cuda" and not find_spec("deepspeed"):
         pytest.skip("this machine lacks the deepspeed extra")
-    wrong = {}
+    wrong, found = {}, outcomes(case)
     for precision, tolerance in TOLERANCES.items():
-        outcome = outcomes(kind_of(case))[case, precision]
+        outcome = found[precision]
         if "deepspeed" in case and precision == "fp64":
             assert "InputError: precision is fp64, but DeepSpeed" in outcome
         else:

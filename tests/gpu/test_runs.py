@@ -134,6 +134,7 @@ def image_task():
 
 
 @pytest.mark.parametrize("layout", ["zero=2", "fsdp=2", "pp=2"])
+@pytest.mark.slow
 def test_channels_last_is_the_same_run_on_each_layout_and_after_a_resume(layout, tmp_path):
     settings = RECIPE | {"channels_last": True}
     train(image_task(), run_dir=tmp_path, stop_after="2 steps", **settings)
@@ -205,5 +206,6 @@ def test_rank_that_hangs_is_named_though_the_others_wait_on_the_device(tmp_path)
 
 @pytest.mark.filterwarnings("ignore:.*fsdp keeps")
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+@pytest.mark.slow
 def test_training_method_on_fsdp_is_the_plain_loop_on_the_cpu(method):
     assert_weights(train(method.task(), "fsdp=2", **method.settings).weights, method.plain()[0].state_dict(), 1e-11)

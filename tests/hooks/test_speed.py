@@ -15,7 +15,7 @@ from samerun.device.flops import peak_flops
 from samerun.tasks.language_model import make_task
 from tests import toys
 from tests.ranks import on_ranks
-from tests.runs import make_trainer, on_layout
+from tests.runs import compiling_with, make_trainer, on_layout
 
 WIDTH, DEPTH, CONTEXT = 32, 2, 64
 
@@ -26,10 +26,11 @@ def last_line(task, layout="single", **settings):
             lines.extend(event.lines)
 
     def run():
-        make_trainer(task, [Lines()], layout=layout, **{"duration": "2 steps", "precision": "fp32"} | settings).fit()
+        with compiling_with("aot_eager"):
+            make_trainer(task, [Lines()], layout=layout, **settings).fit()
         return lines[-1]
 
-    lines = []
+    lines, settings = [], {"duration": "2 steps", "precision": "fp32"} | settings
     return on_layout(layout, run)[0]
 
 

@@ -122,6 +122,7 @@ def wandb_curves(records, names):
     return {name: [(row["_step"], row[name]) for row in rows if name in row] for name in names}
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_is_one_unbroken_curve(tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     config = write(tmp_path, mlflow={"uri": uri, "experiment": "mine"}, wandb={"project": "mine", "mode": "offline"})
@@ -162,6 +163,7 @@ def test_sharded_ranks_in_bf16_send_each_line_once(tmp_path):
     assert wandb_curves(in_wandb(tmp_path / "run"), expected) == expected
 
 
+@pytest.mark.slow
 def test_a_store_that_comes_back_gets_all_lines(tmp_path):
     (obstacle := tmp_path / "store").touch()
     uri, waiting = f"sqlite:///{obstacle}/mlflow.db", tmp_path / "waiting"
@@ -263,6 +265,7 @@ MlflowClient = Param = RunTag = init
 """
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_clients_and_neither_the_run_folder_nor_the_report(tmp_path, monkeypatch, capfd):
     (clients := tmp_path / "clients" / "mlflow").mkdir(parents=True)
     for file in clients / "__init__.py", clients / "entities.py", clients.parent / "wandb.py":

@@ -136,6 +136,7 @@ def tangled_layers(model):
         ("fsdp=2", {"precision": "fp32", "parallel": {"activation_checkpointing": True}, "optimizer": {"name": "sgd"}}),
     ],
 )
+@pytest.mark.oldest
 def test_tangled_model_gives_identical_bits(layout, changes):
     task = toys.batchnorm_task(model=Tangled, layers=tangled_layers, loss=pipeline_toys.chained(tangled_layers))
     settings = SHORT | {"batch": {"size": 21 if "fsdp" in layout else 24, "micro": 3}} | changes

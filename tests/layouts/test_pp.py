@@ -175,6 +175,8 @@ def test_mixed_precision_gives_the_single_process_run():
         assert_same_run(result, train(task, **settings), 1e-12)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_compiled_run_is_the_same_run():
     (run,) = train_each("pp=2", (tied_task(), RECIPE | {"compile": True}))
     assert_same_run(run, single_run(), 1e-12)
@@ -193,6 +195,7 @@ def test_built_in_gpt_packed_and_with_changing_shapes(layout, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "fsdp=2,pp=2"])
+@pytest.mark.slow
 def test_timms_vision_transformer(layout, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(15, 8, 8, 3), dtype=np.uint8)
     for number, image in enumerate(pixels):
@@ -305,6 +308,8 @@ def test_what_cannot_run_is_refused_with_a_remedy():
         train(tied_task(layers=borrowing_layers), "pp=2")
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_zero_bubble_runs_with_a_part_that_the_model_compiles_itself():
     """As flex attention is. Compiled code may overwrite what it has saved, and so allow only one backward pass."""
 

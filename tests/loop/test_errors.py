@@ -18,7 +18,8 @@ from tests.runs import Recorder, logged, make_trainer, on_layout
 SETTINGS = {
     "duration": "6 steps",
     "ema": {"decay": 0.8},
-    "eval": {"every": "2 steps"},
+    "batch": {"size": 12, "micro": 3},
+    "eval": {"every": "2 steps", "micro": 6},
     "log": {"every": "4 steps"},
     "schedule": {"plateau": {"mode": "max", "patience": 0, "factor": 0.5}},
     "checkpoint": {"every": "2 steps", "keep": 1},
@@ -121,8 +122,8 @@ def unbroken(tmp_path_factory):
 
 
 def cases():
-    slow = [("ddp=2", 0), ("zero=2", 1), ("fsdp=2", 0), ("pp=2", 1), ("tp=2", 1)]
-    for layout, rank in ("single", 0), ("ddp=2", 1), ("fsdp=2", 1), *slow:
+    slow = [("ddp=2", 0), ("fsdp=2", 1), ("zero=2", 1), ("fsdp=2", 0), ("pp=2", 1), ("tp=2", 1)]
+    for layout, rank in ("single", 0), ("ddp=2", 1), *slow:
         for place, step, saved in FAULTS:
             is_in_sharded_pass = place.endswith("loss") and layout[:2] in ("fs", "pp", "tp")
             if not (is_in_sharded_pass or (place == "clip" and layout in WITHOUT_OWN_CLIP)):
@@ -175,6 +176,7 @@ def test_branch_from_a_checkpoint_that_owes_work_logs_it_once(place, tmp_path, u
 
 
 @pytest.mark.parametrize("place", ["loss", "val loss"])
+@pytest.mark.slow
 def test_error_that_all_ranks_meet_in_a_sharded_pass_costs_no_step(place, tmp_path, unbroken):
     def run():
         with pytest.raises(ZeroDivisionError):

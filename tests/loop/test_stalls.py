@@ -91,6 +91,7 @@ def stop_while_hung(folder, ranks, step, datasets, **settings):
 
 
 @pytest.mark.parametrize(("ranks", "workers", "how"), [(1, 0, "lock"), (1, 2, "holding the GIL"), (2, 1, "sleep")])
+@pytest.mark.slow
 def test_signal_saves_and_stops_while_a_sample_hangs(ranks, workers, how, tmp_path):
     data = {"shuffle": False, "workers": workers, "on_error": "skip"}
     stop_while_hung(tmp_path, ranks, 2, lambda: {"train_data": Hanging(tmp_path, 17, how)}, data=data)
@@ -101,6 +102,7 @@ def test_signal_saves_and_stops_while_a_streams_reader_hangs(tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (2, 0)])
+@pytest.mark.slow
 def test_evaluation_that_hangs_is_made_at_the_next_start(ranks, workers, tmp_path):
     settings = {"eval": {"every": "2 steps"}, "data": {"workers": workers}}
     stop_while_hung(tmp_path, ranks, 2, lambda: {"val_data": Hanging(tmp_path, 47)}, **settings)

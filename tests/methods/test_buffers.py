@@ -58,7 +58,7 @@ def resnet_task():
         }
 
     return samerun.Task(
-        model=lambda: ResNet(BasicBlock, [2, 1, 1, 1], 3),
+        model=lambda: ResNet(BasicBlock, [2, 1, 1, 1], 3, channels=(8, 8, 16, 16)),
         train_data=samples[:24],
         val_data=samples[24:],
         criterion=criterion,

@@ -50,6 +50,7 @@ def test_tp_refuses_a_gradient_penalty_through_a_layer_that_it_splits():
 
 
 @each_method
+@pytest.mark.slow
 def test_method_resumes_from_layout_to_layout(method, tmp_path):
     for step, layout in [(1, "single"), (2, "zero=2"), (4, "fsdp=2"), (5, "ddp=2"), (6, "single")]:
         run = train(method.task(), layout, run_dir=tmp_path, stop_after=f"{step} steps", **method.settings)

@@ -144,6 +144,7 @@ def test_command_plans_seven_billion_parameters_on_512_ranks_and_writes_nothing(
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3"])
+@pytest.mark.slow
 def test_moe_in_fp32_and_a_vision_tower_are_planned(kind, tmp_path):
     from transformers import AutoConfig
 

@@ -239,14 +239,8 @@ def test_a_tiny_llama_passes_verify(tmp_path, llama, data, lora, layouts):
     task_args = {"model": "./tiny", "data": data.name, "context": 16, "lora": lora}
     (tmp_path / "run.json").write_text(json.dumps({"task": "language-model", "task_args": task_args, **RUN}))
     options = [f"--layout={layout}" for layout in layouts]
-    with Command("verify", tmp_path / "run.json", "--steps=3", *options, prepare=import_once) as command:
+    with Command("verify", tmp_path / "run.json", "--steps=3", *options) as command:
         assert command.finish() == 0
-
-
-def import_once():
-    """The ranks are forked from here, and so spared seconds each."""
-    import peft  # noqa: F401
-    import transformers.models.llama.modeling_llama  # noqa: F401
 
 
 def learned(folder, data, context=64, **arguments):

@@ -74,6 +74,7 @@ def test_training_and_scores_are_those_of_a_plain_loop(data):
 
 
 @pytest.mark.parametrize("layout", ["ddp=2", "pp=2"])
+@pytest.mark.slow
 def test_augmented_training_is_the_same_on_two_ranks_and_with_workers(data, layout):
     transform = {"auto_augment": "rand-m9", "re_prob": 0.5}
     task = task_on(data, transform=transform, model_args=VIT | {"drop_path_rate": 0.3, "in_chans": 1})

@@ -72,6 +72,7 @@ def test_shards_score_as_their_folders_do(data):
 
 
 @pytest.mark.parametrize("layout", ["fsdp=2", "pp=2"])
+@pytest.mark.slow
 def test_augmented_and_mixed_shards_are_the_same_run_on_two_ranks_with_workers(data, layout):
     result = train(on_shards(data, mixup=MIXUP), layout, data={"workers": 2}, **RUN)
     assert_same_run(result, train(on_shards(data, mixup=MIXUP), **RUN), 1e-12)

@@ -51,6 +51,7 @@ def warnings_in(caplog):
 
 
 @pytest.mark.parametrize("change", [become_another_model, shutil.rmtree])
+@pytest.mark.slow
 def test_resume_eval_and_export_do_not_read_the_base_folder_again(launch, change, tmp_path, capsys, caplog):
     unbroken = launch("unbroken")
     export(unbroken, tmp_path / "expected")
@@ -63,6 +64,7 @@ def test_resume_eval_and_export_do_not_read_the_base_folder_again(launch, change
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 def test_a_hub_model_stays_at_its_commit_when_main_moves(launch, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     (cached := tmp_path / "hub/models--some--model/refs").mkdir(parents=True)

@@ -42,11 +42,13 @@ def test_named_optimizer_is_timms_and_resumes_bit_for_bit(name, tmp_path):
     assert_same_run(train(task, run_dir=tmp_path, **settings), unbroken)
 
 
+@pytest.mark.slow
 def test_zero_splits_an_optimizer_or_refuses_it(tmp_path):
     task = net_task()
 
     def refusal():
-        with pytest.raises(samerun.InputError, match="kron looks at all tensors at once, but zero=2"):
+        refused = pytest.raises(samerun.InputError, match="kron looks at all tensors at once, but zero=2")
+        with refused, torch.compiler.set_stance("force_eager"):  # Kron compiles its own functions
             make_trainer(task, layout="zero=2", **settings_for("kron"))
 
     on_layout("zero=2", refusal)

@@ -114,6 +114,7 @@ def test_sync_batchnorm_is_an_exception(verify):
     assert outcome.verdicts("ddp=2") == ["exception*"] * 4 + ["ok"]
 
 
+@pytest.mark.slow
 def test_task_that_fails_in_fp64_runs_in_its_own_precision(verify):
     outcome = verify("float32_only", "--layout", "ddp=2")
     assert outcome.code == 0
@@ -213,6 +214,7 @@ def test_dependence_on_string_hashes_is_found(verify):
     assert "hash()" in outcome.text
 
 
+@pytest.mark.slow
 def test_count_of_calls_is_named_and_does_not_widen_the_tolerance_but_resumes(verify):
     outcome = verify("counts_calls", "--layout", "ddp=2")
     assert outcome.code == 1
@@ -220,6 +222,7 @@ def test_count_of_calls_is_named_and_does_not_widen_the_tolerance_but_resumes(ve
     assert "depends on those before it" in outcome.text
 
 
+@pytest.mark.slow
 def test_resume_is_held_to_the_last_bit_in_a_fresh_process(verify):
     outcome = verify("batchnorm", f"hooks={SUBJECTS}:Shrinks", "--layout", "single")
     assert outcome.code == 1
@@ -227,6 +230,7 @@ def test_resume_is_held_to_the_last_bit_in_a_fresh_process(verify):
     assert "at step 4, 0.weight differs" in outcome.text and "state which no checkpoint holds" in outcome.text
 
 
+@pytest.mark.slow
 def test_gradient_that_doubles_under_adamw_is_found(verify):
     outcome = verify("doubles_gradient", "--layout", "ddp=2")
     assert outcome.code == 1
@@ -234,6 +238,7 @@ def test_gradient_that_doubles_under_adamw_is_found(verify):
     assert "2 times that of one process" in outcome.text
 
 
+@pytest.mark.slow
 def test_error_on_a_layout_is_a_fault_with_its_traceback(verify):
     outcome = verify("raises_on_ranks", "--layout", "ddp=2", "--steps", "2")
     assert outcome.code == 1
