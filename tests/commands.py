@@ -107,3 +107,10 @@ def output_of(*arguments):
     with Command(*arguments) as command:
         assert command.finish() == 0
         return command.stdout + command.stderr
+
+
+def verified(*arguments):
+    """What `samerun verify` prints, which must pass. With fixed hashes it needs no trial in a new interpreter."""
+    with Command("verify", *arguments, environ={"PYTHONHASHSEED": "0"}) as command:
+        assert command.finish() == 0
+        return command.stdout

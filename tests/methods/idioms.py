@@ -42,7 +42,7 @@ def wide(tensor):
 def pytorchs(kind, parameters):
     if kind == "sgd":
         return torch.optim.SGD(parameters, lr=0.1)
-    return torch.optim.AdamW(parameters, lr=0.02, weight_decay=0)
+    return torch.optim.AdamW(parameters, lr=0.06, weight_decay=0)
 
 
 def error(model, x):

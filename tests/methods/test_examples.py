@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.commands import ROOT, Command
+from tests.commands import ROOT, Command, verified
 from tests.runs import logged
 from tests.test_examples import run
 
@@ -32,9 +32,7 @@ def test_example_is_short_and_learns(folder, tmp_path, name):
 
 
 def test_verify_passes_the_example(folder, name):
-    with Command("verify", folder / f"{name}.yaml", "--layout=ddp=2", "--layout=fsdp=2", "--steps=4") as command:
-        assert command.finish() == 0
-        assert "*" not in command.stdout
+    assert "*" not in verified(folder / f"{name}.yaml", "--layout=ddp=2", "--layout=fsdp=2", "--steps=4")
 
 
 def test_plan_takes_the_example(folder, name):

@@ -15,7 +15,7 @@ from samerun import InputError
 from samerun.hf.families import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from samerun.text import opening
-from tests.commands import Command
+from tests.commands import verified
 from tests.ranks import on_ranks
 from tests.runs import assert_weights, make_trainer
 
@@ -239,8 +239,7 @@ def test_a_tiny_llama_passes_verify(tmp_path, llama, data, lora, layouts):
     task_args = {"model": "./tiny", "data": data.name, "context": 16, "lora": lora}
     (tmp_path / "run.json").write_text(json.dumps({"task": "language-model", "task_args": task_args, **RUN}))
     options = [f"--layout={layout}" for layout in layouts]
-    with Command("verify", tmp_path / "run.json", "--steps=3", *options) as command:
-        assert command.finish() == 0
+    verified(tmp_path / "run.json", "--steps=3", *options)
 
 
 def learned(folder, data, context=64, **arguments):

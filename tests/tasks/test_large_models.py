@@ -16,7 +16,7 @@ from samerun.cli.train import train
 from samerun.hf import pretrained
 from samerun.hf.families import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
-from tests.commands import Command, output_of
+from tests.commands import output_of, verified
 from tests.runs import assert_weights, logged, make_trainer, on_layout
 from tests.tasks.test_hugging_face import RUN, data, load, own_loss, save_model, sentences  # noqa: F401
 
@@ -206,8 +206,7 @@ def test_mixture_of_experts_has_transformers_own_loss_and_gradients(tmp_path, da
 def test_mixture_of_experts_passes_verify_in_bf16(tmp_path, data):
     folder = save_model(tmp_path / "model", "mixtral", output_router_logits=True)
     config = write_config(tmp_path, {"model": folder, "data": data, "context": 16}, precision="bf16")
-    with Command("verify", config, "--layout=fsdp=2", "--steps=2", "parallel.activation_checkpointing=true") as command:
-        assert command.finish() == 0
+    verified(config, "--layout=fsdp=2", "--steps=2", "parallel.activation_checkpointing=true")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from samerun import InputError, Packer
 from samerun.cli.export import export
 from samerun.cli.train import train
 from samerun.tasks.language_model import make_task
-from tests.commands import Command
+from tests.commands import verified
 from tests.runs import assert_same_run, logged, make_trainer
 from tests.runs import train as train_on
 from tests.tasks.test_hugging_face import RUN, load, save_model, sentences, write_records
@@ -61,8 +61,7 @@ def test_20_steps_have_the_losses_of_trls_trainer(tmp_path, task_args, lora):
 @pytest.mark.slow
 def test_it_passes_verify_in_bf16(tmp_path, task_args):
     config = write_config(tmp_path, task_args | {"val_share": 0.2}, precision="bf16")
-    with Command("verify", config, "--layout=fsdp=2", "--steps=2") as command:
-        assert command.finish() == 0
+    verified(config, "--layout=fsdp=2", "--steps=2")
 
 
 def test_the_reference_is_the_start_that_init_gives_and_is_not_exported(tmp_path, task_args):
