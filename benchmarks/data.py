@@ -122,7 +122,7 @@ def shards(folder: Path) -> None:
     for file in files:
         file.write_bytes((b"x" * 999 + b"\n") * 1000)
     config = samerun.Config(duration="1 step", batch={"size": 32, "micro": 8})
-    source = describe("train_data", samerun.Shards(files, read_lines, 100), list, config.data, config.batch, 0)
+    source = describe("train_data", samerun.Shards(files, read_lines, 100), list, config)
 
     def run(rank: DataRank, steps: int, position: Position) -> tuple[Position, int]:
         before = psutil.Process().io_counters().read_chars

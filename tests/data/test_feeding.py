@@ -285,7 +285,7 @@ def test_evaluation_counts_each_sample_once(layout, sizes):
 @pytest.mark.parametrize("make", [Indexed, Stream])
 def test_ranks_in_lockstep_run_equally_many_micro_batches(make):
     config = samerun.Config(duration="1 step", batch={"size": 8, "micro": 2})
-    source = describe("val_data", make(7), None, config.data, config.batch, config.seed)
+    source = describe("val_data", make(7), None, config)
     loaders = [
         Loader(source, BatchSizes(8, 2), DataRank(rank, 3, lockstep=True), pin_memory=False) for rank in range(3)
     ]

@@ -17,9 +17,9 @@ from torch.utils.data import get_worker_info
 
 import samerun
 from samerun.data.batches import Position
+from samerun.data.jobs import Pickled
 from samerun.data.lanes import Cursor, Lane
 from samerun.data.loading import Loader
-from samerun.data.messages import Pickled
 from samerun.data.order import DataRank
 from samerun.data.sources import describe
 from tests.data.test_feeding import Indexed, Seen, StateInIterator, Stream, indices, rows, sample, seen_here, task_of
@@ -96,7 +96,7 @@ def counted(log, count=64):
 
 def batches(data, rank=DataRank(), position=Position(), **settings):  # noqa: B008
     config = samerun.Config(**SETTINGS | settings)
-    source = describe("train_data", data, None, config.data, config.batch, config.seed)
+    source = describe("train_data", data, None, config)
     return Loader(source, config.batch, rank, pin_memory=False).after(0, position)
 
 

@@ -65,9 +65,9 @@ def are_alike(one: Sums, other: Sums) -> bool:
         (crc, projection, square), (other_crc, other_projection, _) = one[name], other[name]
         if None not in (crc, other_crc) and crc != other_crc:
             return False
-        if None not in (projection, other_projection):  # noqa: SIM102
-            if abs(projection - other_projection) > _ROUNDING * math.sqrt(square):
-                return False
+        has_floats = None not in (projection, other_projection)
+        if has_floats and abs(projection - other_projection) > _ROUNDING * math.sqrt(square):
+            return False
     return True
 
 

@@ -1,45 +1,31 @@
-"""Reads a map-style dataset: the rank plans which samples a step needs, and any worker can load them."""
+"""Reads a map-style dataset: the rank works out which samples a step needs, and any worker can load them."""
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from samerun.data.batches import BatchSizes, LoadFailure, Position, StepBatch
+from samerun.data.jobs import Job
 from samerun.data.mixture import Mixture, MixtureIndex
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators, digest
 from samerun.errors import InputError
 
-_SPARES = 16
+_MOST_REPLACEMENTS = 16
 
 
-@dataclass(frozen=True)
-class Plan:
-    """For one micro-batch."""
-
-    step: int | None
-    index: int
-    is_padding: bool
-    samples: list[tuple[int, int, Any]]
-    """As (epoch, place in the epoch, index into the dataset)."""
-    position: Position
-    spares: Sequence[Any] = ()
-    """Indices, the same on every rank, among which a sample that fails to load finds its replacement."""
-
-
-def _spares(source: DataSource, order: Sequence[Any], key: int) -> list[Any]:
-    count = _SPARES * source.skips_errors
+def _replacements(source: DataSource, order: Sequence[Any], key: int) -> list[Any]:
+    count = _MOST_REPLACEMENTS * source.skips_errors
     return [order[digest(source.seed, source.name, "spare", key, number) % len(order)] for number in range(count)]
 
 
-def training_plans(
+def training_jobs(
     source: DataSource, batch: BatchSizes, data_rank: DataRank, step: int, position: Position
-) -> Iterator[Plan]:
-    """Plans for the steps after `step`, without end."""
+) -> Iterator[Job]:
+    """For the steps after `step`, without end."""
     length, size = source.length or 0, batch.micro_size
     order = functools.lru_cache(maxsize=2)(functools.partial(source.order, start=position.start))
     # A mixture counts its turns from the last change of the data, and plain data the samples that it has given.
@@ -55,12 +41,12 @@ def training_plans(
     share = data_rank.share(batch.micro_batches)
     for number, start in enumerate(itertools.count(position.samples + shift, batch.size), step + 1):
         after = Position(start - shift + batch.size, start=position.start)
-        spares = _spares(source, order(start // length), start) if source.skips_errors else ()
+        replacements = _replacements(source, order(start // length), start) if source.skips_errors else ()
         for index, is_padding in share:
-            yield Plan(number, index, is_padding, samples(start + index * size), after, spares)
+            yield Job(number, index, samples(start + index * size), after, is_padding, replacements)
 
 
-def evaluation_plans(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Plan]:
+def evaluation_jobs(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Job]:
     """One pass in rounds, each of which gives every data rank a micro-batch while they last."""
     order, size = source.order(0), batch.evaluation_size
     count = -(-len(order) // size)
@@ -70,22 +56,22 @@ def evaluation_plans(source: DataSource, batch: BatchSizes, data_rank: DataRank)
             index = first if is_padding else first + data_rank.rank
             places = range(index * size, min((index + 1) * size, len(order)))
             samples = [(0, place, order[place]) for place in places]
-            yield Plan(None, index, is_padding, samples, Position(), _spares(source, order, index))
+            yield Job(None, index, samples, Position(), is_padding, _replacements(source, order, index))
 
 
-class PlanLoader:
+class JobLoader:
     def __init__(self, source: DataSource) -> None:
         self.source = source
         self._epochs: dict[int, int] = {}
         """The latest argument of each dataset's `set_epoch`, by the dataset's id."""
 
-    def __call__(self, plan: Plan) -> StepBatch:
+    def __call__(self, job: Job) -> StepBatch:
         failures: list[LoadFailure] = []
-        samples, is_padding = self._load(plan, failures), plan.is_padding
+        samples, is_padding = self._load(job, failures), job.is_padding
         if not samples:  # the other ranks may still need this one's pass
-            samples, is_padding = [self._replacement(failures[0], plan.spares)], True
-        micro = self.source.micro_batch(plan.step, plan.index, samples, is_padding)
-        return StepBatch([micro], plan.position, tuple(failures))
+            samples, is_padding = [self._replacement(failures[0], job.replacements)], True
+        micro = self.source.micro_batch(job.step, job.index, samples, is_padding)
+        return StepBatch([micro], job.position, tuple(failures))
 
     def _sample(self, generators: Generators, epoch: int, place: int, index: Any) -> Any:
         dataset, own_epoch, name = self.source.dataset, epoch, self.source.name
@@ -98,26 +84,26 @@ class PlanLoader:
         generators.seed(name, "sample", epoch, place)
         return dataset[index]
 
-    def _load(self, plan: Plan, failures: list[LoadFailure]) -> list[Any]:
+    def _load(self, job: Job, failures: list[LoadFailure]) -> list[Any]:
         generators, samples = Generators(self.source.seed), []
-        for epoch, place, index in plan.samples:
+        for epoch, place, index in job.samples:
             try:
                 samples.append(self._sample(generators, epoch, place, index))
             except Exception as error:
-                if not plan.spares or isinstance(error, MemoryError):
+                if not job.replacements or isinstance(error, MemoryError):
                     raise
                 cause = f"{type(error).__name__}: {error}".removeprefix("InputError: ").partition("\n")[0]
                 failures.append(LoadFailure(epoch, place, str(index), cause))
                 if not self.source.leaves_out_errors:
-                    samples.append(self._replacement(failures[-1], plan.spares))
+                    samples.append(self._replacement(failures[-1], job.replacements))
         return samples
 
-    def _replacement(self, failure: LoadFailure, spares: Sequence[Any]) -> Any:
-        source, first = self.source, failure.place % len(spares)
-        for index in (*spares[first:], *spares[:first]):
+    def _replacement(self, failure: LoadFailure, replacements: Sequence[Any]) -> Any:
+        source, first = self.source, failure.place % len(replacements)
+        for index in (*replacements[first:], *replacements[:first]):
             with suppress(Exception):
                 return self._sample(Generators(source.seed), failure.epoch, failure.place, index)
         raise InputError(
-            f"Sample {failure.index} of {source.name} failed to load, and so did {len(spares)} replacements in a row. "
-            f"data.on_error skips no more than that.\n{failure.cause}"
+            f"Sample {failure.index} of {source.name} failed to load, and so did {len(replacements)} replacements in a "
+            f"row. data.on_error skips no more than that.\n{failure.cause}"
         )

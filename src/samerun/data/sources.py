@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch.utils import data as torch_data
 
-from samerun.config.batch import Batch
-from samerun.config.schema import Data
+from samerun.config import Config
+from samerun.config.changes import is_accepted
 from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
@@ -93,31 +93,33 @@ class DataSource:
         return MicroBatch(step, index, len(samples), data, is_padding, has_used_rng)
 
 
-def describe(
-    name: str,
-    data: Any,
-    collate: Callable[[list[Any]], Any] | None,
-    settings: Data,
-    batch: Batch,
-    seed: int,
-    eval_micro: int | None = None,
-) -> DataSource:
-    shuffle = settings.shuffle and name == "train_data"
-    source = DataSource(name, data, seed, collate or torch_data.default_collate, shuffle, settings.workers)
+def describe(name: str, data: Any, collate: Callable[[list[Any]], Any] | None, config: Config) -> DataSource:
+    settings, is_training = config.data, name == "train_data"
+    source = DataSource(
+        name,
+        data,
+        config.seed,
+        collate or torch_data.default_collate,
+        shuffle=settings.shuffle and is_training,
+        workers=settings.workers,
+        skips_errors=settings.on_error == "skip",
+        leaves_out_errors=not (is_training or config.has_old_defaults),
+        may_have_changed=is_training and is_accepted(name, config.resume.accept_changes),
+    )
     if isinstance(data, torch_data.DataLoader):
-        source = _from_loader(source, data, batch, settings.shuffle, eval_micro)
+        source = _from_loader(source, data, config)
     _check(source)
     if source.has_lanes:
-        cursors_of(source.dataset, batch.size, None)
+        cursors_of(source.dataset, config.batch.size, None)
         if source.dataset.buffer > 1 and not settings.shuffle:
             raise InputError("data.shuffle is false, but the Shards of train_data have a buffer.", "data.shuffle")
-    if settings.on_error == "skip" and source.is_stream:
+    if source.skips_errors and source.is_stream:
         raise InputError(
             f"data.on_error is skip, but Task.{name} is a stream, which cannot go on after it has raised.\n"
             "Set it to stop. In a stream of your own, catch the error where it reads.",
             "data.on_error",
         )
-    return replace(source, skips_errors=settings.on_error == "skip")
+    return source
 
 
 def named_sets(val_data: Any) -> dict[str, Any]:
@@ -151,10 +153,10 @@ def _check(source: DataSource) -> None:
         raise InputError(f"The sampler of {name} has no length. Give it a __len__.")
 
 
-def _from_loader(
-    source: DataSource, loader: torch_data.DataLoader[Any], batch: Batch, may_shuffle: bool, eval_micro: int | None
-) -> DataSource:
-    name, key = source.name, "eval.micro" if eval_micro else "batch.micro"
+def _from_loader(source: DataSource, loader: torch_data.DataLoader[Any], config: Config) -> DataSource:
+    name, batch = source.name, config.batch
+    eval_micro = config.eval.micro if name == "val_data" else None
+    key = "eval.micro" if eval_micro else "batch.micro"
     micro = eval_micro or (batch.size if batch.is_whole else batch.micro_size)
     if loader.batch_size is None:
         raise InputError(
@@ -179,19 +181,18 @@ def _from_loader(
             "\nSet only one of them.",
             "data.workers",
         )
-    workers = source.workers or loader.num_workers
     source = replace(
         source,
         dataset=loader.dataset,
         collate=collate,
-        workers=workers,
+        workers=source.workers or loader.num_workers,
         worker_init=loader.worker_init_fn,
         worker_context=loader.multiprocessing_context,
     )
     if source.is_stream:
         return source
     source = _with_sampler(source, loader.sampler)
-    if source.shuffle and name == "train_data" and not may_shuffle:
+    if source.shuffle and name == "train_data" and not config.data.shuffle:
         raise InputError("data.shuffle is false, but the DataLoader of train_data shuffles.", "data.shuffle")
     return source
 
@@ -202,10 +203,9 @@ def _with_sampler(source: DataSource, sampler: Any) -> DataSource:
         return replace(source, shuffle=False)
     if type(sampler) is torch_data.DistributedSampler and len(cast(Sized, sampler.dataset)) == source.length:
         return replace(source, shuffle=sampler.shuffle and may_shuffle)  # samerun splits among ranks itself
-    if type(sampler) is torch_data.RandomSampler and not sampler.replacement:
-        if len(sampler) == len(sampler.data_source) == source.length:
-            return replace(source, shuffle=may_shuffle)
-        return replace(source, shuffle=False, sampler=sampler)
+    is_permutation = type(sampler) is torch_data.RandomSampler and not sampler.replacement
+    if is_permutation and len(sampler) == len(sampler.data_source) == source.length:
+        return replace(source, shuffle=may_shuffle)
     if getattr(sampler, "num_replicas", 1) != 1:
         raise InputError(
             f"The sampler of {source.name}, a {type(sampler).__name__}, splits the data between ranks, which "

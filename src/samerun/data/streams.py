@@ -8,13 +8,13 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from samerun.data.batches import BatchSizes, Position
 from samerun.data.fingerprints import checksum
+from samerun.data.jobs import Job, Pickled
 from samerun.data.lanes import Cursor, Lane, cursors_of
-from samerun.data.messages import Message, Pickled
 from samerun.data.order import DataRank
 from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators
@@ -123,9 +123,9 @@ def _repeats_itself(source: DataSource) -> bool:
     return first_samples() == first_samples()
 
 
-def training_messages(
+def training_jobs(
     source: DataSource, batch: BatchSizes, data_rank: DataRank, step: int, position: Position
-) -> Iterator[Message]:
+) -> Iterator[Job]:
     """For the steps after `step`, without end. Each step's position has the stream's state as of its last sample."""
     epoch = _resumed(source, position)
     mine = [index for index, is_padding in data_rank.share(batch.micro_batches) if not is_padding]
@@ -138,15 +138,15 @@ def training_messages(
                 epoch = _Epoch(source, epoch.epoch + 1)
                 samples += epoch.take(batch.micro_size - len(samples))
             if index in mine:
-                message = Message(number, index, samples, Position())
+                job = Job(number, index, samples, Position())
                 if index != mine[-1]:
-                    yield message
+                    yield job
         after = Position(start + batch.size, epoch.epoch, epoch.place, epoch.state(), epoch.checksum)
-        yield replace(message, position=after)
+        yield replace(job, position=after)
 
 
-def evaluation_messages(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Message]:
-    """One pass in rounds. Every rank gets a message in each, perhaps an empty one, and one more at the end."""
+def evaluation_jobs(source: DataSource, batch: BatchSizes, data_rank: DataRank) -> Iterator[Job]:
+    """One pass in rounds. Every rank gets a job in each, perhaps an empty one, and one more at the end."""
     epoch, size = _Epoch(source, 0), batch.evaluation_size
     for first in itertools.count(0, data_rank.ranks):
         samples = epoch.take(size * data_rank.ranks)
@@ -156,9 +156,9 @@ def evaluation_messages(source: DataSource, batch: BatchSizes, data_rank: DataRa
         position = Position(epoch=int(has_ended), place=epoch.place, checksum=epoch.checksum)
         mine = samples[data_rank.rank * size : (data_rank.rank + 1) * size]
         if mine or not data_rank.lockstep:
-            yield Message(None, first + data_rank.rank, mine, position)
+            yield Job(None, first + data_rank.rank, mine, position)
         else:
-            yield Message(None, first, samples[:size], position, is_padding=True)
+            yield Job(None, first, samples[:size], position, is_padding=True)
         if has_ended:
             return
 
@@ -172,23 +172,16 @@ def _empty(source: DataSource, epoch: int) -> InputError:
 _NOT_READ_HERE = Cursor(-1, -1, -1)
 
 
-@dataclass(frozen=True)
-class LaneSamples:
-    """What one reader's lanes give to one step."""
-
-    samples: dict[int, list[Any]]
-    """Consecutive samples of one lane and one micro-batch, by the first one's position in the batch."""
-    cursors: dict[int, Cursor]
-
-    def for_sending(self) -> "LaneSamples":
-        return replace(self, samples={place: [Pickled.of(run)] for place, run in self.samples.items()})
+LaneSamples = tuple[dict[int, list[Any]], dict[int, Cursor]]
+"""What one reader gives to one step: runs of samples of one lane and one micro-batch, by the first one's position in
+the batch, and its lanes' cursors."""
 
 
 class LaneReader:
     def __init__(
         self, source: DataSource, batch: BatchSizes, data_rank: DataRank, step: int, position: Position
     ) -> None:
-        self._batch, self._step, self._position = batch, step, position
+        self._source, self._batch, self._step, self._position = source, batch, step, position
         self._cursors = cursors_of(source.dataset, batch.size, position.stream_state)
         self._width = batch.size // len(self._cursors)
         self._indices = [index for index, is_padding in data_rank.share(batch.micro_batches) if not is_padding]
@@ -196,7 +189,8 @@ class LaneReader:
         self._numbers = sorted({place // self._width for place in self._places})
         self.readers = max(1, min(source.workers, len(self._numbers)))
 
-    def read(self, source: DataSource, reader: int = 0) -> Iterator[LaneSamples]:
+    def read(self, reader: int) -> Iterator[LaneSamples]:
+        source = self._source
         lanes = {
             number: Lane(source.dataset, source.seed, source.shuffle, number, len(self._cursors), self._cursors[number])
             for number in self._numbers[reader :: self.readers]
@@ -208,18 +202,20 @@ class LaneReader:
                 for place, sample in enumerate(lane.take(self._width), first):
                     if place in self._places:
                         runs.setdefault(max(first, place - place % self._batch.micro_size), []).append(sample)
-            yield LaneSamples(runs, {number: lane.cursor for number, lane in lanes.items()})
+            if source.workers:
+                runs = {place: [Pickled.of(run)] for place, run in runs.items()}
+            yield runs, {number: lane.cursor for number, lane in lanes.items()}
 
-    def messages(self, parts: Iterator[LaneSamples]) -> Iterator[Message]:
+    def jobs(self, parts: Iterator[LaneSamples]) -> Iterator[Job]:
         """`parts` come from the readers in turn. A position has -1 for the lanes that only other ranks know."""
         size = self._batch.size
         for step, done in enumerate(itertools.count(self._position.samples + size, size), self._step + 1):
             runs, cursors = dict[int, list[Any]](), dict.fromkeys(range(len(self._cursors)), _NOT_READ_HERE)
-            for part in itertools.islice(parts, self.readers):
-                runs |= part.samples
-                cursors |= part.cursors
+            for own_runs, own_cursors in itertools.islice(parts, self.readers):
+                runs |= own_runs
+                cursors |= own_cursors
             samples: dict[int, list[Any]] = {index: [] for index in self._indices}
             for place in sorted(runs):
                 samples[place // self._batch.micro_size] += runs[place]
             position = Position(done, stream_state=[number for cursor in cursors.values() for number in cursor])
-            yield from (Message(step, index, own, position) for index, own in samples.items())
+            yield from (Job(step, index, own, position) for index, own in samples.items())

@@ -47,17 +47,8 @@ def mapping(
     workers, good_jobs = source.workers, until_failure()
     each = max(2, -(-ahead // workers))
     first = list(itertools.islice(good_jobs, workers * each))  # which may take long, so before any signal is held
-    with _started(_Mapper(source, function), workers, each, pin_memory, itertools.chain(first, good_jobs)) as results:
+    with started(_Mapper(source, function), workers, each, pin_memory, itertools.chain(first, good_jobs)) as results:
         yield then_failure(results)
-
-
-@contextmanager
-def reading(
-    source: DataSource, read: Callable[[DataSource, int], Iterator[Any]], readers: int, ahead: int, pin_memory: bool
-) -> Iterator[Iterator[Any]]:
-    """What `read(source, number)` gives in each of the `readers`, in turn."""
-    with _started(_Reader(source, read), readers, ahead, pin_memory) as results:
-        yield results
 
 
 class _Mapper(Dataset[Any]):
@@ -71,22 +62,24 @@ class _Mapper(Dataset[Any]):
             return error
 
 
-class _Reader(IterableDataset[Any]):
-    def __init__(self, source: DataSource, read: Callable[[DataSource, int], Iterator[Any]]) -> None:
+class Reader(IterableDataset[Any]):
+    """Each worker gives what `read(its number)` gives, and the workers take turns."""
+
+    def __init__(self, source: DataSource, read: Callable[[int], Iterator[Any]]) -> None:
         self.source, self._read, self.number = source, read, 0
 
     def __iter__(self) -> Iterator[Any]:
         if self.source.has_lanes or stages_of_datasets(self.source.dataset):
             pass_for_the_main_process()  # `datasets` shuffles otherwise in a worker, even in the only one
         try:
-            yield from self._read(self.source, self.number)
+            yield from self._read(self.number)
         except InputError as error:
             yield error
 
 
 @contextmanager
-def _started(
-    dataset: _Mapper | _Reader, workers: int, ahead: int, pin_memory: bool, jobs: Iterable[Any] | None = None
+def started(
+    dataset: _Mapper | Reader, workers: int, ahead: int, pin_memory: bool = False, jobs: Iterable[Any] | None = None
 ) -> Iterator[Iterator[Any]]:
     pool = DataLoader(
         dataset,
@@ -150,7 +143,7 @@ def _start_worker(worker: int) -> None:
     leave_stopping_to_parent()
     info: Any = get_worker_info()
     source = info.dataset.source
-    if isinstance(info.dataset, _Reader):
+    if isinstance(info.dataset, Reader):
         info.dataset.number = worker
         for name, alone in ("id", 0), ("num_workers", 1):  # or code that splits by worker would leave samples out
             object.__setattr__(info, name, alone)

@@ -56,11 +56,7 @@ def place_model(task: Task, config: Config, runtime: Runtime, choose: Choose = c
     world, precision, batch, parallel = runtime.world, runtime.precision, config.batch, config.parallel
 
     def sources_of(sets: Any) -> dict[str, DataSource]:
-        sources = {
-            name: describe("val_data", data, task.collate, config.data, batch, config.seed, config.eval.micro)
-            for name, data in named_sets(sets).items()
-        }
-        return {name: replace(one, leaves_out_errors=not config.has_old_defaults) for name, one in sources.items()}
+        return {name: describe("val_data", data, task.collate, config) for name, data in named_sets(sets).items()}
 
     eval_micro = config.eval.micro or (batch.size if batch.follows_layout else None)
     val, batch_sizes = sources_of(task.val_data), BatchSizes(batch.size, batch.micro_size, eval_micro)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import BatchChanges, Numerics, batch_changes_after, coming_header
 from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
-from samerun.config.changes import is_accepted
 from samerun.config.defaults import settled
 from samerun.config.duration import Clock
 from samerun.data.batches import Position
@@ -187,8 +186,7 @@ def build_run(
 
 
 def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[DataSource, Clock]:
-    train = describe("train_data", task.train_data, task.collate, config.data, config.batch, config.seed)
-    train = replace(train, may_have_changed=is_accepted("train_data", config.resume.accept_changes))
+    train = describe("train_data", task.train_data, task.collate, config)
     return train, Clock(
         config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample, changes
     )

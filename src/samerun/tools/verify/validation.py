@@ -39,7 +39,7 @@ def with_short_validation(task: Task, config: Config) -> tuple[Task, str]:
 def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
     # The odd sample leaves a short micro-batch and idle ranks, which is where evaluations go wrong.
     most = 2 * config.batch.size + 1
-    source = describe("val_data", data, task.collate, config.data, config.batch, config.seed)
+    source = describe("val_data", data, task.collate, config)
     if source.length is not None and source.length <= most:
         return data, f"all {source.length:,} samples"
     loader = DataLoader(

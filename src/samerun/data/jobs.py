@@ -1,7 +1,8 @@
-"""Carries a stream's samples from the process that reads them to the one that collates them."""
+"""A job is one micro-batch to load or to collate. It may be sent to a worker, or from a stream's reader."""
 
 import io
 import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,15 +14,17 @@ from samerun.data.sources import DataSource
 
 
 @dataclass(frozen=True)
-class Message:
-    """The samples of one micro-batch, or none in an evaluation's round that leaves this rank idle."""
-
+class Job:
     step: int | None
     index: int
     samples: list[Any]
+    """A stream's samples, of which there are none if an evaluation's round leaves this rank idle. For a map-style
+    dataset, each sample's (epoch, place in the epoch, index into the dataset)."""
     position: Position
-    """After the step, in its last message."""
+    """After the step. Only that of a step's last job counts."""
     is_padding: bool = False
+    replacements: Sequence[Any] = ()
+    """Indices to try, the same on every rank, in place of a sample that fails to load."""
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,18 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def collate(source: DataSource, message: Message | StepBatch) -> StepBatch:
-    if isinstance(message, StepBatch):  # its samples could not be pickled, so the reader has collated them
-        return message
+def collate(source: DataSource, job: Job | StepBatch) -> StepBatch:
+    if isinstance(job, StepBatch):  # its samples could not be pickled, so the reader has collated them
+        return job
     samples: list[Any] = []
-    for item in message.samples:
+    for item in job.samples:
         samples += pickle.loads(item.content) if isinstance(item, Pickled) else [item]
-    micro = [source.micro_batch(message.step, message.index, samples, message.is_padding)] if samples else []
-    return StepBatch(micro, message.position)
+    micro = [source.micro_batch(job.step, job.index, samples, job.is_padding)] if samples else []
+    return StepBatch(micro, job.position)
 
 
-def for_sending(source: DataSource, message: Message) -> Message | StepBatch:
+def for_sending(source: DataSource, job: Job) -> Job | StepBatch:
     try:
-        return replace(message, samples=[Pickled.of(message.samples)])
+        return replace(job, samples=[Pickled.of(job.samples)])
     except (pickle.PicklingError, TypeError, AttributeError):
-        return collate(source, message)
+        return collate(source, job)
