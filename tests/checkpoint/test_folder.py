@@ -10,7 +10,7 @@ import pytest
 
 import samerun
 from samerun.cli.train import train
-from samerun.storage import lease, local
+from samerun.storage import lock
 from tests.checkpoint.cases import (
     SETTINGS,
     assert_same_folder,
@@ -137,13 +137,13 @@ def mount_as(mount, tmp_path, monkeypatch):
     (mounts := tmp_path / "mountinfo").write_text(
         f"35 1 999:9 / /other rw - fuse.sshfs host: rw\n36 1 {os.major(device)}:{os.minor(device)} / / rw - {mount}\n"
     )
-    monkeypatch.setattr(local, "_MOUNTS", mounts)
+    monkeypatch.setattr(lock, "_MOUNTS", mounts)
 
 
 @pytest.mark.parametrize("mount", ["nfs4 host:/runs rw,vers=4.2,local_lock=none", "fuse.fuse-overlayfs overlay rw"])
 def test_locks_that_work_need_no_lease(mount, tmp_path, monkeypatch):
     mount_as(mount, tmp_path, monkeypatch)
-    with local.LocalStorage().locked(tmp_path):
+    with lock.locked(tmp_path):
         assert not (tmp_path / ".samerun.leases").exists()
 
 
@@ -158,7 +158,7 @@ def without_locks(request, tmp_path, monkeypatch):
     if isinstance(request.param, str):
         mount_as(request.param, tmp_path, monkeypatch)
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(lease, "_SECONDS_BETWEEN_RENEWALS", 0.05)
+    monkeypatch.setattr(lock, "_SECONDS_BETWEEN_RENEWALS", 0.05)
 
 
 @pytest.mark.usefixtures("without_locks")
@@ -178,7 +178,7 @@ def test_killed_launch_blocks_no_other_on_a_file_system_without_locks(tmp_path):
         def flock(*_):
             raise OSError(errno.ENOLCK, "No locks available")
 
-        fcntl.flock, lease._SECONDS_OF_SILENCE = flock, 1000
+        fcntl.flock, lock._SECONDS_OF_SILENCE = flock, 1000
         for _ in trainer_in(tmp_path).steps():
             if dies:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -18,7 +18,7 @@ import samerun
 from benchmarks import s3
 from samerun.checkpoint.store import Store
 from samerun.paths import as_path
-from samerun.storage import lease, objects
+from samerun.storage import lock, objects
 from tests import toys
 from tests.checkpoint.cases import assert_same_folder, fit, state_of, trainer_in
 from tests.commands import TORCHRUN, Command, wait_until
@@ -154,7 +154,7 @@ def test_clients_follow_a_change_of_server(url):
 
 
 def hurry_leases():
-    lease._SECONDS_BETWEEN_RENEWALS, lease._SECONDS_OF_SILENCE = 0.2, 3.0
+    lock._SECONDS_BETWEEN_RENEWALS, lock._SECONDS_OF_SILENCE = 0.2, 3.0
 
 
 @pytest.mark.slow
@@ -166,10 +166,10 @@ def test_of_launches_at_the_same_moment_one_gets_the_folder(url, tmp_path):
         (tmp_path / f"ready-{os.environ['RANK']}").touch()
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 4)
         try:
-            with storage.locked(url):
+            with lock.locked(url):
                 wait_until(lambda: len(list(tmp_path.glob("refused-*"))) == 3, seconds=30)
                 return True
-        except lease.Locked:
+        except lock.Locked:
             (tmp_path / f"refused-{os.environ['RANK']}").touch()
             return False
 

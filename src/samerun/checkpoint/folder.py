@@ -18,14 +18,8 @@ from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
 from samerun.storage import disk, storage_of
-from samerun.storage.protocol import Locked
-from samerun.storage.run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    checkpoint_around,
-    has_checkpoint,
-    has_lock_file,
-)
+from samerun.storage.lock import Locked, locked
+from samerun.storage.run_folder import CHECKPOINTS, CONFIG, checkpoint_around, has_checkpoint, has_lock_file
 
 logger = logging.getLogger("samerun")
 
@@ -81,7 +75,7 @@ class RunFolder:
             except FileExistsError:
                 raise _refusal(run_dir, "which is a file. Choose a new or empty folder.") from None
             try:
-                self._is_locked = stack.enter_context(storage.locked(run_dir))
+                self._is_locked = stack.enter_context(locked(run_dir))
             except Locked:
                 problem = "which another run is using right now.\nStop that one, or choose another run_dir."
                 raise _refusal(run_dir, problem) from None

@@ -16,7 +16,7 @@ from torch import Tensor
 from samerun.checkpoint import trees
 from samerun.errors import CheckpointError
 from samerun.storage import disk, storage_of
-from samerun.storage.protocol import File
+from samerun.storage.local import File
 from samerun.storage.run_folder import CHECKPOINTS, MANIFEST, SHARED, marker_of
 from samerun.tensors.lazy import LazyTensor, overlap, read_header, read_part
 from samerun.tensors.shards import Shard

@@ -56,7 +56,7 @@ def store(folder: Path, name: str, tensors: Mapping[str, Tensor], earlier_files:
                 if earlier != path:
                     path.hardlink_to(earlier)
                 return {"bytes": entry["bytes"], "sha256": entry["sha256"]}
-    return dict(storage.write_tensors(path, tensors)) | ({} if storage.is_file_system else {"shared": True})
+    return storage.write_tensors(path, tensors) | ({} if storage.is_file_system else {"shared": True})
 
 
 def repair(checkpoint: Checkpoint, file: str, weights: Weights, ranks: CpuGroup) -> bool:

@@ -89,7 +89,7 @@ class Snapshot:
                 self.index.files[name] = frozen.store(folder, name, tensors, frozen_files or {})
             else:
                 name = names[kind] = f"{kind}-{self._rank:05}{tag}.safetensors"
-                self.index.files[name] = dict(storage.write_tensors(folder / name, tensors))
+                self.index.files[name] = storage.write_tensors(folder / name, tensors)
             del tensors
         for entry in self.index.tensors.values():
             for chunk in entry["chunks"]:

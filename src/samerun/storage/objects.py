@@ -1,12 +1,11 @@
 """An object store or a remote file system, through fsspec. Renaming is not atomic there."""
 
 import errno
-import hashlib
 import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
@@ -17,9 +16,7 @@ from torch import Tensor
 
 from samerun.paths import without_secrets
 from samerun.paths.url import Url
-from samerun.storage.lease import Lease
-from samerun.storage.local import write_safetensors
-from samerun.storage.protocol import LEASES, Written
+from samerun.storage.local import File, write_safetensors
 
 logger = logging.getLogger("samerun")
 
@@ -32,11 +29,6 @@ _PERMANENT = (
     *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
     *(NotImplementedError, ValueError),
 )
-
-
-@cache
-def object_storage(protocol: str) -> "ObjectStorage":
-    return ObjectStorage(protocol)
 
 
 class ObjectStorage:
@@ -79,11 +71,13 @@ class ObjectStorage:
         return [key.rstrip("/").rpartition("/")[2] for key in keys if key.strip("/") != _key(folder).strip("/")]
 
     def existing(self, folder: Path) -> list[str]:
+        """The `names` that exist."""
         # One request finds nearly all. The rest are asked for one by one, as `find` takes an error for an empty folder.
         found = {name.partition("/")[0] for name in self._files_in(folder)}
         return [name for name in self.names(folder) if name in found or self.exists(folder / name)]
 
     def exists(self, path: Path) -> bool:
+        """A folder exists only while it holds a file, though some stores go on listing an emptied one."""
         try:  # fsspec's own `exists` returns False after any error
             is_folder = self._call(path, lambda client, key: client.info(key))["type"] == "directory"
         except FileNotFoundError:
@@ -99,11 +93,8 @@ class ObjectStorage:
     def open(self, path: Path) -> "_Object":
         return _Object(self, path, self._call(path, lambda client, key: client.info(key))["size"])
 
-    def read(self, path: Path) -> bytes:
-        return self._call(path, lambda client, key: client.cat_file(key))
-
-    def read_range(self, path: Path, start: int, end: int) -> bytes:
-        return self._call(path, lambda client, key: client.cat_file(key, start=start, end=end))
+    def read(self, path: Path, **byte_range: int) -> bytes:
+        return self._call(path, lambda client, key: client.cat_file(key, **byte_range))
 
     @contextmanager
     def local_copy(self, path: Path) -> Iterator[Path]:
@@ -123,7 +114,7 @@ class ObjectStorage:
     def create(self, path: Path, content: bytes) -> None:
         self._put(path, lambda client, key: client.pipe_file(key, content, mode="create"))
 
-    def write_tensors(self, path: Path, tensors: Mapping[str, Tensor]) -> Written:
+    def write_tensors(self, path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
             written = write_safetensors(copy := Path(folder, path.name), tensors)
             self._put(path, lambda client, key: client.put_file(str(copy), key))
@@ -151,36 +142,29 @@ class ObjectStorage:
                 self._call(path / name, lambda client, key: client.rm_file(key))
         self._call(path, _remove_empty_folder)
 
-    def locked(self, folder: Path) -> AbstractContextManager[Callable[[], bool]]:
-        return Lease(self, folder / LEASES).held()
+
+object_storage = cache(ObjectStorage)
 
 
-class _Object:
+class _Object(File):
     """Most tensors are small and lie side by side, so small reads share blocks."""
+
+    checksum_bytes = _RANGE_BYTES
 
     def __init__(self, storage: ObjectStorage, url: Path, size: int) -> None:
         self._storage, self._url, self.size = storage, url, size
 
-    def checksum(self) -> str:
-        digest = hashlib.sha256()
-        for start in range(0, self.size, _RANGE_BYTES):
-            digest.update(self.fetch(start, _RANGE_BYTES))
-        return digest.hexdigest()
-
-    def read_into(self, buffer: memoryview, start: int) -> None:
-        while buffer:
-            if len(buffer) >= _BLOCK_BYTES:
-                part = self.fetch(start, min(len(buffer), _RANGE_BYTES))
-            else:
-                number, within = divmod(start, _BLOCK_BYTES)
-                part = _block(self, number)[within : within + len(buffer)]
-            if not part:
-                raise OSError(errno.EIO, "It ends too soon")
-            buffer[: len(part)] = part
-            buffer, start = buffer[len(part) :], start + len(part)
+    def _read_some(self, buffer: memoryview, start: int) -> int:
+        if len(buffer) >= _BLOCK_BYTES:
+            part = self.fetch(start, min(len(buffer), _RANGE_BYTES))
+        else:
+            number, within = divmod(start, _BLOCK_BYTES)
+            part = _block(self, number)[within : within + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
 
     def fetch(self, start: int, length: int) -> bytes:
-        return self._storage.read_range(self._url, start, min(start + length, self.size))
+        return self._storage.read(self._url, start=start, end=min(start + length, self.size))
 
 
 @lru_cache(maxsize=32)

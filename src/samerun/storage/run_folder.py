@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from samerun.storage import storage_of
-from samerun.storage.protocol import LEASES, LOCK
 
+LOCK = ".samerun.lock"
+LEASES = ".samerun.leases"
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samerun.errors import InputError
 from samerun.storage import disk, storage_of
-from samerun.storage.protocol import File
+from samerun.storage.local import File
 from samerun.tensors.shards import Shard
 
 WEIGHTS = "model.safetensors"

@@ -1,35 +1,101 @@
-"""A lock for an object store or a file system without locks, where nothing notices that a process has died.
-
-Leases are numbered objects. A launch creates the next number, on condition that it does not exist, and the highest
-number holds the folder. The holder rewrites its object every few seconds. Another launch takes over only if it is
-released, or has not changed for a while, so no two clocks are ever compared. A holder that was merely slow finds the
-higher number before its next write.
-"""
+"""One launch at a time holds a run folder: by a flock where that works, and else by a lease."""
 
 import itertools
 import json
 import logging
 import os
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from samerun.storage.protocol import Locked, Storage
+from samerun.storage import storage_of
+from samerun.storage.run_folder import LEASES, LOCK
 
 logger = logging.getLogger("samerun")
 
 _SECONDS_BETWEEN_RENEWALS = 3.0
 _SECONDS_OF_SILENCE = 30.0
 _RELEASED = b"released"
+_MOUNTS = Path("/proc/self/mountinfo")
+_HOST_ONLY_LOCKS = re.compile(rb"fuse(?!\S*overlay)[. ]|.*,(nolock|local_lock=all|local_lock=flock|localflock|nobrl)\b")
+"""In a mount's type, source and options: FUSE, but for a container's own root, and options of NFS, Lustre and SMB."""
 
 
-class Lease:
-    def __init__(self, storage: Storage, folder: Path) -> None:
-        self._storage, self._folder = storage, folder
+class Locked(Exception):
+    """Another launch has the folder."""
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Callable[[], bool]]:
+    """Raises `Locked` if it is taken. Yields a test of whether it is still held. A dead process loses it."""
+    with ExitStack() as stack:
+        flock = None
+        if (storage := storage_of(folder)).is_file_system:
+            try:
+                flock = _Flock(folder, stack)
+            except OSError:  # a file system without locks, such as NFS without its lock service
+                storage.write(folder / LOCK, b"")  # which fails too if permissions are the trouble
+        if flock and not _has_host_only_locks(folder):
+            yield flock.is_held
+        else:
+            yield stack.enter_context(_Lease(folder / LEASES).held())
+
+
+def _has_host_only_locks(folder: Path) -> bool:
+    """Whether a lock there may be invisible to other hosts. This is known only on Linux."""
+    device = folder.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    mounts = _MOUNTS.read_bytes().splitlines() if _MOUNTS.exists() else []
+    return any(line.split()[2] == number and _HOST_ONLY_LOCKS.match(line.partition(b" - ")[2]) for line in mounts)
+
+
+class _Flock:
+    """A lock is on a file, not on its name, so deleting the folder lets another launch in."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder, self._stack, self._mutex = folder, stack, threading.Lock()
+        self._descriptor = os.open(folder, os.O_RDONLY)  # so that no new folder reuses this one's inode
+        stack.callback(os.close, self._descriptor)
+        self._acquire()
+
+    def is_held(self) -> bool:
+        with self._mutex, suppress(FileNotFoundError, NotADirectoryError, Locked):
+            if os.path.samestat(self._folder.stat(), os.fstat(self._descriptor)):
+                if not (self._folder / LOCK).exists():  # as when a cluster purges old files
+                    self._acquire()
+                return os.path.samestat((self._folder / LOCK).stat(), self._file)
+        return False
+
+    def _acquire(self) -> None:
+        import filelock  # only now, as importing it registers fork hooks
+
+        # A save in the background may outlive the thread that took the lock. A marker file would outlive a kill.
+        path = self._folder / LOCK
+        lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise Locked from None
+        self._stack.callback(lock.release)
+        self._file = path.stat()
+
+
+class _Lease:
+    """A lock for an object store or a file system without locks, where nothing notices that a process has died.
+
+    Leases are numbered objects. A launch creates the next number, on condition that it does not exist, and the highest
+    number holds the folder. The holder rewrites its object every few seconds. Another launch takes over only if it is
+    released, or has not changed for a while, so no two clocks are ever compared. A holder that was merely slow finds
+    the higher number before its next write.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._storage, self._folder = storage_of(folder), folder
         self._holder = {"token": secrets.token_hex(16), "pid": os.getpid(), "host": _host()}
 
     @contextmanager
