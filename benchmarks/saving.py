@@ -36,7 +36,7 @@ class Stopwatch(samerun.Hook):
 
 
 def is_saving() -> bool:
-    return any(thread.name == "samerun-save" for thread in threading.enumerate())
+    return any(thread.name == "samerun-background" for thread in threading.enumerate())
 
 
 def longest_gap_while_saving() -> float:

@@ -12,6 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from samerun.errors import InputError
 
+_NO_FUNCTIONS = "train_data", "val_data", "phases", "tokens_per_sample"
+
 
 @dataclass(frozen=True)
 class Mean:
@@ -79,9 +81,9 @@ class Task:
         if self.train_data is None:
             raise InputError("Task.train_data is None. Give a dataset or a DataLoader.")
         check_named_sets(self.val_data)
-        for name in _FUNCTIONS:
+        for name in Task.__dataclass_fields__:
             value = getattr(self, name)
-            if value is not None and not callable(value):
+            if not (name in _NO_FUNCTIONS or value is None or callable(value)):
                 raise InputError(f"Task.{name} must be a function, but is a {type(value).__name__}.")
         if isinstance(self.loss, nn.Module) and type(self.loss).__module__.startswith("torch."):
             raise InputError(
@@ -130,19 +132,3 @@ def check_named_sets(val_data: object) -> None:
             )
         if isinstance(data, Tensor):
             raise InputError("Task.val_data is a dict of tensors. Wrap them in torch.utils.data.StackDataset.")
-
-
-_FUNCTIONS = (
-    "criterion",
-    "loss",
-    "embed",
-    "batch_loss",
-    "initialize",
-    "collate",
-    "optimizer",
-    "scheduler",
-    "clip",
-    "blocks",
-    "layers",
-    "tensor_plan",
-)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoint import frozen, model_copy
+from samerun.checkpoint import frozen, model_copy, saver
 from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.init import require_same_meaning, start_weights
@@ -19,11 +19,11 @@ from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import BatchChanges, Numerics, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
-from samerun.checkpoint.saver import Saver
 from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import checkpoint_at, find_checkpoint
 from samerun.config import Config
 from samerun.config.files import as_data, as_yaml
+from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.hf.model_files import ModelFiles
@@ -35,6 +35,8 @@ from samerun.storage import disk
 from samerun.storage.run_folder import CONFIG
 
 logger = logging.getLogger("samerun")
+
+_SECONDS_BEFORE_NOTICE = 15.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Checkpointer:
         self._model_files: ModelFiles | None = None
         self._folder = RunFolder(config.run_dir.absolute(), world) if config.run_dir else None
         self.log_file = self._folder.log if self._folder else None
-        self._saver = Saver(world)
+        self._saving: BackgroundCall | None = None
+        self._frozen_files: frozen.Files = {}
         self._retention = Retention(config.checkpoint)
         self._newest_step: int | None = None
         self._first_step = self._saved_step = 0
@@ -84,15 +87,20 @@ class Checkpointer:
     @property
     def has_failed(self) -> bool:
         """Whether the save in the background has failed, in which case `wait` raises its error."""
-        return self._saver.has_failed
+        return bool(self._saving and self._saving.error)
 
     def wait(self) -> None:
-        try:
-            self._saver.wait()
-        except Exception:
+        """Wait for the save in progress, and raise its error."""
+        if not (saving := self._saving):
+            return
+        if not saving.is_done_within(_SECONDS_BEFORE_NOTICE) and self._world.rank == 0:
+            logger.warning("Waiting for a save to %s.", self._config.run_dir)
+        saving.is_done_within(None)
+        error, saving.error = saving.error, None
+        if error:
             # The step is not on disk after all, so another `fit` saves it once there is room.
             self._newest_step, self._saved_step, self._retention = self._before_save
-            raise
+            raise error
 
     def restore(self, record: Record, model_files: ModelFiles | None) -> Origin:
         """Load the first that exists: the newest intact checkpoint, `resume.path`, `init.path`."""
@@ -102,7 +110,7 @@ class Checkpointer:
             if folder and (checkpoint := folder.store.newest_intact(ranks, self._repair)):
                 _require_no_going_back(config.resume.path, checkpoint)
                 origin = self._resume(checkpoint, with_optimizer=True)
-                self._newest_step, self._saver.frozen_files = checkpoint.step, frozen.files_of(checkpoint)
+                self._newest_step, self._frozen_files = checkpoint.step, frozen.files_of(checkpoint)
                 self._record = replace(record, run_id=Record.of(checkpoint.manifest).run_id)
                 before = Retention.of(checkpoint.manifest, ranks.on_first(folder.store.scores))
                 self._retention = before.resumed(config.checkpoint, checkpoint.step, origin.other_data)
@@ -165,7 +173,8 @@ class Checkpointer:
 
         With `keeps_all`, no older checkpoint is deleted.
         """
-        if not self._folder or step == self._saved_step or (keeps_all and step == self._newest_step):
+        folder = self._folder
+        if not folder or step == self._saved_step or (keeps_all and step == self._newest_step):
             return None
         self.wait()
         snapshot = self._state.snapshot()
@@ -186,9 +195,14 @@ class Checkpointer:
         header |= {"batch_changes": self._batch_changes} if self._batch_changes else {}
         obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
         # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
-        self._saver.start(self._folder, snapshot, header, obsolete, tagged=keeps_all and step == self._last_step)
+        tagged = keeps_all and step == self._last_step
+
+        def write() -> None:
+            self._frozen_files = saver.save(folder, snapshot, header, obsolete, tagged, self._frozen_files)
+
+        self._saving = BackgroundCall(write)
         self._newest_step = self._saved_step = step
-        return self._folder.store.path(step)
+        return folder.store.path(step)
 
     def _load_initial_weights(self) -> frozenset[str]:
         # The background group's timeout allows for slow reads.

@@ -9,7 +9,7 @@ import torch
 
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.state import Registry, require_same_model
-from samerun.checkpoint.store import Store, beside_training, find_checkpoint, verified
+from samerun.checkpoint.store import Store, find_checkpoint, retrying_if_vanished, verified
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.model.weights import Weights
@@ -56,19 +56,9 @@ class Choice:
         return [store.path(step) for step in order[:count]]
 
 
-def names_of_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
-    """For each of the model's own names, tied ones included, the name of its tensor in the checkpoint."""
-    names = {name: f"weights/{name}" for name in checkpoint.shapes("weights/")}
-    if ema:
-        if not checkpoint.shapes("ema/"):
-            raise InputError(f"{checkpoint.path} has no EMA, as its run did not set ema.")
-        names |= {name: f"ema/{name}" for name in checkpoint.shapes("ema/")}  # frozen weights have none
-    return names | {alias: names[name] for alias, name in checkpoint.manifest["aliases"].items()}
-
-
 def average_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, LazyTensor]:
     """The mean of their weights, or of their EMAs. Integers, such as counters, come from the first."""
-    sources = [{n: c.stored(saved) for n, saved in names_of_weights(c, ema).items()} for c in checkpoints]
+    sources = [checkpoint.weights(ema) for checkpoint in checkpoints]
 
     def read_into(name: str, shard: Shard) -> None:
         first = sources[0][name]
@@ -115,4 +105,4 @@ def load_average(
         finally:
             weights.changed()
 
-    return beside_training(load)
+    return retrying_if_vanished(load)

@@ -1,54 +1,81 @@
 """Plain weights out of a run folder, tensor by tensor, with neither the task's code nor other processes."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 
+from samerun.checkpoint import model_copy
 from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.record import Record
+from samerun.errors import InputError
 from samerun.hf import pretrained
-from samerun.hf.model_files import ModelFiles, replace_model
+from samerun.hf.building import Builder
+from samerun.hf.export import write_folder
+from samerun.hf.model_files import replace_model
 from samerun.storage.outputs import RUN_KEY, Output
 from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
 
 logger = logging.getLogger("samerun")
 
 
-def tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, LazyTensor]:
+def export_weights(
+    checkpoints: Sequence[Checkpoint],
+    out: Path,
+    *,
+    ema: bool,
+    dtype: torch.dtype | None,
+    adapter: bool,
+    overwrite: bool,
+    has_hugging_face_model: bool,
+) -> None:
+    """Write their average to a .safetensors file or a folder. The last argument is that of the run's `TaskInfo`."""
+    first, tensors = checkpoints[0], _tensors_of(checkpoints, ema)
+    record, settings = Record.of(first.manifest), first.manifest["settings"]
+    task_args = settings["task_args"] if has_hugging_face_model else {}
+    output, is_file = Output(out, record.run_id, overwrite), out.suffix.lower() == ".safetensors"
+    if adapter and is_file:
+        raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its extension.")
+    if adapter and not task_args.get("lora"):
+        raise InputError("--adapter writes a folder, from a run of a Hugging Face model with task_args.lora.")
+    if is_file:
+        steps = ",".join(str(checkpoint.step) for checkpoint in checkpoints)
+        metadata = {"format": "pt", "samerun_steps": steps, "samerun_ema": str(ema).lower(), RUN_KEY: record.run_id}
+        with output.file() as file:
+            write_safetensors(file, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
+        if task_args.get("lora"):
+            logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
+    elif task_args.get("model"):
+        with model_copy.read(record, first.run_dir).in_use():
+            check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
+            write_folder(Builder.of(task_args), tensors, output, dtype, adapter, check, bool(has_init))
+    elif described := first.manifest.get("transformers"):  # built by the user's task, or in Python
+        files, model = model_copy.read(record, first.run_dir), pretrained.skeleton_of(described)
+        with output.folder(replace_model) as folder:
+            files.write(folder)
+            pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])
+            if described["generation"]:
+                (folder / "generation_config.json").write_text(described["generation"])
+        if not files.contents:
+            logger.warning(
+                "The folder has no tokenizer or processor, as only your task knows it. Save yours there too."
+            )
+    else:
+        raise InputError(
+            f"The output is {out}, but must be a file that ends in .safetensors. "
+            "Only a Transformers model is exported to a folder."
+        )
+
+
+def _tensors_of(checkpoints: Sequence[Checkpoint], ema: bool) -> dict[str, LazyTensor]:
     """A tied tensor is there under each of its names, so that a file of them loads strictly."""
     tensors = average_of(checkpoints, ema)
     for name, value in checkpoints[0].manifest["state"].items():
         if name.startswith("extra/") and isinstance(value, dict) and "$tensor" in value:
-            tensors[name.removeprefix("extra/")] = checkpoints[0].stored(name)
+            tensors[name.removeprefix("extra/")] = checkpoints[0].lazy(name)
         elif name.startswith("extra/"):
             logger.warning("%s is no tensor, so it is left out. Load with strict=False.", name.removeprefix("extra/"))
     return tensors
-
-
-def export_file(
-    tensors: Mapping[str, LazyTensor], steps: Sequence[int], out: Output, ema: bool, dtype: torch.dtype | None
-) -> None:
-    metadata = {"format": "pt", "samerun_steps": ",".join(map(str, steps)), "samerun_ema": str(ema).lower()}
-    metadata |= {RUN_KEY: out.run_id} if out.run_id else {}
-    with out.file() as partial:
-        write_safetensors(partial, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
-
-
-def export_described(
-    described: Mapping[str, Any],
-    tensors: Mapping[str, LazyTensor],
-    files: ModelFiles,
-    out: Output,
-    dtype: torch.dtype | None,
-) -> None:
-    """The folder of a Transformers model that a task of the user's has built, or one that was made in Python."""
-    model = pretrained.skeleton_of(described)
-    with out.folder(replace_model) as folder:
-        files.write(folder)
-        pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])
-        if described["generation"]:
-            (folder / "generation_config.json").write_text(described["generation"])
-    if not files.contents:
-        logger.warning("The folder has no tokenizer or processor, as only your task knows it. Save yours there too.")

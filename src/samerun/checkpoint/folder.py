@@ -32,7 +32,7 @@ _MICRO = "micro.json"
 
 class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
-        self.path, self.storage, self._world = path, storage_of(path), world
+        self.path, self.storage, self.world = path, storage_of(path), world
         self.store, self.log = Store(path), LogFile(path, self.require_locked)
         self._is_locked: Callable[[], bool] = path.exists
 
@@ -40,9 +40,9 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """All ranks enter it, and rank 0 takes the lock."""
         with ExitStack() as stack:
-            self._world.cpu_group.on_first(lambda: self._lock(stack))
-            if self._world.size > 1:
-                _require_shared(self.path, self._world)
+            self.world.cpu_group.on_first(lambda: self._lock(stack))
+            if self.world.size > 1:
+                _require_shared(self.path, self.world)
             yield
 
     def require_locked(self) -> None:
@@ -110,29 +110,29 @@ def _require_shared(run_dir: Path, world: World) -> None:
     """Rank 0 writes a file with a random name, which all ranks must see."""
     storage = storage_of(run_dir)
 
-    def leave_mark() -> str:
+    def write_marker() -> str:
         with disk.writing(run_dir):
             for stale in [name for name in storage.names(run_dir) if name.startswith(".shared-")]:
                 storage.remove(run_dir / stale)
             storage.write(run_dir / (name := f".shared-{secrets.token_hex(8)}"), b"")
         return name
 
-    def sees_mark() -> bool:
+    def sees_marker() -> bool:
         with disk.reading(f"{run_dir} on rank {world.rank}"):
-            return storage.exists(mark)
+            return storage.exists(marker)
 
-    mark = run_dir / world.cpu_group.on_first(leave_mark)
+    marker = run_dir / world.cpu_group.on_first(write_marker)
     for second in range(_SECONDS_OF_CACHED_ABSENCE + 1):
         time.sleep(min(second, 1))
-        blind = [str(rank) for rank, sees in enumerate(world.cpu_group.on_each(sees_mark)) if not sees]
-        if not blind:
+        missing = [str(rank) for rank, sees in enumerate(world.cpu_group.on_each(sees_marker)) if not sees]
+        if not missing:
             break
         if second == 1 and world.rank == 0:
-            logger.warning("Rank %s does not see %s yet. Waiting up to a minute for that.", listing(blind), run_dir)
+            logger.warning("Rank %s does not see %s yet. Waiting up to a minute for that.", listing(missing), run_dir)
     if world.rank == 0:
-        storage.remove(mark)
-    if blind:
-        problem = f"but rank {listing(blind)} does not see what rank 0 writes there."
+        storage.remove(marker)
+    if missing:
+        problem = f"but rank {listing(missing)} does not see what rank 0 writes there."
         raise _refusal(run_dir, f"{problem}\nChoose a folder that all hosts share.")
 
 

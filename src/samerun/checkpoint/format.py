@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from samerun.checkpoint import trees
-from samerun.errors import CheckpointError
+from samerun.errors import CheckpointError, InputError
 from samerun.storage import disk, storage_of
 from samerun.storage.local import File
 from samerun.storage.run_folder import CHECKPOINTS, MANIFEST, SHARED, marker_of
@@ -40,13 +40,11 @@ class Vanished(CheckpointError):
     """A run that is still training has deleted or replaced the checkpoint while it was being read."""
 
 
-def write_manifest(folder: Path, content: Mapping[str, Any], is_live: bool = False) -> None:
-    """A folder that `is_live` may have readers, so there the manifest is replaced atomically."""
+def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
     # A line for each top-level key keeps the step and settings readable above thousands of tensors.
     lines = [f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items()]
     body = ("\n" + ",\n".join([f'"format_version": {VERSION}', *lines]) + "\n}\n").encode()
-    storage = storage_of(folder)
-    (storage.replace if is_live else storage.write)(folder / MANIFEST, b'{"checksum": "%s",%s' % (_digest(body), body))
+    storage_of(folder).replace(folder / MANIFEST, b'{"checksum": "%s",%s' % (_digest(body), body))
 
 
 @dataclass(frozen=True)
@@ -140,12 +138,21 @@ class Checkpoint:
         return trees.decode(self.manifest["state"].get(name), self.read)
 
     def read(self, name: str) -> Tensor:
-        return self.stored(name).read()
+        return self.lazy(name).read()
 
-    def stored(self, name: str) -> LazyTensor:
+    def lazy(self, name: str) -> LazyTensor:
         return LazyTensor(
             tuple(self.manifest["tensors"][name]["shape"]), self.dtype(name), partial(self.read_into, name)
         )
+
+    def weights(self, ema: bool) -> dict[str, LazyTensor]:
+        """Under the model's own names, tied ones included."""
+        tensors = {name: self.lazy(f"weights/{name}") for name in self.shapes("weights/")}
+        if ema:
+            if not self.shapes("ema/"):
+                raise InputError(f"{self.path} has no EMA, as its run did not set ema.")
+            tensors |= {name: self.lazy(f"ema/{name}") for name in self.shapes("ema/")}  # frozen weights have none
+        return tensors | {alias: tensors[name] for alias, name in self.manifest["aliases"].items()}
 
     def read_into(self, name: str, shard: Shard) -> None:
         """Fill a shard from the saved chunks that overlap it, however the tensor was split then."""

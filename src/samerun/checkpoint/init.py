@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.checkpoint.choice import names_of_weights
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store, find_checkpoint
@@ -169,8 +168,7 @@ def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitS
                 f"init.path is {path}, which is no run folder. Name a file: {listing(files)}.", "init.path"
             )
     if not is_file:
-        checkpoint = find_checkpoint(path, "init.path", ranks)
-        return {name: checkpoint.stored(saved) for name, saved in names_of_weights(checkpoint, ema).items()}
+        return find_checkpoint(path, "init.path", ranks).weights(ema)
     if not path.name.lower().endswith(_EXTENSIONS):
         raise InputError(
             f"init.path is {path}, but must be a run folder or end in {listing(_EXTENSIONS)}.", "init.path"

@@ -36,7 +36,7 @@ class OptimizerState:
             if shard.speaks_for(name) and (state := self._holder.state.get(shard.local)):
                 _save_parameter(snapshot, f"{prefix}/{name}", shard, state)
         if self._rank == 0:
-            snapshot.add_values([(prefix, {"kind": self._kind, **self._shared_state()})])
+            snapshot.add_value(prefix, {"kind": self._kind, **self._shared_state()})
 
     def load(self, prefix: str, checkpoint: Checkpoint, /) -> None:
         if checkpoint.manifest["state"].get(prefix, {}).get("kind") != self._kind:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from samerun.config.changes import flatten
@@ -67,7 +67,7 @@ class Record:
     def saved(self) -> dict[str, Any]:
         assert self.train_data is not None and self.val_data is not None
         data = {"train_data": vars(self.train_data), "val_data": {n: vars(one) for n, one in self.val_data.items()}}
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)} | data
+        return vars(self) | data
 
     def differences(self, now: "Record") -> dict[str, str]:
         """A line for each difference, by the key that `resume.accept_changes` takes. `val_data` needs no accepting."""

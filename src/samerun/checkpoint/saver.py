@@ -1,9 +1,7 @@
 """Saving: each rank copies its part of the state to a `Snapshot`, which is written while training goes on."""
 
-import logging
-import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,14 +14,9 @@ from samerun.checkpoint import frozen, trees
 from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
 from samerun.device.memory import Staging
-from samerun.distributed.world import World
 from samerun.errors import CheckpointError
 from samerun.storage import disk, storage_of
 from samerun.tensors.shards import Shard
-
-logger = logging.getLogger("samerun")
-
-_SECONDS_BEFORE_NOTICE = 15.0
 
 
 @dataclass
@@ -44,7 +37,7 @@ class Index:
 class Snapshot:
     def __init__(self, rank: int) -> None:
         self.index = Index()
-        self._rank, self._staging = rank, Staging()
+        self.rank, self._staging = rank, Staging()
         self._files: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
     def add_shards(self, prefix: str, shards: Mapping[str, Shard], unchanging: Collection[str] = ()) -> None:
@@ -65,13 +58,8 @@ class Snapshot:
         dtype = str(shard.local.dtype).removeprefix("torch.")
         self.index.tensors[name] = {"dtype": dtype, "shape": shard.shape, "chunks": chunks}
 
-    def add_values(self, values: Iterable[tuple[str, Any]]) -> None:
-        """Add small state by name, on rank 0. The other ranks do not even iterate over `values`."""
-        for name, value in values if self._rank == 0 else ():
-            self.add_value(name, value)
-
     def add_value(self, name: str, value: Any) -> None:
-        """Add small state on this rank. No other rank may add the same name."""
+        """Add state that is not sharded. No other rank may add the same name."""
         self.index.state[name] = trees.encode(value, name, lambda key, t: self.add_shard(key, Shard.whole(t)))
 
     def complete(self) -> None:
@@ -88,7 +76,7 @@ class Snapshot:
                 name = names[kind] = frozen.name_of(tensors)
                 self.index.files[name] = frozen.store(folder, name, tensors, frozen_files or {})
             else:
-                name = names[kind] = f"{kind}-{self._rank:05}{tag}.safetensors"
+                name = names[kind] = f"{kind}-{self.rank:05}{tag}.safetensors"
                 self.index.files[name] = storage.write_tensors(folder / name, tensors)
             del tensors
         for entry in self.index.tensors.values():
@@ -96,87 +84,55 @@ class Snapshot:
                 chunk["file"] = names[chunk["file"]]
 
 
-class Saver:
-    """Writes snapshots in a background thread, one at a time, and commits each once all ranks have written."""
+def save(
+    folder: RunFolder,
+    snapshot: Snapshot,
+    header: Mapping[str, Any],
+    obsolete: Sequence[int],
+    tagged: bool,
+    frozen_files: frozen.Files,
+) -> frozen.Files:
+    """Write and commit a checkpoint, then delete those of the `obsolete` steps. All ranks call it, in the background.
 
-    def __init__(self, world: World) -> None:
-        self.frozen_files: frozen.Files = {}
-        """Those of the last checkpoint, which the next one reuses."""
-        self._world, self._run_dir = world, Path()
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+    It reuses the `frozen_files` of the last checkpoint, and returns those of this one.
+    """
+    store, ranks = folder.store, folder.world.background
+    path = store.path(header["step"])
 
-    @property
-    def has_failed(self) -> bool:
-        return self._error is not None
-
-    def start(
-        self, folder: RunFolder, snapshot: Snapshot, header: Mapping[str, Any], obsolete: Sequence[int], tagged: bool
-    ) -> None:
-        """The checkpoints of the `obsolete` steps are deleted once this one is committed."""
-
-        def save() -> None:
-            try:
-                self._save(folder, snapshot, header, obsolete, tagged)
-            except BaseException as error:
-                self._error = error
-
-        # A daemon, so that a rank that fails is never kept alive by a save that waits for other ranks.
-        self._thread = threading.Thread(target=save, name="samerun-save", daemon=True)
-        self._run_dir = folder.path
-        self._thread.start()
-
-    def wait(self) -> None:
-        """Wait for the save in progress, and raise its error."""
-        if self._thread:
-            self._thread.join(_SECONDS_BEFORE_NOTICE)
-            if self._thread.is_alive() and self._world.rank == 0:
-                logger.warning("Waiting for a save to %s.", self._run_dir)
-            self._thread.join()
-        error, self._error = self._error, None
-        if error:
-            raise error
-
-    def _save(
-        self, folder: RunFolder, snapshot: Snapshot, header: Mapping[str, Any], obsolete: Sequence[int], tagged: bool
-    ) -> None:
-        step, store, ranks = header["step"], folder.store, self._world.background
-        what = store.path(step)
-
-        def begin() -> tuple[Path, str]:
+    def begin() -> tuple[Path, str]:
+        with _shared_failure(path):
             folder.require_locked()
-            with _shared_failure(what):
-                return store.begin(step, tagged)
+            return store.begin(header["step"], tagged)
 
-        def write() -> None:
-            with _shared_failure(f"{what} on rank {self._world.rank}" if self._world.size > 1 else what):
-                snapshot.write(target, tag, self.frozen_files)
+    def write() -> None:
+        with _shared_failure(f"{path} on rank {ranks.rank}" if ranks.size > 1 else path):
+            snapshot.write(target, tag, frozen_files)
 
-        def commit() -> None:
-            with _shared_failure(what):
-                merged = Index()
-                for index in indexes:
-                    merged.merge(index)
-                folder.require_locked()
-                folder.log.flush()  # a checkpoint's lines must be there before it is
-                store.commit(target, {**header, **vars(merged)})
-                folder.require_locked()
-                store.delete(obsolete)
-                store.sweep_shared(merged.files)
+    def commit() -> None:
+        with _shared_failure(path):
+            merged = Index()
+            for index in indexes:
+                merged.merge(index)
+            folder.require_locked()
+            folder.log.flush()  # a checkpoint's lines must be there before it is
+            store.commit(target, {**header, **vars(merged)})
+            folder.require_locked()
+            store.delete(obsolete)
+            store.sweep_shared(merged.files)
 
-        def sweep() -> None:
-            folder.require_locked()  # a folder that was taken away is the true cause of any failure
-            store.sweep()  # gives a full disk its space back
+    def sweep() -> None:
+        folder.require_locked()  # a folder that was taken away is the true cause of any failure
+        store.sweep()  # gives a full disk its space back
 
-        target, tag = ranks.on_first(begin)
-        try:
-            ranks.on_each(write)
-            indexes = ranks.gather_to_first(snapshot.index)
-            ranks.on_first(commit)
-        except CheckpointError:
-            ranks.on_first(sweep)
-            raise
-        self.frozen_files = frozen.files_of(Checkpoint(what, vars(snapshot.index)))
+    target, tag = ranks.on_first(begin)
+    try:
+        ranks.on_each(write)
+        indexes = ranks.gather_to_first(snapshot.index)
+        ranks.on_first(commit)
+    except CheckpointError:
+        ranks.on_first(sweep)
+        raise
+    return frozen.files_of(Checkpoint(path, vars(snapshot.index)))
 
 
 @contextmanager

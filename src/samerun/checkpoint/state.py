@@ -1,9 +1,10 @@
 """Everything that a run carries from step to step. Each part is registered once, under its name in the checkpoint."""
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -65,8 +66,8 @@ class Registry:
 
     def require_savable(self) -> None:
         for name, part in self._parts.items():
-            for key, value in part.values(name) if isinstance(part, Small | ExtraStates) else ():
-                trees.encode(value, key, lambda _name, _tensor: None)
+            if isinstance(part, Small):
+                trees.encode(part.owner.state_dict(), name, lambda _name, _tensor: None)
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, with_optimizer: bool) -> None:
@@ -95,33 +96,13 @@ class Small:
 
     owner: Stateful
 
-    def values(self, name: str) -> Iterator[tuple[str, Any]]:
-        yield name, self.owner.state_dict()
-
     def save(self, name: str, snapshot: Snapshot) -> None:
-        snapshot.add_values(self.values(name))
+        if snapshot.rank == 0:
+            snapshot.add_value(name, self.owner.state_dict())
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
-        if (state := checkpoint.value(name)) is not None:
-            self.owner.load_state_dict(state)
-
-
-@dataclass(frozen=True)
-class ExtraStates:
-    """What modules give from `get_extra_state`."""
-
-    model: torch.nn.Module
-
-    def values(self, name: str) -> Iterator[tuple[str, Any]]:
-        return ((f"{name}/{key}", module.get_extra_state()) for key, module in modules_with_extra_state(self.model))
-
-    def save(self, name: str, snapshot: Snapshot) -> None:
-        snapshot.add_values(self.values(name))
-
-    def load(self, name: str, checkpoint: Checkpoint) -> None:
-        for key, module in modules_with_extra_state(self.model):
-            if f"{name}/{key}" in checkpoint.manifest["state"]:
-                module.set_extra_state(checkpoint.value(f"{name}/{key}"))
+        if name in checkpoint.manifest["state"]:
+            self.owner.load_state_dict(checkpoint.value(name))
 
 
 @dataclass(frozen=True)
@@ -146,7 +127,8 @@ class AttributesState:
         # For another layout, each value is that of the first rank that has changed it.
         changed = [{key: own[key] for key in own.keys() - old} for own, old in zip(writers, inherited, strict=True)]
         merged = dict(ChainMap(*changed, *writers))
-        snapshot.add_values([(name, {"layout": self.layout, "by_rank": writers, "merged": merged})])
+        if snapshot.rank == 0:
+            snapshot.add_value(name, {"layout": self.layout, "by_rank": writers, "merged": merged})
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
         if saved := checkpoint.value(name):
@@ -162,8 +144,8 @@ class WeightsState:
 
     def save(self, name: str, snapshot: Snapshot) -> None:
         snapshot.add_shards(f"{name}/", self.weights.shards(), self.unchanging)
-        if self.weights.reshaped:
-            snapshot.add_values([(_RESHAPED, sorted(self.weights.reshaped))])
+        if self.weights.reshaped and snapshot.rank == 0:
+            snapshot.add_value(_RESHAPED, sorted(self.weights.reshaped))
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
         try:
@@ -210,7 +192,9 @@ def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str], rank
     registry.add("weights", WeightsState(weights, {n for n in weights.catalog.frozen if not n.startswith(prefixes)}))
     if ema:
         registry.add("ema", EmaState(ema))
-    registry.add("extra", ExtraStates(weights.module))
+    for key, module in modules_with_extra_state(weights.module):
+        owner = SimpleNamespace(state_dict=module.get_extra_state, load_state_dict=module.set_extra_state)
+        registry.add(f"extra/{key}", Small(owner))
     return registry
 
 

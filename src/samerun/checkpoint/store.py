@@ -120,21 +120,21 @@ class Store:
 
     def commit(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         storage, path = self.storage, self.path(manifest["step"])
-        if folder == path:
-            own = {name for name, entry in manifest["files"].items() if not entry.get("shared")}
-            if missing := own - (names := set(storage.names(path))):
-                raise CheckpointError(f"Could not write {path}: something has deleted {min(missing)} meanwhile.")
-            write_manifest(path, manifest, is_live=True)
-            storage.flush(path)
-            for name in names - own - {MANIFEST}:
-                if name.endswith(".safetensors"):
-                    storage.remove(path / name)
-        else:
+        if folder != path:
             write_manifest(folder, manifest)
             storage.flush(folder)
             storage.rename(folder, path)
             storage.flush(self.folder)
             storage.flush(self.run_dir)
+            return
+        own = {name for name, entry in manifest["files"].items() if not entry.get("shared")}
+        if missing := own - (names := set(storage.names(path))):
+            raise CheckpointError(f"Could not write {path}: something has deleted {min(missing)} meanwhile.")
+        write_manifest(path, manifest)
+        storage.flush(path)
+        for name in names - own:
+            if name.endswith(".safetensors"):
+                storage.remove(path / name)
 
     def delete(self, steps: Iterable[int]) -> None:
         # Marked first, so that a kill never leaves half a checkpoint under its name.
@@ -202,7 +202,7 @@ def _repaired(path: Path, ranks: CpuGroup, repair: Repair) -> Checkpoint:
             tried.add(damage.file)
 
 
-def beside_training(read: Callable[[], T]) -> T:
+def retrying_if_vanished(read: Callable[[], T]) -> T:
     """Call `read`, and again if a run that is still training has deleted its checkpoint meanwhile."""
     for _ in range(_MOST_TRIES):
         with suppress(Vanished):
@@ -217,7 +217,7 @@ def find_checkpoint(path: Path, setting: str, ranks: CpuGroup) -> Checkpoint:
             raise InputError(f"{setting} is {path}, which does not exist.", setting)
         if storage.exists(path / MANIFEST) or re.fullmatch(r"step-\d+", path.name):
             return verified(path, ranks)
-    if checkpoint := beside_training(lambda: Store(path).newest_intact(ranks)):
+    if checkpoint := retrying_if_vanished(lambda: Store(path).newest_intact(ranks)):
         return checkpoint
     raise InputError(f"{setting} is {path}, which is no checkpoint and no run folder that has one.", setting)
 

@@ -49,16 +49,15 @@ def evaluate(
     layout: options.Layout = None,
 ) -> None:
     """Evaluate a checkpoint, by default the newest, and print the metrics as JSON. It runs the task's code."""
-    from samerun.checkpoint.choice import Choice, names_of_weights
+    from samerun.checkpoint.choice import Choice
     from samerun.checkpoint.folder import MicroFile
-    from samerun.checkpoint.format import Checkpoint
-    from samerun.checkpoint.store import beside_training
+    from samerun.checkpoint.store import retrying_if_vanished
     from samerun.distributed.cpu_group import CpuGroup
 
     choice = Choice(run, best, step, average)
-    checkpoint = beside_training(lambda: choice.checkpoints(CpuGroup()))[0]
-    checkpoint.release()
-    names_of_weights(checkpoint, ema)
+    checkpoint = retrying_if_vanished(lambda: choice.checkpoints(CpuGroup()))[0]
+    checkpoint.release()  # open files do not pickle
+    checkpoint.weights(ema)  # refuses --ema for a run without one
     source = ConfigSource(Path("config.yaml") if is_url(run) else run / "config.yaml", overrides or ())
     for key in (override.partition("=")[0] for override in source.overrides if "=" in override):
         if not f"{key}.".startswith(tuple(f"{section}." for section in _OVERRIDABLE)):
@@ -74,10 +73,7 @@ def evaluate(
     code.check_references(config, source)
     found = MicroFile(checkpoint.run_dir, None)
     micro = (config.batch.is_auto and found.read()) or config.batch.micro_size
-    run_on_ranks(
-        config.layout,
-        partial(_evaluate, config, source, choice, Checkpoint(checkpoint.path, checkpoint.manifest), micro, ema),
-    )
+    run_on_ranks(config.layout, partial(_evaluate, config, source, choice, checkpoint, micro, ema))
 
 
 def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
