@@ -43,7 +43,7 @@ def test_copies_to_the_host_pass_through_two_buffers():
     copies = []
     for tensor in tensors:
         copies.append(staging.copy(tensor))
-        buffers |= {slot for slot, _, _ in staging._under_way}
+        buffers |= {slot for slot, _, _ in staging._pending}
     staging.finish()
     assert_close(copies, [tensor.cpu() for tensor in tensors], atol=0, rtol=0)
     assert [len(slot) for slot in buffers] == [256, 256]

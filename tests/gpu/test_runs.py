@@ -191,7 +191,7 @@ def test_rank_that_hangs_is_named_though_the_others_wait_on_the_device(tmp_path)
             event.terms["loss"].total.item()
 
     def run():
-        samerun.distributed.processes.last_words.append(lambda error: (tmp_path / "error").write_text(str(error)))
+        samerun.distributed.processes.exit_handlers.append(lambda error: (tmp_path / "error").write_text(str(error)))
         parallel = {"timeout": "20 seconds" if DEVICE == "cuda" else "4 seconds"}
         make_trainer(toys.tied_task(), [Hangs()], layout="fsdp=2", parallel=parallel).fit()
 

@@ -22,8 +22,8 @@ from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import (
     STOP_SIGNALS,
     die_with_parent,
+    exit_handlers,
     holding_stop_signals,
-    last_words,
     signals_to_handle,
 )
 from samerun.engine.stopping import announce_interrupt
@@ -174,7 +174,7 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
         with disk.replacing(folder / f"report-{rank}") as partial:
             partial.write_text(json.dumps(astuple(_describe(rank, error))))
 
-    last_words.append(report)
+    exit_handlers.append(report)
     try:
         job()
     except (Exception, Stopped, KeyboardInterrupt) as error:

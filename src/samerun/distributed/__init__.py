@@ -1,4 +1,4 @@
-"""The processes of a run: how they were launched, how they meet, and how they talk.
+"""The processes of a run: how they were launched, their rendezvous, and their process groups.
 
 `launch`, `processes` and `background` import no PyTorch, as the command line needs them first.
 """

@@ -1,4 +1,4 @@
-"""Talk between ranks that never waits for a device."""
+"""Collectives on the CPU, which never wait for a device."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -82,7 +82,7 @@ class CpuGroup:
 
 
 def is_lost_connection(error: BaseException | None) -> bool:
-    """Whether a collective failed, which is most often the echo of another rank's failure."""
+    """Whether a collective failed, which is most often caused by another rank's failure."""
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
     )

@@ -1,7 +1,7 @@
-"""How a rank that has failed tells the others, so that they can save together.
+"""How a rank that has failed reports its error to the others, so that they can save together.
 
-All ranks vote at the same points of a run, and every vote has the same shape. So a rank that fails votes at once, and
-its vote meets whichever one the others come to next.
+An error sync is an all-reduce of a failure flag and a few integers. All ranks call it at the same points of a run, and
+always with the same shape. So a rank that fails calls it at once, and matches whichever one the others reach next.
 """
 
 import logging
@@ -20,7 +20,7 @@ from samerun.errors import AnotherRankFailed
 logger = logging.getLogger("samerun")
 
 SECONDS_FOR_THE_SAME_ERROR = 3.0
-"""How long a rank waits where the others can come to vote only by failing too."""
+"""How long a rank waits where the others can reach an error sync only by failing too."""
 _WIDTH = 8
 _SECONDS_BEFORE_NOTICE = 15.0
 
@@ -28,38 +28,38 @@ _SECONDS_BEFORE_NOTICE = 15.0
 class ErrorSync:
     def __init__(self, ranks: CpuGroup | None = None) -> None:
         self._ranks = ranks or CpuGroup()
-        self._told: tuple[BaseException, bool] | None = None
-        """The error that this rank last told or heard, and whether all ranks know of it."""
+        self._reported: tuple[BaseException, bool] | None = None
+        """The error that this rank last reported or received, and whether all ranks know of it."""
 
     def check(self, *values: int) -> list[int]:
         """The largest of each value over the ranks. Only the hosts take part, so no device waits."""
         if self._ranks.size == 1:
             return list(values)
-        self._told = None
+        self._reported = None
         has_failed, *largest = self._ranks.largest([0, *values, *[0] * (_WIDTH - 1 - len(values))])
         if has_failed:
             error = AnotherRankFailed(next(filter(None, self._ranks.gather(""))))
-            self._told = error, True
+            self._reported = error, True
             raise error
         return largest[: len(values)]
 
-    def is_told(self, error: BaseException | None) -> bool:
-        while self._told and error and error is not self._told[0]:
+    def is_reported(self, error: BaseException | None) -> bool:
+        while self._reported and error and error is not self._reported[0]:
             error = error.__cause__ or error.__context__
-        return bool(self._told and error)
+        return bool(self._reported and error)
 
-    def tell(self, error: BaseException, seconds: float) -> bool:
+    def report(self, error: BaseException, seconds: float) -> bool:
         """Whether all ranks now know. They never will if they wait for this one in some other collective."""
         if self._ranks.group is None or self._ranks.size == 1:
             return True
-        if self._told and self.is_told(error):
-            return self._told[1]
+        if self._reported and self.is_reported(error):
+            return self._reported[1]
         text = f"Rank {self._ranks.rank} failed with {traceback.format_exception_only(error)[0].strip()}"
         waiting = f"{text}\nIt waits up to {seconds:.0f} seconds for the other ranks, to save with them."
         notice = threading.Timer(_SECONDS_BEFORE_NOTICE, logger.warning, ["%s", waiting])
         options = dist.AllreduceOptions()
         options.reduceOp, options.timeout = dist.ReduceOp(dist.ReduceOp.MAX), timedelta(seconds=seconds)
-        self._told = error, False
+        self._reported = error, False
         notice.start()
         try:
             self._ranks.group.allreduce([torch.ones(_WIDTH, dtype=torch.int64, device="cpu")], options).wait()
@@ -68,15 +68,15 @@ class ErrorSync:
             return False
         finally:
             notice.cancel()
-        self._told = error, True
+        self._reported = error, True
         return True
 
     @contextmanager
-    def telling(self, seconds: float) -> Iterator[None]:
-        """Tell of an error here, before the clean-up around this needs the other ranks."""
+    def reporting_errors(self, seconds: float) -> Iterator[None]:
+        """Report an error here, before the clean-up around this needs the other ranks."""
         try:
             yield
         except Exception as error:
             if not is_lost_connection(error):
-                self.tell(error, seconds)
+                self.report(error, seconds)
             raise

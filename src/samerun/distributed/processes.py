@@ -16,8 +16,8 @@ _POLL_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
 
 
-last_words: list[Callable[[Exception], None]] = []
-"""A launcher that shows its ranks' errors itself puts here how it takes one."""
+exit_handlers: list[Callable[[Exception], None]] = []
+"""A launcher that shows its ranks' errors itself adds a function here, which `exit_with` gives the error to."""
 
 
 def signals_to_handle() -> list[signal.Signals]:
@@ -28,8 +28,8 @@ def signals_to_handle() -> list[signal.Signals]:
 def exit_with(error: Exception) -> NoReturn:
     """End this process from any thread, when the main one is blocked and cannot raise."""
     with suppress(OSError):
-        if last_words:
-            last_words[-1](error)
+        if exit_handlers:
+            exit_handlers[-1](error)
         else:
             os.write(2, f"{error}\n".encode())
     os._exit(1)

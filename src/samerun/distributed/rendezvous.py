@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.02
 
 
 @cache
-def follow_torchrun() -> None:
+def exit_with_torchrun() -> None:
     """Its ranks would outlive a torchrun that is killed."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent(_PARENTS.get(os.getpid(), os.getppid()))
@@ -39,7 +39,9 @@ def connect(launch: Launch, timeout: timedelta) -> dist.Store:
     try:
         url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
         store, _, _ = next(dist.rendezvous(url, launch.rank, launch.size, timeout=timeout))
-        attempt = _call_together(store, launch.size, timeout) if launch.rank == 0 else _answer(store, launch.rank)
+        attempt = (
+            _publish_attempt(store, launch.size, timeout) if launch.rank == 0 else _receive_attempt(store, launch.rank)
+        )
     except dist.DistError as error:
         raise TrainingError(
             f"Rank {launch.rank} could not meet the others at {host}, port {port}: {str(error).splitlines()[0]}\n"
@@ -73,7 +75,7 @@ def _first_host(node_list: str) -> str:
 # rank asks for it under a key that is new too.
 
 
-def _call_together(store: dist.Store, size: int, timeout: timedelta) -> str:
+def _publish_attempt(store: dist.Store, size: int, timeout: timedelta) -> str:
     attempt, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
     absent = list(range(1, size))
     while absent := [rank for rank in absent if not store.check([f"{attempt}/here/{rank}"])]:
@@ -87,7 +89,7 @@ def _call_together(store: dist.Store, size: int, timeout: timedelta) -> str:
     return attempt
 
 
-def _answer(store: dist.Store, rank: int) -> str:
+def _receive_attempt(store: dist.Store, rank: int) -> str:
     key = secrets.token_hex(8)
     store.set(f"samerun/asks/{rank}", key)
     attempt = store.get(key).decode()

@@ -1,4 +1,4 @@
-"""The processes of a run: who they are, and how they agree."""
+"""The processes of a run: their ranks, devices and process groups."""
 
 import atexit
 import re
@@ -15,16 +15,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samerun.distributed import rendezvous
-from samerun.distributed.background import BackgroundCall
+from samerun.distributed.background import BackgroundCall, watch_device
 from samerun.distributed.cpu_group import CpuGroup, is_lost_connection
 from samerun.distributed.devices import choose_device
 from samerun.distributed.error_sync import ErrorSync
 from samerun.distributed.launch import Launch
 from samerun.distributed.processes import exit_with
-from samerun.distributed.watchdog import watch_device
 from samerun.errors import TrainingError, listing
 
-_ROLL_CALL_SECONDS = {"cpu": 3.0, "cuda": 20.0}
+_SECONDS_TO_FIND_LOST_RANKS = {"cpu": 3.0, "cuda": 20.0}
 """Ranks that wait on their GPUs each notice by themselves, some seconds apart."""
 _POLL_SECONDS = 0.05
 
@@ -48,7 +47,7 @@ class World:
         """Join the processes that a launcher started, if any. `needs_group` makes one even for a lone process."""
         timeout, launch = timedelta(seconds=timeout_seconds), Launch.find()
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        rendezvous.follow_torchrun()
+        rendezvous.exit_with_torchrun()
         if not dist.is_initialized():
             if launch.size == 1 and not needs_group:
                 return cls(choose_device(CpuGroup(), launch.local_rank, not launch.is_external)[0], timeout)
@@ -76,8 +75,8 @@ class World:
         return group_timeout(self.timeout, self.device.type)
 
     @property
-    def patience(self) -> float:
-        """How many seconds a rank that has failed gives the others to end what they are doing, and hear of it."""
+    def grace_seconds(self) -> float:
+        """How long a rank that has failed waits for the others to reach an error sync."""
         return self.timeout.total_seconds() / 2
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -88,7 +87,7 @@ class World:
 
     @contextmanager
     def naming_lost_ranks(self) -> Iterator[None]:
-        """Turn a collective's failure, which names no culprit, into an error that does."""
+        """Turn a collective's failure, which names no rank, into an error that does."""
         try:
             yield
         except Exception as error:
@@ -96,35 +95,35 @@ class World:
                 atexit.unregister(_leave)  # which could wait for the other ranks
             if self.size == 1 or not is_lost_connection(error):
                 raise
-            lost, timed_out = self._roll_call(bool(re.search("timed out|timeout", str(error), re.IGNORECASE)))
+            lost, timed_out = self._find_lost_ranks(bool(re.search("timed out|timeout", str(error), re.IGNORECASE)))
             if not lost:
                 raise
             # NCCL fails in the same way for causes on this rank.
             seen = f"\nRank {self.rank} saw: {error}" if isinstance(error, dist.DistError) else ""
-            raise TrainingError(self._blame(lost, timed_out) + seen) from error
+            raise TrainingError(self._describe_lost(lost, timed_out) + seen) from error
 
     def end_if_waiting_for_lost_ranks(self, drain: Callable[[], object]) -> None:
         """From now on, also name a hung rank when it is the device that waits for it, as `drain` then does."""
 
         def on_stall() -> None:
-            if lost := self._roll_call(timed_out=True)[0]:
-                exit_with(TrainingError(self._blame(lost, timed_out=True)))
+            if lost := self._find_lost_ranks(timed_out=True)[0]:
+                exit_with(TrainingError(self._describe_lost(lost, timed_out=True)))
 
         watch_device(drain, self.timeout.total_seconds(), on_stall)
 
-    def _blame(self, lost: list[int], timed_out: bool) -> str:
+    def _describe_lost(self, lost: list[int], timed_out: bool) -> str:
         cause = f"did not answer within parallel.timeout ({self.timeout.total_seconds():g} seconds)."
         return f"Rank {listing(map(str, lost))} {cause if timed_out else 'failed, died or stopped answering.'}"
 
-    def _roll_call(self, timed_out: bool) -> tuple[list[int], bool]:
+    def _find_lost_ranks(self, timed_out: bool) -> tuple[list[int], bool]:
         """Ranks that wait for a lost one all fail at about this time. Gives those that do not, which are the
-        cause, and whether any ran out of time: the first to do so hangs up on the rest."""
+        cause, and whether any ran out of time: the first to do so closes its connections."""
         assert self.group is not None
-        seconds = _ROLL_CALL_SECONDS[self.device.type]
+        seconds = _SECONDS_TO_FIND_LOST_RANKS[self.device.type]
         store, deadline = self.group.get_group_store(), time.monotonic() + seconds
         lost = [0] if self.rank else []  # if the store does not answer, as it is on that rank's host
 
-        def call() -> None:
+        def poll() -> None:
             nonlocal lost, timed_out
             if timed_out:
                 store.set("samerun/timed-out", "")
@@ -137,7 +136,7 @@ class World:
             if self.rank == 0:
                 time.sleep(10 * _POLL_SECONDS)  # the store may end with this process, and the others still read it
 
-        BackgroundCall(call).is_done_within(seconds + 1)
+        BackgroundCall(poll).is_done_within(seconds + 1)
         return lost, timed_out
 
 
@@ -157,7 +156,7 @@ def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any,
         if device_type == "cuda"
         else cpu_group
     )
-    error_sync: Any = dist.new_group(backend="gloo", timeout=timeout)  # so that a vote never meets another collective
+    error_sync: Any = dist.new_group(backend="gloo", timeout=timeout)  # so that it never matches another collective
     return devices, CpuGroup(cpu_group), CpuGroup(background), ErrorSync(CpuGroup(error_sync))
 
 

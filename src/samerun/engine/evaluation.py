@@ -49,7 +49,7 @@ class Evaluator:
         source, rank = replace(loader.source, skips_errors=False), replace(loader.data_rank, lockstep=False)
         rounds = self._rounds(replace(loader, source=source, data_rank=rank))
         predicting = self.runner.predicting(self.objectives[0], function)
-        with closing(rounds), predicting as predict, world.error_sync.telling(world.patience):
+        with closing(rounds), predicting as predict, world.error_sync.reporting_errors(world.grace_seconds):
             mine = {micro.index: predict(micro) for micro in self._micro_batches(rounds, [])}
         results = {index: result for part in world.cpu_group.gather_to_first(mine) for index, result in part.items()}
         return [results[index] for index in sorted(results)]
@@ -90,16 +90,16 @@ class Evaluator:
     def _means(
         self, objective: Objective, rounds: Generator[StepBatch], failures: list[LoadFailure]
     ) -> dict[str, float]:
-        # In the middle of a sharded pass the other ranks wait for this one, and hear nothing unless they fail too.
-        patience = self.world.patience if self.is_whole else SECONDS_FOR_THE_SAME_ERROR
-        with closing(rounds), self.world.error_sync.telling(patience):
+        # In a sharded pass the other ranks wait for this one, and reach no error sync unless they fail too.
+        seconds = self.world.grace_seconds if self.is_whole else SECONDS_FOR_THE_SAME_ERROR
+        with closing(rounds), self.world.error_sync.reporting_errors(seconds):
             return self.runner.evaluate(objective, self._micro_batches(rounds, failures))
 
     def _micro_batches(self, rounds: Iterator[StepBatch], failures: list[LoadFailure]) -> Iterator[MicroBatch]:
-        """A few rounds are loaded ahead, so that the ranks hear of a sample that fails before they need it."""
+        """A few rounds are loaded ahead, so that a sample that fails is reported before any rank needs it."""
         world = self.world
         while True:
-            with world.error_sync.telling(world.patience):
+            with world.error_sync.reporting_errors(world.grace_seconds):
                 ahead = list(islice(rounds, _ROUNDS_AHEAD if world.size > 1 else 1))
             if not world.error_sync.check(bool(ahead))[0]:
                 return

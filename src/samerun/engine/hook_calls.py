@@ -64,4 +64,4 @@ class HookCalls:
 
     def _others_have_left(self, error: Exception) -> bool:
         """Whether the other ranks are lost or have failed too, so that no further collective would be answered."""
-        return is_lost_connection(error) or self._run.runtime.world.error_sync.is_told(error)
+        return is_lost_connection(error) or self._run.runtime.world.error_sync.is_reported(error)

@@ -63,7 +63,7 @@ class Loop:
         with self._running(trainer), runtime.explaining_errors():
             while True:
                 with runtime.process_state():
-                    # Loaded before the error sync, so that the other ranks hear of a sample that fails.
+                    # Loaded before the error sync, which then reports a sample that fails.
                     has_batch = not session.is_over and batches.advance()
                     agreed = session.agree(batches.check_values() if has_batch else ())
                     if agreed.is_stopping or not has_batch:

@@ -66,20 +66,20 @@ class Rollback:
 
 
 def rescue(run: Run, session: Session, rollback: Rollback, pending: Pending, error: BaseException) -> bool:
-    """Tell the other ranks of the error, and save the last whole step with them. Returns whether that was done."""
+    """Report the error to the other ranks, and save the last whole step with them. Returns whether that was done."""
     world = run.runtime.world
     if rollback.has_partial_update or is_lost_connection(error) or is_lost_connection(error.__cause__):
         return False
-    seconds, is_intact = world.patience, True
+    seconds, is_intact = world.grace_seconds, True
     if rollback.is_mid_step:
         # Within about a step, the other ranks reach an error sync, or else wait for this one in another collective.
         seconds = min(seconds, SECONDS_FOR_THE_SAME_ERROR + 2 * rollback.step_seconds)
         # A forward may have changed extra state, which is too costly to copy for each step.
         is_intact = not any(modules_with_extra_state(run.placed.model.module))
-    if not world.error_sync.tell(error, seconds):
+    if not world.error_sync.report(error, seconds):
         return False
     try:
-        with run.runtime.in_control(), world.error_sync.telling(world.patience), pending.saved():
+        with run.runtime.in_control(), world.error_sync.reporting_errors(world.grace_seconds), pending.saved():
             # The first rank's hooks are those whose state is saved.
             pending.stage, pending.waiting = world.cpu_group.on_first(lambda: (pending.stage, pending.waiting))
             if not world.error_sync.check(not is_intact)[0]:

@@ -101,7 +101,7 @@ class Session:
 
     def wait_for_save(self) -> None:
         """A save may take far longer than parallel.timeout. So that a rank which hangs meanwhile is still
-        noticed, the ranks keep hearing from each other."""
+        noticed, the ranks exchange heartbeats."""
         if self.world.size == 1:
             self.checkpointer.wait()
             return

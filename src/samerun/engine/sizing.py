@@ -70,7 +70,7 @@ class Sizer:
                 where = "with a model that has extra state" if self._is_whole else f"under {run.runtime.dims}"
                 raise self._ask_for_relaunch(size, smaller, f", and {where} a step cannot be redone") from error
             return False
-        if not (self._world.error_sync.tell(error, self._world.patience) and self._is_only_memory(error)):
+        if not (self._world.error_sync.report(error, self._world.grace_seconds) and self._is_only_memory(error)):
             return False
         self._batch_sizes.micro_size = smaller
         self.remember()
@@ -122,7 +122,7 @@ class Sizer:
         run = self._run
         source, batch_sizes = replace(run.loader.source, workers=0, collate=list), BatchSizes(self._batch_sizes.size, 1)
         loader = replace(run.loader, source=source, batch=batch_sizes, pin_memory=False)
-        with self._world.error_sync.telling(self._world.patience):
+        with self._world.error_sync.reporting_errors(self._world.grace_seconds):
             with closing(loader.after(run.counters.step, run.counters.position)) as batches:
                 samples = [sample for micro in next(batches).micro_batches for sample in micro.data]
             self._world.error_sync.check()
@@ -147,12 +147,12 @@ class Sizer:
         """Ranks that run a pass together reach an error sync only if they all fail at the same place."""
         dims, world = self._run.runtime.dims, self._world
         share_passes = dims.shards_weights or dims.tp
-        is_heard = world.error_sync.tell(
-            error, SECONDS_FOR_THE_SAME_ERROR + 4 * seconds if share_passes else world.patience
+        is_reported = world.error_sync.report(
+            error, SECONDS_FOR_THE_SAME_ERROR + 4 * seconds if share_passes else world.grace_seconds
         )
-        if is_heard and not self._is_only_memory(error):
+        if is_reported and not self._is_only_memory(error):
             raise error
-        if not (is_heard and self._run.placed.layout.recover()):
+        if not (is_reported and self._run.placed.layout.recover()):
             if is_out_of_memory(error):
                 raise self._ask_for_relaunch(size, fitting, f", and under {dims} the search cannot go on") from error
             raise error

@@ -1,16 +1,17 @@
-"""The private names that training relies on, mostly PyTorch's. tests/test_internals.py fails if one changes.
+"""The private names that a step relies on, mostly PyTorch's.
 
-Pipelines and `plan` keep theirs beside them, as importing those takes seconds. The `torch._foreach_*`
-functions are documented, and used where they are needed.
+Those for compiling, pipelines and `plan` have files of their own, as importing them takes seconds.
 """
 
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from samerun.internals.releases import naming_missing_names
 
@@ -19,13 +20,30 @@ with naming_missing_names():
     from torch.nn.utils.parametrizations import _SpectralNorm
     from torch.nn.utils.spectral_norm import SpectralNorm
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-    from torch.utils._pytree import tree_leaves as tree_leaves
-    from torch.utils._pytree import tree_map_only as tree_map_only
-    from torch.utils._triton import has_triton as has_triton
+    from torch.utils import _python_dispatch, _pytree, _triton
 
+    TorchDispatchMode = _python_dispatch.TorchDispatchMode
+    """The way that PyTorch's manual gives to see every operator, though its module is private."""
+    tree_leaves = _pytree.tree_leaves
+    """It knows the containers that libraries register with PyTorch, such as Transformers' outputs."""
+    tree_map_only = _pytree.tree_map_only
+    """As `tree_leaves`."""
+    has_triton = _triton.has_triton
+    """Inductor's own test, which also asks whether Triton supports the GPU."""
     cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    """Unlike the public function, it gives the log-sum-exp, so that a backward pass can be run in chunks."""
     cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    """The backward pass of `cpu_attention`."""
+    loss_functions: Any = torch._C._nn
+    """Where `cross_entropy` and `nll_loss` look up their C functions. A function mode would slow every operator."""
+    without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+    """For a `__torch_function__` that gives plain tensors. The inherited one would convert each result."""
+
+RESET_METHODS = "reset_parameters", "_reset_parameters"
+"""The methods that initialise a module. `nn.MultiheadAttention` and `nn.Transformer` have only the private one."""
+
+is_backward: Callable[[], bool] = partial(getattr, ModuleTracker(), "is_bw")
+"""Whether a backward pass is running. This is public, and stands here beside the private questions about that pass."""
 
 
 def stop_workers(batches: Any) -> None:
@@ -34,12 +52,15 @@ def stop_workers(batches: Any) -> None:
 
 
 def pass_for_the_main_process() -> None:
-    """Have `get_worker_info` give None in this worker."""
+    """Have `get_worker_info` give None in this worker, so that `datasets` shuffles as it does without workers."""
     torch.utils.data._utils.worker._worker_info = None
 
 
 def stages_of_datasets(stream: Any) -> list[str]:
-    """The names of the stages in a stream of the `datasets` library, or in those that `stream` has as attributes."""
+    """The names of the stages in a stream of the `datasets` library, or in those that `stream` has as attributes.
+
+    Nothing public tells whether such a stream shuffles, which decides how it can be resumed.
+    """
     stages = [vars(held).get("_ex_iterable") for held in (stream, *_attributes(stream)) if _attributes(held)]
     for stage in stages:
         stages += filter(None, [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())])
@@ -51,13 +72,13 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def offset_of(distributed: Any) -> tuple[int, ...]:
-    """Where a DTensor's local values start in the whole tensor."""
+    """Where a DTensor's local values start in the whole tensor. It tells that only to PyTorch's checkpointing."""
     (chunk,) = distributed.__create_chunk_list__()
     return tuple(chunk.offsets)
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Whether something, such as recomputation, already packs the tensors that are saved for backward."""
+    """Whether saved-tensor hooks are set, as by activation checkpointing. They can be set in public, but not read."""
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
@@ -68,29 +89,27 @@ def may_hook_saved_tensors() -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it has been changed in place."""
+    """How often it has been changed in place. To compare its values instead would cost a copy and a GPU sync."""
     return tensor._version
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of its non-persistent buffers. `state_dict` would tell, but it makes fsdp reshard the weights."""
     return module._non_persistent_buffers_set
 
 
 def has_step_hooks() -> bool:
-    """Whether a hook is registered for the `step` of every optimizer."""
+    """Whether a hook is registered for the `step` of every optimizer. `fused_adam` would not call it."""
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def is_profiling() -> bool:
+    """`record_function` is slow even while no profiler runs, and nothing public tells whether one does."""
     return torch.autograd._profiler_enabled()
 
 
-def is_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def is_last_backward() -> bool:
-    """Whether the backward pass that is running frees its graph, so that no other can come through it."""
+    """Whether the backward pass that is running frees its graph, so that what it has saved may be overwritten."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -100,47 +119,55 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """A module's own buffers, with those that are None."""
+    """The dict that holds a module's own buffers. Unlike `named_buffers`, it has those that are None."""
     return module._buffers
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
-    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    """Those of `register_hook` and of `register_post_accumulate_grad_hook`, which nothing public lists."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return list(before.values()) if before else [], list(after.values()) if after else []
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Changes when `data` is assigned, also for a DTensor."""
+    """Changes when `data` is assigned. Unlike `data_ptr`, it also serves for a DTensor and a meta tensor."""
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def graph_nodes_so_far() -> int:
-    """How many autograd has made on this thread. Of those that are ready, a backward pass runs the newest first."""
+    """How many autograd has made on this thread.
+
+    Of the nodes that are ready, a backward pass runs the newest first, so this foretells the order of its collectives.
+    """
     return torch._C._autograd._get_sequence_nr()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it as the backward pass that is running ends, before any that is given later."""
+    """Call it as the running backward pass ends, before any that is given later. No public hook runs then."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_transformed() -> bool:
-    """Whether this is inside one of `torch.func`'s transforms."""
+    """Whether this is inside one of `torch.func`'s transforms, where hooks and tensor subclasses do not work."""
     return torch._C._are_functorch_transforms_active()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
+    """For gathering a sharded weight inside such a transform, which refuses to change a tensor from outside."""
     return temporarily_clear_interpreter_stack() if is_transformed() else nullcontext()
 
 
 def collectives_so_far(group: Any) -> int:
+    """Shows that the user's code has called one, without patching `torch.distributed`."""
     backends = {backend.name(): backend for backend in map(group._get_backend, group._device_types)}  # gloo's once
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())
 
 
 def spectral_norms_of(module: Any) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
-    """A weight, its left and right vectors, and the dimension of its outputs, for either form of `spectral_norm`."""
+    """A weight, its left and right vectors, and the dimension of its outputs, for either form of `spectral_norm`.
+
+    An EMA must compute the vectors anew, and neither form has a public name for them.
+    """
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, SpectralNorm):
             weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
@@ -158,7 +185,10 @@ def fused_adam(
     grad_scale: Tensor | None,
     found_inf: Tensor,
 ) -> None:
-    """Run the kernel of fused Adam or AdamW on one parameter group. It does not advance the step counts."""
+    """Run the kernel of fused Adam or AdamW on one parameter group. It does not advance the step counts.
+
+    For a small model, the public `torch.optim.adam.adam` spends longer on the host than the kernel takes.
+    """
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
         group["params"],
@@ -177,12 +207,12 @@ def fused_adam(
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """Not so while the compiler or a plan traces the code."""
+    """Not so while the compiler or `plan` traces the code. Nothing public tells a fake tensor from a real one."""
     return not (torch.compiler.is_compiling() or torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta)
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that this is a view of, or itself."""
+    """The tensor that this is a view of, or itself. A saved-tensor hook gets only a view, such as a transpose."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -203,7 +233,8 @@ def _patched(config: Any, **values: object) -> Iterator[None]:
 def compiler_settings(graph_limit: int, is_static: bool, cache_tag: str) -> Iterator[None]:
     """For one call of compiled code, which takes the oldest graph that fits.
 
-    Under DDP the compiler would cut a graph at each bucket, to overlap the sums. Blocks are small enough for that.
+    `torch.compile` has no options for these, and left alone it picks a graph by what the process has run before.
+    Under DDP the compiler would also cut a graph at each bucket to overlap the sums, which blocks do not need.
     """
     dynamo, public = torch._dynamo.config, torch.compiler.config
     frames: Any = torch._C._dynamo.eval_frame
@@ -222,7 +253,7 @@ def compiler_settings(graph_limit: int, is_static: bool, cache_tag: str) -> Iter
 
 
 def without_donated_buffers(compiled: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Call compiled code so that it leaves its saved tensors intact, and allows several backward passes."""
+    """Call compiled code so that it leaves its saved tensors intact, which zero-bubble's two backward passes need."""
     import torch._functorch.config
 
     with _patched(torch._functorch.config, donated_buffer=False):
@@ -234,20 +265,20 @@ def without_donated_buffers(compiled: Callable[..., Tensor], *args: Any) -> Tens
 
 
 def without_function_mode(kinds: tuple[type, ...]) -> AbstractContextManager[Any]:
-    """Leaves the innermost `TorchFunctionMode` for a while, if it is of these kinds."""
+    """Leaves the innermost `TorchFunctionMode` for a while, if it is of these kinds. A mode has no public pause."""
     is_ours = isinstance(torch.overrides._get_current_function_mode(), kinds)
     return torch.overrides._pop_mode_temporarily() if is_ours else nullcontext()
 
 
 def makes_tensors(function: Any) -> bool:
-    """Whether it is one of those that `with torch.device(...)` gives its device to."""
+    """Whether it is one of those that `with torch.device(...)` gives its device to, which PyTorch lists in private."""
     from torch.utils._device import _device_constructors
 
     return function in _device_constructors()
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """One whose parameters, buffers and children can be replaced without touching the original."""
+    """Unlike with `copy.copy`, its parameters, buffers and children can be replaced without touching the original."""
     clone = object.__new__(type(module))
     vars(clone).update(
         vars(module), **{key: dict(vars(module)[key]) for key in ("_parameters", "_buffers", "_modules")}
@@ -256,7 +287,33 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's children. Unlike `named_children`, it has every name of a shared one."""
     return module._modules
+
+
+def forward_hook_slots(module: nn.Module) -> dict[int, Any]:
+    """The dict that holds its forward hooks. In public, a hook can be removed only by the code that added it."""
+    return module._forward_hooks
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """The names of an operator's arguments, and which of them it writes to, are only in its private schema."""
+    return operator._schema.arguments
+
+
+def may_break_graph() -> bool:
+    """Whether the compiler is tracing code that need not be one graph. Under `fullgraph`, a break is an error."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is not None and not tracer.one_graph
+
+
+@cache
+def keep_from_compiler(subclass: Any) -> None:
+    """Operators on tensors of this subclass are run as they are. `torch.compiler.disable` alone does not do that."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)
+    subclass.__torch_function__ = classmethod(torch.compiler.disable(subclass.__torch_function__.__func__))
 
 
 def import_dynamo() -> None:

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that a plan needs. tests/plan fails if one of them changes."""
+"""The private names of PyTorch that `plan` needs to run a model without memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +10,19 @@ from samerun.internals.core import TorchDispatchMode, holds_values
 from samerun.internals.releases import naming_missing_names
 
 with naming_missing_names():
-    from torch._subclasses.fake_tensor import (
-        DataDependentOutputException,
-        DynamicOutputShapeException,
-        FakeTensorMode,
-        UnsupportedOperatorException,
+    from torch._subclasses import fake_tensor
+    from torch.testing._internal.distributed import fake_pg
+
+    FakeTensorMode = fake_tensor.FakeTensorMode
+    """Its tensors take no memory. Unlike meta tensors they have a device, so they get autocast and its kernels."""
+    FakeStore = fake_pg.FakeStore
+    """For the backend `fake`, which importing its module registers. With it, one process stands for any rank."""
+    NEEDS_VALUES = (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedOperatorException,
     )
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException
-
-__all__ = ["NEEDS_VALUES", "FakeStore", "FakeTensorMode", "GroupedProducts", "building_on_fakes"]
+    """What is raised when code needs the values of a fake tensor."""
 
 
 @contextmanager

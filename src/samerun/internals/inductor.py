@@ -1,6 +1,6 @@
-"""Sets up Inductor so that compiled code draws the random numbers that uncompiled code does.
+"""Sets up Inductor so that compiled code gets the same random numbers as uncompiled code.
 
-It uses private names, and is imported only when something is compiled, as that takes seconds. tests/draws tests it.
+It is imported only when something is compiled, as that takes seconds.
 """
 
 import itertools
@@ -13,23 +13,23 @@ from torch._inductor import decomposition, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes import control_dependencies, post_grad
 
-aten = torch.ops.aten
-
 
 @cache
 def inductor_options() -> dict[str, Any]:
-    _keep_draws_whole()
-    options: dict[str, Any] = {"fallback_random": True}  # PyTorch's kernels draw, and not Inductor's own
-    if not hasattr(post_grad, "_chain_random_ops_for_ordering"):  # torch 2.11 moves draws past each other
-        options |= {"reorder_for_locality": False, "post_grad_custom_post_pass": _KeepOrderOfDraws()}
+    """For `torch.compile`. The public `fallback_random` alone still reshapes and reorders random operators."""
+    _keep_random_operators()
+    options: dict[str, Any] = {"fallback_random": True}  # PyTorch's random kernels, and not Inductor's own
+    if not hasattr(post_grad, "_chain_random_ops_for_ordering"):  # torch 2.11 reorders random operators
+        options |= {"reorder_for_locality": False, "post_grad_custom_post_pass": _KeepRandomOrder()}
     return options
 
 
-def _keep_draws_whole() -> None:
-    """Inductor rewrites these as draws of another shape or dtype, and may reorder their inputs in memory.
+def _keep_random_operators() -> None:
+    """Inductor rewrites these as random numbers of another shape or dtype, and may reorder their inputs in memory.
 
     Code that is compiled without `fallback_random` still gets those rewrites, from the second table.
     """
+    aten = torch.ops.aten
     for packet in aten.bernoulli, aten.rand_like, aten.randint_like, aten.randn_like:
         for operator in (getattr(packet, overload) for overload in packet.overloads()):
             if rewrite := decomposition.decompositions.pop(operator, None):
@@ -38,10 +38,10 @@ def _keep_draws_whole() -> None:
     lowering.add_layout_constraint(aten.native_dropout.default, lowering.constrain_to_fx_strides)
 
 
-class _KeepOrderOfDraws(CustomGraphPass):
+class _KeepRandomOrder(CustomGraphPass):
     def __call__(self, graph: torch.fx.Graph) -> None:
-        draws = [node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
-        after: Any = {later: _tensors_of(earlier) for earlier, later in itertools.pairwise(draws)}
+        calls = [node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
+        after: Any = {later: _tensors_of(earlier) for earlier, later in itertools.pairwise(calls)}
         control_dependencies.preserve_node_ordering(graph, after)
 
     def uuid(self) -> str:

@@ -20,7 +20,8 @@ with naming_missing_names():
 def order_of_passes(schedule: str, ranks: int, chunks: int, micro_batches: int) -> list[list[tuple[str, int]]]:
     """For each rank, its passes as (kind, stage). A stage takes the micro-batches in order for each kind.
 
-    The kinds are F, B, and the halves of B: I for the inputs' gradients and W for the weights'.
+    The kinds are F, B, and the halves of B: I for the inputs' gradients and W for the weights'. PyTorch's schedules
+    keep this order in a table that is not documented, and can run it only on stages of their own.
     """
     # A schedule works out its order from these few facts about its stages.
     stages: list[Any] = [
@@ -47,7 +48,10 @@ def order_of_passes(schedule: str, ranks: int, chunks: int, micro_batches: int) 
 
 
 def backward_to_input(output: Tensor, source: Tensor) -> Callable[[], None] | None:
-    """Backpropagate from a scalar to the leaf `source`. Gives what then adds the other leaves' gradients, if any."""
+    """Backpropagate from a scalar to the leaf `source`. Gives what then adds the other leaves' gradients, if any.
+
+    `autograd.backward(inputs=...)` would run the graph twice. PyTorch's zero-bubble has a private way that does not.
+    """
     nodes = _nodes(output)
     # Read from the graph, as a layer may use a weight that is none of its attributes.
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
@@ -91,5 +95,5 @@ def _overwrites_saved_tensors(node: Any) -> bool:
 
 
 def settled(tensor: Tensor) -> Tensor:
-    """The plain result of a collective of tp's, which may still be under way."""
+    """The plain result of a collective of tp's, which may still be running. Its class has no public name."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

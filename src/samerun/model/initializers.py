@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.internals.core import storage_id
+from samerun.internals.core import RESET_METHODS, storage_id
 
 Initialize = Callable[[nn.Module], object]
 Call = Callable[[], object]
@@ -32,7 +32,7 @@ def default_calls(lineage: Sequence[nn.Module]) -> list[Call]:
 
 
 def reset_calls(lineage: Sequence[nn.Module]) -> list[Call]:
-    resets = (_method(module, 0, "reset_parameters", "_reset_parameters", "_init_weights") for module in lineage)
+    resets = (_method(module, 0, *RESET_METHODS, "_init_weights") for module in lineage)
     return [*filter(None, resets)]
 
 

@@ -58,7 +58,7 @@ class BufferUpdates:
         self._known = set(saved_buffers(weights.module))
         self._was_built_with_any = bool(weights.catalog.buffers or weights.catalog.empty_buffers)
         self._resized: set[str] = set()
-        """Unsaved buffers that have turned out to be caches, until the other ranks hear of it."""
+        """Unsaved buffers that have turned out to be caches, until that is synced with the other ranks."""
         self._must_agree = self._group is not None and rules.mode == "sequential" and not rules.has_old_defaults
         self._unmerged: dict[tuple[_Kind, tuple[tuple[str, torch.Size], ...]], _Unmerged] = {}
         self._steps = self._watched = 0

@@ -16,8 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samerun.internals.autograd_nodes import keep_from_compiler, loss_functions, may_break_graph, without_subclasses
-from samerun.internals.core import is_transformed
+from samerun.internals.core import (
+    is_transformed,
+    keep_from_compiler,
+    loss_functions,
+    may_break_graph,
+    without_subclasses,
+)
 
 SAMPLES = "samples"
 """The key of an addend that no cross-entropy has counted."""

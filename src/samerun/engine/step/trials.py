@@ -11,8 +11,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from samerun.engine.step.counting import CountWatcher
-from samerun.internals.core import TorchDispatchMode, buffer_slots, storage_id, tree_leaves
+from samerun.internals.core import (
+    TorchDispatchMode,
+    arguments_of,
+    buffer_slots,
+    forward_hook_slots,
+    storage_id,
+    tree_leaves,
+)
 from samerun.model.attributes import Attributes
+from samerun.model.batchnorm import batchnorms
 from samerun.model.catalog import modules_with_extra_state
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -32,7 +40,7 @@ def mark_state(roots: Sequence[nn.Module], known: Attributes) -> Callable[[], No
     containers: list[Any] = [*map(vars, modules), *map(buffer_slots, modules)]
     containers += [value for value in attributes if type(value) in (list, dict, set)]
     # Transformers hooks its layers in a forward, and notes that in a flag. Without the flag it would hook them twice.
-    containers += [vars(module)["_forward_hooks"] for module in modules]
+    containers += map(forward_hook_slots, modules)
     contents = [container.copy() for container in containers]
     buffers = [value for module in modules for value in buffer_slots(module).values()]
     tensors = {value: value.detach().clone() for value in (*attributes, *buffers) if _is_ordinary(value)}
@@ -67,7 +75,7 @@ def samples_apart(model: nn.Module, watcher: CountWatcher | None = None) -> Iter
     Random numbers are constants, and parameters that are changed are put back at the end. `watcher` follows every
     scalar. It yields the dtypes that were computed in.
     """
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+    norms = [norm for norm in batchnorms(model) if norm.training]
     parameters = {tensor: tensor.data for tensor in model.parameters() if _is_ordinary(tensor)}
     operators = _Operators({storage_id(tensor) for tensor in parameters})
     for norm in norms:
@@ -118,9 +126,9 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if not hasattr(func, "tags"):
             return func(*args, **kwargs)
-        formals = func._schema.arguments
+        formals = arguments_of(func)
         named = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-        for formal in formals if func._schema.is_mutable else ():
+        for formal in formals:
             for tensor in tree_leaves(named.get(formal.name)) if formal.is_write else ():
                 if _is_ordinary(tensor) and storage_id(tensor) in self._storages:
                     self.overwritten.append((tensor, tensor.clone()))

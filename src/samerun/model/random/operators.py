@@ -9,7 +9,7 @@ restores that generator, such as activation checkpointing or the next pipeline s
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samerun.internals.core import is_backward
-from samerun.internals.dispatcher import composite_kernel, random_integer, register_interceptors, replacing_kernel
+from samerun.internals.dispatcher import PRIVATE_SAMPLERS, random_integer, register_interceptors
 from samerun.model.forwards import Forward, Forwards
 from samerun.model.random.streams import Samples, Streams
 
@@ -148,7 +148,7 @@ _METHODS: dict[Method, str] = {
     "normal.Tensor_Tensor_out normal.Tensor_float_out normal.float_Tensor_out",
     PerSampleRng._bernoulli: "bernoulli.out bernoulli_.Tensor bernoulli_.float",
     PerSampleRng._dropout: "native_dropout",
-    PerSampleRng._by_parameters: "binomial poisson _sample_dirichlet _standard_gamma",
+    PerSampleRng._by_parameters: f"binomial poisson {PRIVATE_SAMPLERS}",
     PerSampleRng._multinomial: "multinomial multinomial.out",
     PerSampleRng._at_once: "randperm.generator_out rrelu_with_noise rrelu_with_noise_",
 }
@@ -179,17 +179,23 @@ def _delivered(arguments: Arguments, values: Tensor) -> Tensor:
 _DROPOUT_PLACE = 4
 
 
-def unfused_attention_dropout(device: torch.device) -> AbstractContextManager[object]:
-    attention = torch.ops.aten.scaled_dot_product_attention.default
-    choose_and_run = composite_kernel(attention)
+@contextmanager
+def unfused_attention_dropout(device: torch.device) -> Iterator[None]:
+    """On all threads, and also where PyTorch's own code calls attention."""
+    attention, key = torch.ops.aten.scaled_dot_product_attention.default, f"Autograd{device.type.upper()}"
+    original = torch.library.get_kernel(attention, key)
 
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        if not (len(args) > _DROPOUT_PLACE and args[_DROPOUT_PLACE]):
-            return choose_and_run(*args, **kwargs)
-        with sdpa_kernel(SDPBackend.MATH):
-            return choose_and_run(*args, **kwargs)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        has_dropout = len(args) > _DROPOUT_PLACE and args[_DROPOUT_PLACE]
+        with sdpa_kernel(SDPBackend.MATH) if has_dropout else nullcontext():
+            return original.call_boxed(keys, *args, **kwargs)
 
-    return replacing_kernel(attention, f"Autograd{device.type.upper()}", kernel)
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        library.impl(attention, kernel, key, with_keyset=True)
+        yield
+    finally:
+        del library  # which puts the original back
 
 
 def has_recurrent_dropout(module: nn.Module) -> bool:

@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils.module_tracker import ModuleTracker
 
 from samerun.device.randomness import Generators, Key, has_used_numpy_rng
+from samerun.internals.core import is_backward
 from samerun.model.forwards import Forward
 from samerun.model.random.operators import PerSampleRng, unfused_attention_dropout
 from samerun.model.random.streams import Samples
@@ -26,7 +26,6 @@ class BlockSeeder:
         self._calls: dict[int, int] = {}
         self._replays: dict[tuple[int, int], Key] = {}
         self._starts: dict[tuple[int, int], tuple[torch.Tensor, Key]] = {}
-        self._tracker = ModuleTracker()
 
     def forget(self) -> None:
         self._replays.clear()
@@ -96,7 +95,7 @@ class BlockSeeder:
         # Any recomputation, ours or the model's own, first restores the CPU generator. Its seed then
         # tells which call is being repeated.
         mark = torch.default_generator.initial_seed(), block
-        if mark in self._replays and self._tracker.is_bw:
+        if mark in self._replays and is_backward():
             return self._replays[mark]
         # A loss that has restored the generator's state expects the same random numbers again.
         seed, state = self._generators.position()
