@@ -25,7 +25,7 @@ SETTINGS = {"randomness": "sample", "duration": "4 steps", "optimizer": {"name":
 def vit():
     from timm.models.vision_transformer import VisionTransformer
 
-    from samerun.tasks.image_classifier import parallel
+    from samerun.tasks.image_classifier.model import layers
 
     def criterion(logits, labels):
         return functional.cross_entropy(logits, labels)
@@ -37,7 +37,7 @@ def vit():
         model=lambda: VisionTransformer(8, 4, num_classes=3, embed_dim=8, depth=3, num_heads=2, **rates),
         train_data=data,
         criterion=criterion,
-        layers=lambda model: parallel.layers(model, criterion),
+        layers=lambda model: layers(model, criterion),
     )
 
 

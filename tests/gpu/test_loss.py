@@ -84,9 +84,10 @@ def test_fused_chunk_is_lowered_and_built_for_an_h100_with_the_heads_of_publishe
         size = loss._chunk_size(tokens, vocabulary, width, is_on_cpu=False)
         # The pages of an empty tensor cost nothing until they are touched, and the stand-in for the graph adds nothing.
         features, weight = torch.empty(size, width, dtype=dtype), torch.empty(vocabulary, width, dtype=dtype)
-        sums = torch.zeros(()), torch.empty(vocabulary, width) if trains else None, None
+        weight_grad = torch.empty(vocabulary, width) if trains else None
+        head = loss._Head(weight, None, cap, True, torch.zeros(()), weight_grad, None)
         with h100.lowering() as sources, Compiler(is_on=True).running():
-            loss._add_fused_chunk(features, weight, None, torch.zeros(size, dtype=torch.int64), cap, True, *sums)
+            loss._add_fused_chunk(features, torch.zeros(size, dtype=torch.int64), head)
         (source,) = sources
         assert max(h100.shared_bytes(source)) <= h100.SHARED_BYTES
         return size, source

@@ -121,7 +121,7 @@ def test_a_killed_writer_leaves_nothing_that_blocks_or_is_trusted(data, cache, m
     assert not list(cache.glob("*/*.partial"))
 
 
-@pytest.mark.parametrize("name", ["tokens", "offsets", "train.pieces", "sizes.json"])
+@pytest.mark.parametrize("name", ["tokens", "offsets", "train.chunks", "sizes.json"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2)], ids=["purged", "cut"])
 def test_a_damaged_entry_is_built_again(data, cache, name, damage):
     text(data)

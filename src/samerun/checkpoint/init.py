@@ -20,7 +20,7 @@ from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
-from samerun.hf.pretrained import as_the_model_has_them, class_of
+from samerun.hf.pretrained import class_of, to_model_format
 from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.storage import disk, storage_of
@@ -184,7 +184,7 @@ def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitS
         raise InputError(f"init.ema is true, but {path} holds just one set of weights. Remove init.ema.", "init.ema")
     own = dict.fromkeys([*weights.catalog.entries, *weights.catalog.aliases], True)
     if class_of(weights.module) and storage.exists(path.with_name("config.json")):
-        return as_the_model_has_them(stored, weights.module, own)
+        return to_model_format(stored, weights.module, own)
     return stored
 
 

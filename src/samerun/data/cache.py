@@ -14,7 +14,7 @@ from samerun.errors import InputError
 from samerun.storage import disk
 
 # Raise it whenever the same files and arguments would give other contents.
-_VERSION = 4
+_VERSION = 5
 _SIZES = "sizes.json"
 _PRIVATE = 0o700
 # Smaller files are hashed at every start, which is quicker than looking their hash up.

@@ -82,7 +82,7 @@ class Lora(BaseModel):
         self, model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None, folder: Path, base: ModelSource
     ) -> None:
         config, saved = self._config(model), self._find_saved(model)
-        config.task_type, config.base_model_name_or_path, config.inference_mode = base.task_type, base.name, True
+        config.task_type, config.base_model_name_or_path, config.inference_mode = "CAUSAL_LM", base.name, True
         config.modules_to_save, config.revision = list(saved) or None, base.files.commit
         config.save_pretrained(folder)
         prefixes = tuple(f"{name}." for name in saved)

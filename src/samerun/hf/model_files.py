@@ -15,7 +15,7 @@ PATTERNS = (
     *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "emoji.json", "*piece*.model", "*.spm", "*.tiktoken"),
 )
 
-of_the_run: ContextVar["ModelFiles | None"] = ContextVar("model_files", default=None)
+stored_with_run: ContextVar["ModelFiles | None"] = ContextVar("model_files", default=None)
 """What to read in place of the model's own files, while a stored run's task is made or its weights are exported."""
 
 
@@ -47,11 +47,11 @@ class ModelFiles:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        token = of_the_run.set(self)
+        token = stored_with_run.set(self)
         try:
             yield
         finally:
-            of_the_run.reset(token)
+            stored_with_run.reset(token)
 
 
 def replace_model(new: Path, folder: Path) -> None:

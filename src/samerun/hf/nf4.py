@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from samerun.tensors.lazy import LazyTensor
 from samerun.tensors.meta import is_planning, placeholder
 from samerun.tensors.shards import Shard
+from samerun.text.attention import product_dtype
 
 CODES, SCALES = "weight_codes", "weight_scales"
 _BLOCK = 64
@@ -36,10 +37,7 @@ class Nf4Linear(nn.Module):
         self.bias = linear.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        device = inputs.device.type
-        if torch.is_autocast_enabled(device) and inputs.dtype != torch.float64:
-            inputs = inputs.to(torch.get_autocast_dtype(device))
-        outputs = _Product.apply(inputs, self.weight_codes, self.weight_scales)
+        outputs = _Product.apply(inputs.to(product_dtype(inputs)), self.weight_codes, self.weight_scales)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from samerun.config.arguments import bad_argument, check_keys
 from samerun.hf.loss import row_losses
+from samerun.model.step_context import in_eval_mode
 from samerun.tensors.meta import placeholder
 
 REFERENCE = "reference"
@@ -93,15 +94,12 @@ def _reference_of(model: Any) -> Iterator[Any]:
     if hasattr(model, REFERENCE):
         yield getattr(model, REFERENCE)
         return
-    modes, layers = {module: module.training for module in model.modules()}, _adapted_layers(model)
+    layers = _adapted_layers(model)
     try:
-        for module in modes:
-            module.training = False
         for layer in layers:
             layer._active_adapter = [REFERENCE]  # peft's own switch would also change which of them train
-        yield model
+        with in_eval_mode(model):
+            yield model
     finally:
         for layer in layers:
             layer._active_adapter = [_TRAINED]
-        for module, is_training in modes.items():
-            module.training = is_training

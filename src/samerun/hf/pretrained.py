@@ -62,9 +62,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def as_the_model_has_them(
-    stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]
-) -> dict[str, LazyTensor]:
+def to_model_format(stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """A file's tensors under the model's `names`. One that has no place there keeps its own."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -94,7 +92,7 @@ def as_the_model_has_them(
     return renamed | _converted([({key: stored[key] for key in fused[name]}, partial(convert, name)) for name in fused])
 
 
-def as_its_files_have_them(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:
+def _to_file_format(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     modules: dict[str, dict[str, LazyTensor]] = {}
@@ -146,7 +144,7 @@ def write_model(model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtyp
     }
     model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
     model.config.save_pretrained(folder)
-    write_shards(folder, as_its_files_have_them(kept, model), _SHARD_BYTES)
+    write_shards(folder, _to_file_format(kept, model), _SHARD_BYTES)
 
 
 def widest(tensors: Mapping[str, LazyTensor]) -> torch.dtype:

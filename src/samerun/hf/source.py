@@ -16,28 +16,27 @@ from samerun.config.arguments import bad_argument, check_choice, check_keys
 from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import model_files
 from samerun.hf.model_files import ModelFiles
-from samerun.hf.pretrained import as_the_model_has_them, public_settings
+from samerun.hf.pretrained import public_settings, to_model_format
 from samerun.internals import compat
 from samerun.internals.releases import ReleaseError, naming_missing_names
 from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
 from samerun.tensors.meta import is_planning, parameters_on_meta
 
-_AUTO_CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM"}
 # These say which code runs, and not what it computes.
 _NO_SETTINGS = "architectures", "auto_map", "model_type", "transformers_version"
 
 
 class ModelSource:
-    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any], task_type: str = "CAUSAL_LM") -> None:
-        """`changes` are to its config. `task_type` is peft's word for the kind of head that it gets."""
+    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any]) -> None:
+        """`changes` are to its config."""
         try:
             import transformers
         except ImportError:
             raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
 
-        self.changes, self.task_type = changes, task_type
-        self._auto_class = getattr(transformers, _AUTO_CLASSES[task_type])
-        kept = model_files.of_the_run.get()
+        self.changes = changes
+        self._auto_class: Any = transformers.AutoModelForCausalLM
+        kept = model_files.stored_with_run.get()
         self.name = str(model) if kept and kept.contents else _locate(model)
         with self._loading("config"):
             self.files = kept if kept and kept.contents else _read_files(self.name, kept.commit if kept else None)
@@ -114,7 +113,7 @@ class ModelSource:
             state = (model := self.fresh()).state_dict(keep_vars=True)
         stored, by_tensor = self._stored(), dict[Tensor, LazyTensor]()
         with self._loading("weights"):
-            stored = as_the_model_has_them(stored, model, state)
+            stored = to_model_format(stored, model, state)
         for name, tensor in state.items():
             if name in stored and stored[name].shape == tensor.shape:
                 first = by_tensor.setdefault(tensor, stored[name])

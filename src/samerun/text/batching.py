@@ -10,9 +10,9 @@ from samerun.text.corpus import Kind
 from samerun.text.documents import Document, Notes, Pair, Text, Tokens
 from samerun.text.tokenizer import Encoded, Passage, Tokenizer
 
-_CHARACTERS_A_CORE = 1 << 18
-_CHARACTERS_A_PASSAGE = 64
-"""A passage counts as this much longer, so that a batch of empty ones is bounded too."""
+_CHARACTERS_PER_CORE = 1 << 18
+_PASSAGE_OVERHEAD = 64
+"""A passage counts as this many characters longer, so that a batch of empty ones is bounded too."""
 
 
 class Segment(NamedTuple):
@@ -72,8 +72,8 @@ def _batches(jobs: Iterable[_Job], cores: int) -> Iterator[list[_Job]]:
     for job in jobs:
         batch.append(job)
         work = job[0]
-        size += min(len(work.text if isinstance(work, Passage) else work) + _CHARACTERS_A_PASSAGE, _CHARACTERS_A_CORE)
-        if size >= cores * _CHARACTERS_A_CORE:
+        size += min(len(work.text if isinstance(work, Passage) else work) + _PASSAGE_OVERHEAD, _CHARACTERS_PER_CORE)
+        if size >= cores * _CHARACTERS_PER_CORE:
             yield batch
             batch, size = [], 0
     yield batch

@@ -1,24 +1,32 @@
-"""The tokens of some files, as the cache keeps them."""
+"""The tokens of some files, as the cache keeps them. They are read through a memory map."""
 
 import hashlib
 import json
+import mmap
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
+from functools import lru_cache
 from itertools import count, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from samerun.data.cache import content_digest
 from samerun.data.packing import Chunk, Packer
-from samerun.text.mapped import MappedArray
 from samerun.text.tokenizer import Tokenizer
 
 HASHES = 1 << 63
 """A record's hash is below this."""
+# Pages that were read count as resident until they are unmapped, so a long run would seem to load the whole
+# corpus. Unmapping them now and then is cheap: they stay in the system's page cache.
+_READS_BETWEEN_RELEASES = 16
+_SCAN_ITEMS = 1 << 14
+# Each map holds a file open, and a process may often have only 1,024 open, or 256 on macOS.
+_MOST_MAPS = 128
 
 
 class Kind(IntEnum):
@@ -44,6 +52,39 @@ class Record(NamedTuple):
     def is_empty(self) -> bool:
         """Whether it has no more to predict than its end."""
         return self.length <= 1
+
+
+class MappedArray:
+    """A file of numbers. It holds only the path, so a loader's workers share the pages and copy nothing."""
+
+    def __init__(self, path: Path, dtype: DTypeLike) -> None:
+        self._path = path
+        self._dtype = np.dtype(dtype)
+        self._length = path.stat().st_size // self._dtype.itemsize
+        self._reads = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, len(self), _SCAN_ITEMS):
+            yield from self.read(start, start + _SCAN_ITEMS).tolist()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        pages, mapped = _map(self, self._path, self._dtype)
+        items = mapped[start:stop].astype(np.int64)
+        self._reads += 1
+        if self._reads % _READS_BETWEEN_RELEASES == 0:
+            pages.madvise(mmap.MADV_DONTNEED)
+        return items
+
+
+@lru_cache(_MOST_MAPS)
+def _map(_owner: MappedArray, path: Path, dtype: np.dtype) -> tuple[mmap.mmap, np.ndarray]:
+    """By its owner too, as a file that was built again has the old one's path."""
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pages, np.frombuffer(pages, dtype)
 
 
 class Corpus:

@@ -1,7 +1,7 @@
 """The cross-entropy of each next token, without ever holding all the logits of a large vocabulary."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,16 +24,15 @@ _ALIGNED_TOKENS = 8
 
 def head_loss(head: nn.Linear, features: Tensor, targets: Tensor, cap: float | None = None) -> Mean:
     """The logits are the head's output z, or cap * tanh(z / cap)."""
-    features = features.flatten(0, -2)
+    features, targets, count = features.flatten(0, -2), targets.flatten(), (targets != Packer.IGNORED).sum()
     if head.out_features <= _SMALL_VOCABULARY:
-        return Mean(_whole_total(head, features, targets, cap), (targets != Packer.IGNORED).sum())
-    targets = targets.flatten()
+        return Mean(_whole_total(head, features, targets, cap), count)
     if _is_on_cpu(features) and holds_values(targets):
         # Prompts and padding need no logits. Finding them on a GPU would need a GPU sync.
         counted = (targets != Packer.IGNORED).nonzero()[:, 0]
         features, targets = features.index_select(0, counted), targets[counted]
     total = _ChunkedCrossEntropy.apply(features, head.weight, head.bias, targets, cap, torch.is_grad_enabled())
-    return Mean(total, (targets != Packer.IGNORED).sum())
+    return Mean(total, count)
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Mean:
@@ -53,6 +52,18 @@ def _whole_total(head: nn.Linear, features: Tensor, targets: Tensor, cap: float 
 def _total(logits: Tensor, targets: Tensor) -> Tensor:
     logits = logits.flatten(0, -2).to(_at_least_float32(logits.dtype))
     return F.cross_entropy(logits, targets.flatten(), reduction="sum")
+
+
+class _Head(NamedTuple):
+    """What all chunks share, and the sums that each adds to. A gradient that is not needed is None."""
+
+    weight: Tensor
+    bias: Tensor | None
+    cap: float | None
+    needs_features_grad: bool
+    total: Tensor
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -79,7 +90,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         bias_grad = weight.new_zeros(len(weight), dtype=sum_dtype) if needs_bias else None
         weight = weight.detach().to(product_dtype(weight))
         features, bias = features.detach().to(weight.dtype), None if bias is None else bias.detach()
-        total = features.new_zeros((), dtype=sum_dtype)
+        head = _Head(weight, bias, cap, needs_features, features.new_zeros((), dtype=sum_dtype), weight_grad, bias_grad)
 
         is_on_cpu, add_chunk = _is_on_cpu(features), _add_chunk
         size = _chunk_size(tokens, len(weight), weight.shape[1], is_on_cpu)
@@ -87,13 +98,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             add_chunk, padding = _add_fused_chunk if run_compiles() else _add_chunk, -tokens % size
             features, targets = F.pad(features, (0, 0, 0, padding)), F.pad(targets, (0, padding), value=Packer.IGNORED)
         for start in range(0, tokens, size):
-            chunk, sums = slice(start, start + size), (total, weight_grad, bias_grad)
-            chunk_grad = add_chunk(features[chunk], weight, bias, targets[chunk], cap, needs_features, *sums)
+            chunk = slice(start, start + size)
+            chunk_grad = add_chunk(features[chunk], targets[chunk], head)
             if features_grad is not None:
                 features_grad[chunk] = chunk_grad[: tokens - start]
 
         ctx.save_for_backward(features_grad, weight_grad, bias_grad)
-        return total
+        return head.total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -115,65 +126,38 @@ def _chunk_size(tokens: int, vocabulary: int, width: int, is_on_cpu: bool) -> in
     return _ALIGNED_TOKENS * math.ceil(tokens / chunks / _ALIGNED_TOKENS) if tokens else _ALIGNED_TOKENS
 
 
-def _add_chunk(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    cap: float | None,
-    needs_features: bool,
-    total: Tensor,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> Any:
-    """Adds to the last three, and gives the features' gradient if it is needed. It holds one copy of the logits."""
+def _add_chunk(features: Tensor, targets: Tensor, head: _Head) -> Any:
+    """Adds to the head's sums, and gives the features' gradient if it is needed. It holds one copy of the logits."""
     # Vocabulary by tokens: with few tokens, a CPU computes this product faster than its transpose.
-    logits = (weight @ features.T).to(total.dtype)
-    if bias is not None:
-        logits += bias[:, None]
-    total += _capped_total_leaving_gradient(logits, targets, cap) if cap else _total_leaving_gradient(logits, targets)
-    return _add_gradients(logits.T, features, weight, needs_features, weight_grad, bias_grad)
+    logits, cap = (head.weight @ features.T).to(head.total.dtype), head.cap
+    if head.bias is not None:
+        logits += head.bias[:, None]
+    total = _capped_total_leaving_gradient(logits, targets, cap) if cap else _total_leaving_gradient(logits, targets)
+    head.total.add_(total)
+    return _add_gradients(logits.T, features, head)
 
 
 @compiled_with_run
-def _add_fused_chunk(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    cap: float | None,
-    needs_features: bool,
-    total: Tensor,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> Any:
+def _add_fused_chunk(features: Tensor, targets: Tensor, head: _Head) -> Any:
     """The same, without overwriting the logits, so that the compiler can fuse everything between the products."""
-    logits = (features @ weight.T).to(total.dtype)
-    logits = logits if bias is None else logits + bias
-    logits = soft_capped(logits, cap)
-    counted = (targets != Packer.IGNORED).to(total.dtype)
-    is_target = torch.arange(len(weight), device=targets.device) == targets[:, None]
+    logits, cap = (features @ head.weight.T).to(head.total.dtype), head.cap
+    logits = soft_capped(logits if head.bias is None else logits + head.bias, cap)
+    counted = (targets != Packer.IGNORED).to(logits.dtype)
+    is_target = torch.arange(len(head.weight), device=targets.device) == targets[:, None]
     log_sums = logits.logsumexp(1)
-    total += ((log_sums - logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]) * counted).sum()
-    logits_grad = ((logits - log_sums[:, None]).exp() - is_target.to(total.dtype)) * counted[:, None]
+    head.total.add_(((log_sums - logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]) * counted).sum())
+    logits_grad = ((logits - log_sums[:, None]).exp() - is_target.to(logits.dtype)) * counted[:, None]
     logits_grad = logits_grad * (1 - (logits / cap).square()) if cap else logits_grad
-    return _add_gradients(logits_grad, features, weight, needs_features, weight_grad, bias_grad)
+    return _add_gradients(logits_grad, features, head)
 
 
-def _add_gradients(
-    logits_grad: Tensor,
-    features: Tensor,
-    weight: Tensor,
-    needs_features: bool,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-) -> Tensor | None:
-    if bias_grad is not None:
-        bias_grad += logits_grad.sum(0)
-    logits_grad = logits_grad.to(weight.dtype)
-    if weight_grad is not None:
-        _add_product(weight_grad, logits_grad.T, features)
-    return logits_grad @ weight if needs_features else None
+def _add_gradients(logits_grad: Tensor, features: Tensor, head: _Head) -> Tensor | None:
+    if head.bias_grad is not None:
+        head.bias_grad.add_(logits_grad.sum(0))
+    logits_grad = logits_grad.to(head.weight.dtype)
+    if head.weight_grad is not None:
+        _add_product(head.weight_grad, logits_grad.T, features)
+    return logits_grad @ head.weight if head.needs_features_grad else None
 
 
 def _total_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:

@@ -16,11 +16,10 @@ from samerun.config.arguments import check_choice, check_whole_numbers
 from samerun.data.cache import cached
 from samerun.data.mixture import Mixture
 from samerun.data.packing import Packer
-from samerun.text.corpus import Corpus
+from samerun.text.corpus import Corpus, MappedArray
 from samerun.text.documents import PAIR
 from samerun.text.files import DataFiles
 from samerun.text.holding_out import OldSplit, Overlap, Split, hold_out, without_repeats
-from samerun.text.mapped import MappedArray
 from samerun.text.overlong import LengthLimit, Overlong, refuse_overlong
 from samerun.text.records import Reading
 from samerun.text.tokenising import tokenise
@@ -109,7 +108,7 @@ class Rows(Dataset[Any]):
 
     def __init__(self, corpus: Corpus, index: Path, context: int, packing: bool, fingerprint: str) -> None:
         self._corpus = corpus
-        self._chunks = MappedArray(index.with_suffix(".pieces"), "<i8")
+        self._chunks = MappedArray(index.with_suffix(".chunks"), "<i8")
         self._offsets = MappedArray(index.with_suffix(".offsets"), "<i8")
         self._context = context
         self._packing = packing
@@ -164,7 +163,7 @@ def _mean_tokens(sources: Sequence[Rows], weights: Sequence[float]) -> float:
 def _write(index: Path, rows: Iterable[Sequence[tuple[int, int, int]]]) -> None:
     end = tokens = 0
     with (
-        index.with_suffix(".pieces").open("wb") as chunks,
+        index.with_suffix(".chunks").open("wb") as chunks,
         index.with_suffix(".offsets").open("wb") as offsets,
     ):
         offsets.write(struct.pack("<q", end))

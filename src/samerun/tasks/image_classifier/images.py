@@ -3,8 +3,7 @@
 import errno
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
@@ -42,7 +41,7 @@ class Decoder:
 
     def read(self, path: str, setting: str | None = None, content: bytes | None = None) -> Image.Image:
         """With `content`, the path only names it."""
-        with _explaining_errors(path, setting, is_in_shard=content is not None):
+        try:
             # Given a path, as in v0.1, Pillow garbles an uncompressed grey TIFF that is to be turned sideways.
             source = content if content is not None else path if self.has_old_defaults else Path(path).read_bytes()
             with _open(source) as stored:
@@ -53,6 +52,12 @@ class Decoder:
                 grey = 255 if self.has_old_defaults else _background_for(image)
                 image = Image.alpha_composite(Image.new("RGBA", image.size, (grey, grey, grey)), image)
             return image.convert(self.mode)
+        except Exception as error:  # decoders meet bad bytes with errors of every kind
+            if is_system_error(error):
+                raise unreadable(path, error) from None
+            cause = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else str(error)
+            advice = _ADVICE if content is None else "Write the shard again without it."
+            raise InputError(f"{path} cannot be read: {cause.rstrip('.')}.\n{advice}", setting) from None
 
     def _in_eight_bits(self, image: Image.Image, source: str | bytes) -> Image.Image:
         """Pillow's own conversion clips grey at 255, and keeps only the high byte of each colour."""
@@ -108,18 +113,6 @@ def is_system_error(error: Exception) -> bool:
 def unreadable(path: str | Path, error: Exception) -> InputError:
     """For a system error."""
     return InputError(f"The system cannot read {path}: {getattr(error, 'strerror', error)}.")
-
-
-@contextmanager
-def _explaining_errors(path: str, setting: str | None, is_in_shard: bool) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # decoders meet bad bytes with errors of every kind
-        if is_system_error(error):
-            raise unreadable(path, error) from None
-        cause = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else str(error)
-        advice = "Write the shard again without it." if is_in_shard else _ADVICE
-        raise InputError(f"{path} cannot be read: {cause.rstrip('.')}.\n{advice}", setting) from None
 
 
 def _open(source: str | bytes) -> Any:

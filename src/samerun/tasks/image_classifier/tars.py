@@ -1,7 +1,6 @@
 """WebDataset's shards: tar files in which one sample's members follow each other, and differ in their extensions."""
 
 import glob
-import io
 import os
 import tarfile
 import zlib
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from samerun import InputError, Shards
 from samerun.data.files import entries, is_ignored, refuse_shared_files
@@ -169,8 +170,10 @@ def _read(classes: int, is_training: bool, shard: Path) -> Iterator[Encoded]:
 def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
     """Each file's sample, extension and content."""
     try:
-        file = io.BufferedReader(_ReopenedFile(shard), _READ_BYTES)
-        file.peek()  # tarfile would take a system error in its first read for a sign of another format
+        # It opens the file only to read a block: each lane is partway through a shard, and there may be thousands.
+        file = AbstractBufferedFile(LocalFileSystem(), str(shard), block_size=_READ_BYTES, size=shard.stat().st_size)
+        file.read(1)  # tarfile would take a system error in its first read for a sign of another format
+        file.seek(0)
         with tarfile.open(fileobj=file) as archive:
             for member in archive:
                 folder, slash, name = member.name.rpartition("/")
@@ -185,28 +188,3 @@ def _members(shard: Path) -> Iterator[tuple[str, str, bytes]]:
         if is_system_error(error):
             raise unreadable(shard, error) from None
         raise InputError(f"{shard} is not a whole tar file ({str(error).splitlines()[0]}). Copy it again.") from None
-
-
-class _ReopenedFile(io.RawIOBase):
-    """A file that is open only during a read. Each lane is partway through a shard, and there may be thousands."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        start = {os.SEEK_SET: 0, os.SEEK_CUR: self._position}.get(whence)
-        self._position = offset + (self._path.stat().st_size if start is None else start)
-        return self._position
-
-    def readinto(self, buffer: Any, /) -> int:
-        with self._path.open("rb", buffering=0) as file:
-            file.seek(self._position)
-            count = file.readinto(buffer)
-        self._position += count
-        return count

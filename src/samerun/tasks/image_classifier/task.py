@@ -10,8 +10,7 @@ from samerun.config.spelling import with_flags
 from samerun.tasks.image_classifier import folders, tars
 from samerun.tasks.image_classifier.contents import DataArguments, Overlap, white_level_of
 from samerun.tasks.image_classifier.images import FULL_RANGE, Decoder
-from samerun.tasks.image_classifier.model import Criterion, plan_model
-from samerun.tasks.image_classifier.parallel import is_plain_transformer, layers
+from samerun.tasks.image_classifier.model import Criterion, is_plain_transformer, layers, plan_model
 from samerun.tasks.image_classifier.transforms import Collate, make_mixup, make_transforms
 
 
