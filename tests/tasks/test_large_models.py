@@ -74,7 +74,7 @@ def test_bad_files_are_named_and_a_resume_needs_none(tmp_path, data):
         start(model_config={"intermediate_size": 8})
     shard = sorted(folder.glob("model-*"))[1]
     content = shard.read_bytes()
-    for damage, message in (lambda: shard.write_bytes(content[:-1]), "is no sound"), (shard.unlink, "is missing"):
+    for damage, message in (lambda: shard.write_bytes(content[:-1]), "is not a valid"), (shard.unlink, "is missing"):
         damage()
         with pytest.raises(InputError, match=f"{shard.name} {message}"):
             start()
