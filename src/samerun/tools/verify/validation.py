@@ -44,7 +44,7 @@ def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
         return data, f"all {source.length:,} samples"
     loader = DataLoader(
         _Head(source.dataset, most) if source.is_stream else source.dataset,
-        batch_size=config.batch.micro_size,
+        batch_size=config.eval.micro or config.batch.micro_size,
         sampler=None if source.is_stream else list(itertools.islice(source.order(0), most)),
         num_workers=source.workers,
         collate_fn=source.collate,
