@@ -52,8 +52,8 @@ def test_boxes_are_views_that_say_where_each_value_belongs(shards):
 
 
 @given(st.text(st.characters(codec="utf-8")), st.integers(1, 9))
-def test_one_copy_speaks_for_a_name(name, copies):
-    assert sum(Shard.whole(torch.zeros(1), copy, copies).speaks_for(name) for copy in range(copies)) == 1
+def test_one_copy_is_the_primary_for_a_name(name, copies):
+    assert sum(Shard.whole(torch.zeros(1), copy, copies).is_primary_for(name) for copy in range(copies)) == 1
 
 
 def save(shards, folder):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from samerun import Config
 from samerun.device.kernels import KernelFlags
 from samerun.device.memory import Staging
-from samerun.optim.ema import Ema
+from samerun.model.ema import Ema
 from samerun.tensors.shards import Shard
 from tests.gpu import DEVICE
 
@@ -18,8 +18,8 @@ from tests.gpu import DEVICE
 def test_ema_takes_one_kernel_for_all_tensors_and_can_skip():
     torch.manual_seed(0)
     tensors = {str(size): torch.randn(size, 3, device=DEVICE) for size in range(40)}
-    source = SimpleNamespace(shards=lambda: shards(tensors), reshaped=())
-    ema = Ema(Config(duration="1 step", batch={"size": 1}, ema={"decay": 0.75}).ema, source, ())
+    source = SimpleNamespace(shards=lambda: shards(tensors), reshaped=(), catalog=SimpleNamespace(frozen=()))
+    ema = Ema(Config(duration="1 step", batch={"size": 1}, ema={"decay": 0.75}).ema, source)
     expected = {name: tensor.clone() for name, tensor in tensors.items()}
     for skipped in False, True, False:
         tensors |= {name: torch.randn_like(tensor) for name, tensor in tensors.items()}

@@ -32,12 +32,12 @@ def curve(kind, steps, seed=0):
 
 def watch(losses, resumes_every=None, blow_up=None, start=1):
     """The calm steps after each loss."""
-    blow_up, found = blow_up or BlowUp(speaks=True), []
+    blow_up, found = blow_up or BlowUp(warns=True), []
     for step, loss in enumerate(losses, start):
         blow_up.observe("main", step, loss if math.isfinite(loss) else None, not math.isfinite(loss))
-        found.append(blow_up.calm_steps)
+        found.append(blow_up.healthy_steps)
         if resumes_every and step % resumes_every == 0:
-            state, blow_up = json.dumps(blow_up.state_dict()), BlowUp(speaks=True)
+            state, blow_up = json.dumps(blow_up.state_dict()), BlowUp(warns=True)
             blow_up.load_state_dict(json.loads(state))
     return found
 
@@ -79,19 +79,19 @@ def test_outliers_and_heavy_tails_raise_no_alarm(caplog):
 
 
 def test_each_phase_has_its_own_best_and_a_step_without_a_count_tells_nothing():
-    blow_up = BlowUp(speaks=True)
+    blow_up = BlowUp(warns=True)
     for step in range(1, 100):
         blow_up.observe("critic", step, 1000.0 if step < 90 else None, False)
         if step % 5 == 0:
             blow_up.observe("generator", step, 0.1 if step < 80 else 5.0, False)
-        assert blow_up.calm_step == (None if step < 80 else 75)
+        assert blow_up.healthy_step == (None if step < 80 else 75)
 
 
 @pytest.mark.parametrize("is_high", [False, True])
 def test_state_of_earlier_releases_goes_on(is_high, caplog):
-    blow_up, calm = BlowUp(speaks=True), 40 if is_high else 50
+    blow_up, calm = BlowUp(warns=True), 40 if is_high else 50
     blow_up.load_state_dict({"main": {"first": 3.0, "is_said": False, "is_high": is_high, "calm_step": calm}})
-    assert blow_up.calm_step == (calm if is_high else None)
+    assert blow_up.healthy_step == (calm if is_high else None)
     found = watch([math.nan, *[18.6] * 50, *[2.9] * 50], blow_up=blow_up, start=51)
     assert found[:51] == [{calm}] * 51 and not found[-1] and not caplog.text
 

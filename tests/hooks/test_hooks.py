@@ -10,7 +10,7 @@ import samerun
 from samerun.config import recipe
 from samerun.config.schema import Log
 from samerun.hooks.dispatch import Hooks
-from samerun.optim.plateau import Plateau
+from samerun.optim.schedules import Plateau
 from tests import toys
 from tests.runs import assert_same_run, logged, make_trainer, on_layout, train
 from tests.update.probes import net_task, tiny_task

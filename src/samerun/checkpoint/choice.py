@@ -12,8 +12,8 @@ from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import Store, find_checkpoint, retrying_if_vanished, verified
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
+from samerun.model.ema import Ema
 from samerun.model.weights import Weights
-from samerun.optim.ema import Ema
 from samerun.tensors.lazy import LazyTensor
 from samerun.tensors.shards import Shard
 

@@ -33,7 +33,7 @@ class OptimizerState:
 
     def save(self, prefix: str, snapshot: Snapshot, /) -> None:
         for name, shard in self._shards.items():
-            if shard.speaks_for(name) and (state := self._holder.state.get(shard.local)):
+            if shard.is_primary_for(name) and (state := self._holder.state.get(shard.local)):
                 _save_parameter(snapshot, f"{prefix}/{name}", shard, state)
         if self._rank == 0:
             snapshot.add_value(prefix, {"kind": self._kind, **self._shared_state()})

@@ -42,7 +42,7 @@ class Snapshot:
 
     def add_shards(self, prefix: str, shards: Mapping[str, Shard], unchanging: Collection[str] = ()) -> None:
         for name, shard in shards.items():
-            if shard.speaks_for(name):
+            if shard.is_primary_for(name):
                 self.add_shard(prefix + name, shard, name in unchanging)
 
     def add_shard(self, name: str, shard: Shard, is_frozen: bool = False) -> None:

@@ -18,8 +18,8 @@ from samerun.errors import InputError, listing
 from samerun.model import values
 from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
+from samerun.model.ema import Ema
 from samerun.model.weights import Weights
-from samerun.optim.ema import Ema
 from samerun.optim.eval_point import EvalPoint
 
 _RESHAPED = "reshaped_buffers"

@@ -167,8 +167,7 @@ def _evaluate(
 ) -> None:
     from samerun.checkpoint.choice import load_average
     from samerun.device.threads import sharing_cores
-    from samerun.engine.evaluation import required
-    from samerun.engine.placing import place_model
+    from samerun.engine.placing import PlacedModel
     from samerun.engine.recording import model_record
     from samerun.engine.run import time_run
     from samerun.engine.runtime import Runtime
@@ -183,12 +182,12 @@ def _evaluate(
             # For samerun.current(). Without the training data, the run's length is not known.
             has_data = not tasks.info_of(config.task).scores_without_training_data
             total_steps = has_data and time_run(task, config, batch_changes)[1].total_steps
-            placed = place_model(task, config.on_layout(runtime.dims), runtime)
+            placed = PlacedModel(task, config.on_layout(runtime.dims), runtime)
             placed.batch_sizes.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
             steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)
             with step_context.at(max(steps), total_steps or max(steps)):
-                scores = required(placed.evaluator).evaluate()
+                scores = placed.evaluator_of(None).evaluate()
     if runtime.world.rank == 0:
         prefix = "val_ema/" if only_ema else ""
         shown = {name: v if math.isfinite(v) else None for name, v in scores.items() if name.startswith(prefix)}

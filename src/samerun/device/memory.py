@@ -99,7 +99,9 @@ _LARGE_MODEL_BYTES = 2**27
 def tune(model_bytes: int, is_sharded: bool) -> None:
     """For a run on the CPU: prefer speed, unless the model is large and the layout was chosen to spread it."""
     if is_sharded and model_bytes > _LARGE_MODEL_BYTES:
-        return_large_tensors()
+        # Gathering and freeing block after block fragments the heap, until a rank uses more than if it held them all.
+        # So each tensor of 1 MiB or more gets pages of its own, which go back to the system when it is freed.
+        _configure({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20})
     else:
         keep_freed_memory()
 
@@ -107,14 +109,6 @@ def tune(model_bytes: int, is_sharded: bool) -> None:
 def keep_freed_memory() -> None:
     """Keep glibc from handing freed tensors back to the system, only to fault their pages in again next step."""
     _configure({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
-
-
-def return_large_tensors() -> None:
-    """Give each tensor of 1 MiB or more pages of its own, which go back to the system when it is freed.
-
-    Gathering and freeing block after block fragments the heap, until a rank uses more than if it held them all.
-    """
-    _configure({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20})
 
 
 def _configure(options: dict[int, int]) -> None:

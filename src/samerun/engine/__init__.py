@@ -1,1 +1,1 @@
-"""The parts of the trainer's loop: when things are due, when to stop, evaluating, and the summary."""
+"""Builds a run, and trains it. Start with `loop.py` and `train_step.py`."""

@@ -53,7 +53,7 @@ class BatchIterator:
             require_same_stream(self._loader.source, position, self._world)
         self._position, self._skipped = position, 0
         if self._skips and has_skipped:
-            self._skipped = self._skips.count_step(self.current.failures, position.samples)
+            self._skipped = self._skips.count("train_data", self.current.failures, position.samples, self._skips.total)
 
     def commit(self) -> dict[str, int]:
         """Count the step as done. Returns its counts for the log."""

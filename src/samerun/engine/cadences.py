@@ -1,7 +1,7 @@
 """When a run logs, evaluates, saves and ends."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samerun.config import Config
 from samerun.config.duration import Clock, Duration
@@ -17,24 +17,13 @@ class Cadences:
                 "schedule.plateau",
             )
 
-        def resolve(text: str | None, setting: str) -> tuple[int | None, float | None]:
-            """In steps or in seconds."""
-            if text is None:
-                return None, None
-            seconds = Duration.parse(text).seconds
-            return (
-                (None, seconds)
-                if seconds
-                else ((clock.steps if setting == "stop_after" else clock.every)(text, setting), None)
-            )
-
         self.total_steps = clock.total_steps
         self.log_steps = clock.every(config.log.every, "log.every")
         if (best := config.checkpoint.best) and not best.metric.startswith(("val/", "val_ema/")):
             self.log_steps = 1  # any step may be the best, and only the host can tell
-        self.eval_steps, _ = resolve(config.eval.every, "eval.every")
-        self._save_steps, self._save_seconds = resolve(config.checkpoint.every, "checkpoint.every")
-        stop_steps, self._stop_seconds = resolve(config.stop_after, "stop_after")
+        self.eval_steps, _ = _resolve(config.eval.every, "eval.every", clock.every)
+        self._save_steps, self._save_seconds = _resolve(config.checkpoint.every, "checkpoint.every", clock.every)
+        stop_steps, self._stop_seconds = _resolve(config.stop_after, "stop_after", clock.steps)
         self.last_step = min(self.total_steps, stop_steps or self.total_steps)
         self._has_val_data = has_val_data
         self._started_at = self._saved_at = time.monotonic()
@@ -72,6 +61,12 @@ class Cadences:
 
     def is_time_to_stop(self) -> bool:
         return self._stop_seconds is not None and time.monotonic() - self._started_at >= self._stop_seconds
+
+
+def _resolve(text: str | None, setting: str, in_steps: Callable[[str, str], int]) -> tuple[int | None, float | None]:
+    """A duration in steps, or else in seconds."""
+    seconds = Duration.parse(text).seconds if text else None
+    return (in_steps(text, setting), None) if text and not seconds else (None, seconds)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

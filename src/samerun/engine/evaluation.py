@@ -1,7 +1,7 @@
 """Runs the model, or its EMA, on every sample of some data once: for scores, or for predictions."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -17,8 +17,7 @@ from samerun.engine.step.objective import Objective
 from samerun.engine.step.runner import StepRunner
 from samerun.errors import InputError, listing
 from samerun.log.lines import joined
-from samerun.model.weights import Weights
-from samerun.optim.ema import Ema
+from samerun.model.ema import Ema
 
 _ROUNDS_AHEAD = 16
 
@@ -27,7 +26,6 @@ _ROUNDS_AHEAD = 16
 class Evaluator:
     runner: StepRunner
     objectives: Sequence[Objective]
-    weights: Weights
     ema: Ema | None
     loaders: Mapping[str, Loader]
     """By the prefix of the metrics' names: a set's name and a slash, or nothing."""
@@ -39,7 +37,7 @@ class Evaluator:
     def evaluate(self) -> dict[str, float]:
         scores = self._score("val")
         if self.ema:
-            with averaged_weights(self.weights, self.ema):
+            with self.ema.swapped_in():
                 scores |= self._score("val_ema")
         return scores
 
@@ -76,7 +74,7 @@ class Evaluator:
             means = joined({o.phase: self._means(o, self._rounds(loader), failures) for o in self.objectives})
             scores |= {f"{prefix}/{set_name}{name}": mean for name, mean in means.items()}
             if self.skips:
-                count = self.skips.count_evaluation(failures, loader.source.length or 0)
+                count = self.skips.count("val_data", failures, loader.source.length or 0)
                 scores[f"val/{set_name}skipped_samples"] = float(count)
         return scores
 
@@ -108,16 +106,6 @@ class Evaluator:
                 yield from batch.micro_batches
 
 
-@contextmanager
-def naming_given_data() -> Iterator[None]:
-    """Data that a method is given is checked, and seeded, as `val_data` is."""
-    try:
-        yield
-    except InputError as error:
-        text = str(error).replace("Task.val_data", "data").replace("val_data", "data").replace(", or leave it out", "")
-        raise InputError(text, error.setting) from None
-
-
 def require_named_metrics(config: Config, val_data: object, hooks_may_log: bool) -> None:
     """With named sets there is no `val/loss`, which is the default of both settings."""
     for key, section in ("checkpoint.best", config.checkpoint.best), ("schedule.plateau", config.schedule.plateau):
@@ -130,22 +118,3 @@ def require_named_metrics(config: Config, val_data: object, hooks_may_log: bool)
                 f"Choose one, as in {kind}/{next(iter(val_data))}/loss.",
                 f"{key}.metric",
             )
-
-
-def required(evaluator: Evaluator | None) -> Evaluator:
-    if evaluator is None:
-        raise InputError("There is nothing to evaluate on, as the task has no val_data.")
-    return evaluator
-
-
-@contextmanager
-def averaged_weights(weights: Weights, ema: Ema) -> Iterator[None]:
-    """Put the EMA in the model's place for a while."""
-    ema.settle()
-    ema.swap()
-    try:
-        weights.changed()
-        yield
-    finally:
-        ema.swap()
-        weights.changed()

@@ -66,11 +66,10 @@ class Halving:
                     return
 
     def _groups(self) -> Iterator[list[Any]]:
-        batch_sizes, catalog = self._run.placed.batch_sizes, self._run.placed.model.catalog
+        batch_sizes, parameters = self._run.placed.batch_sizes, self._run.placed.model.catalog.parameter_count
         samples = self._samples(min(_SAMPLES, batch_sizes.size))
         yield from _in_groups(samples, min(max(2, batch_sizes.micro_size), _LARGEST_GROUP, len(samples)))
         size = min(batch_sizes.micro_size, _WIDEST_GROUP)
-        parameters = sum(math.prod(catalog.entries[name].shape) for name in catalog.parameters)
         count = min(_MOST_WIDE_GROUPS, _PARAMETERS_OF_WIDE_GROUPS // parameters, 4 * batch_sizes.size // size)
         if count and size > _LARGEST_GROUP and self._has_uncounted_addend:
             yield from _in_groups(self._samples(count * size), size)
@@ -115,7 +114,7 @@ class Halving:
         return reading
 
     def _samples(self, count: int) -> list[Any]:
-        """Not collated. An error in loading is left for the run itself to meet."""
+        """Not collated. An error in loading is left for the run itself to raise."""
         loader, samples = self._run.loader, []
         with suppress(Exception):
             source = replace(loader.source, workers=0, collate=list, sampler=None, shuffle=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from samerun.data.batches import MicroBatch
@@ -35,16 +37,42 @@ class HookCalls:
     def call(self, point: str, waiting: list[str] | None = None, **fields: Any) -> None:
         """Between steps. `waiting` names the hooks to call, and is left with those that have failed."""
         run, hooks, step = self._run, self.hooks, self._run.counters.step
-        if not hooks.listeners[point]:
+        if not (listeners := hooks.listeners[point]):
             return
         lines = run.log.take_fresh()
+        # A hook that follows the log need not listen to these two points, and a repeated call reaches only some hooks.
+        if point in ("after_save", "on_start") or not (waiting is None or waiting == list(listeners)):
+            lines, hooks.held_lines = [], hooks.held_lines + lines
+        elif hooks.held_lines and point in ("after_step", "on_end"):
+            lines, hooks.held_lines = hooks.held_lines + lines, []
         event = Event(trainer=self.trainer, model=run.placed.model.module, step=step, lines=lines, **fields)
-        if not hooks.has_user_hook(point):  # the built-in ones neither draw random numbers nor edit the model
-            hooks.call(point, event, waiting, self._others_have_left, run.log.added)
+        if not hooks.has_user_hook(point):  # the built-in ones neither use random numbers nor edit the model
+            self._call_each(point, event, waiting)
             return
         run.runtime.generators.seed(point, step)
         with run.placed.layout.editing():
-            hooks.call(point, event, waiting, self._others_have_left, run.log.added)
+            self._call_each(point, event, waiting)
+
+    def _call_each(self, point: str, event: Event, waiting: list[str] | None = None) -> None:
+        """With `waiting`, one hook's error does not cost the others this call."""
+        listeners, logged, first_error = self.hooks.listeners[point], self._run.log.added, None
+        if waiting is None:
+            for listener in listeners.values():
+                listener(event)
+            return
+        for name in list(waiting):
+            if logged and point == "after_eval":  # what one hook has logged is among the next one's metrics
+                event = replace(event, metrics=MappingProxyType({**event.metrics, **logged}))
+            try:
+                if name in listeners:  # it may be gone from a resumed run
+                    listeners[name](event)
+                waiting.remove(name)
+            except Exception as error:
+                if self._ranks_have_stopped(error):
+                    raise
+                first_error = first_error or error
+        if first_error:
+            raise first_error
 
     def _call_in_passes(self, point: str, micro: MicroBatch, **fields: Any) -> None:
         run, runner, generators = self._run, self._run.placed.runner, self._run.runtime.generators
@@ -55,13 +83,13 @@ class HookCalls:
         with generators.forked(), runner.allowing_collectives():  # a hook must not change the run's random numbers
             generators.seed(point, step, micro.index)
             try:
-                self.hooks.call(point, event)
+                self._call_each(point, event)
                 model.seeder.check_rng_use(of_hook=True)
             except Exception as error:
-                if run.runtime.world.size == 1 or self._others_have_left(error):
+                if run.runtime.world.size == 1 or self._ranks_have_stopped(error):
                     raise
                 runner.deferred_error = error
 
-    def _others_have_left(self, error: Exception) -> bool:
+    def _ranks_have_stopped(self, error: Exception) -> bool:
         """Whether the other ranks are lost or have failed too, so that no further collective would be answered."""
         return is_lost_connection(error) or self._run.runtime.world.error_sync.is_reported(error)

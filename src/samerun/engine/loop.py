@@ -8,7 +8,6 @@ import atexit
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from samerun.checkpoint.state import Small
 from samerun.device import memory
@@ -16,7 +15,7 @@ from samerun.device.threads import sharing_cores
 from samerun.engine.batches import BatchIterator
 from samerun.engine.hook_calls import HookCalls
 from samerun.engine.post_step import Pending, PostStep
-from samerun.engine.recovery import Rollback, rescue
+from samerun.engine.recovery import Rollback
 from samerun.engine.retries import Retries
 from samerun.engine.run import Run
 from samerun.engine.session import Session
@@ -44,11 +43,11 @@ class Loop:
 
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)
-        self._session, self._calls = Session(run, self.stop), HookCalls(run, hooks)
-        self._rollback = Rollback(run, hooks)
+        self._calls, self._rollback = HookCalls(run, hooks), Rollback(run, hooks)
+        self._session = Session(run, self.stop, self._calls, self._pending, self._rollback)
         retries = Retries(run, self._origin, self._batches, self._rollback, self.sizer)
         self._train_step = TrainStep(run, self._batches, retries, self._rollback, self._pending)
-        self._post_step = PostStep(run, self._session, self._calls, self._pending, self.sizer)
+        self._post_step = PostStep(run, self._calls, self._pending, self.sizer)
         self._open: weakref.ref[Generator[Step]] | None = None
 
     def open(self, trainer: RunningTrainer) -> Iterator[Step]:
@@ -81,15 +80,13 @@ class Loop:
     @contextmanager
     def _running(self, trainer: RunningTrainer) -> Iterator[None]:
         """Holds the hooks, the session and the loader for as long as the loop is open."""
-        run, runtime, session, pending = self._run, self._run.runtime, self._session, self._pending
+        run, runtime = self._run, self._run.runtime
         self._rollback.require_intact()
         with ExitStack() as stack:
             # A loop that is still open when Python exits must end while the saving thread can still run.
             stack.callback(atexit.unregister, atexit.register(self._close))
             stack.enter_context(self._calls.attached(trainer))
-            on_end = partial(self._calls.call, "on_end")
-            on_error = partial(rescue, run, session, self._rollback, pending)
-            stack.enter_context(session.running(pending.has_any, pending.has_evaluation, on_end, on_error))
+            stack.enter_context(self._session.running())
             if runtime.world.device.type == "cpu":
                 memory.tune(run.model_bytes, runtime.dims.shards_weights)
             stack.enter_context(sharing_cores(runtime.world.device))
@@ -115,7 +112,7 @@ class Loop:
             if origin.manifest and not origin.other_data:
                 run.log.scores = origin.manifest["scores"]  # so that it can be the branch's best
             self._post_step.save()  # at once, as the parent run may go on and delete that step
-            self._session.wait_for_save()
+            run.wait_for_save()
 
     def _close(self) -> None:
         if self._open and (steps := self._open()):

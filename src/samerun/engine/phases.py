@@ -8,12 +8,10 @@ from samerun.config import Config
 from samerun.config.duration import Clock
 from samerun.config.phases import PhaseSettings
 from samerun.engine.step.objective import Objective
-from samerun.errors import InputError, listing, suggest
+from samerun.errors import InputError
 from samerun.internals.core import has_step_hooks
-from samerun.log.lines import MAIN
 from samerun.model.catalog import Catalog
 from samerun.model.teachers import Teacher
-from samerun.optim.groups import Grouping
 from samerun.optim.loss_scale import LossScale
 from samerun.optim.trainable import Trainable
 from samerun.optim.updater import Updater
@@ -40,28 +38,12 @@ class StepPhase:
         return (self.start // self.every + 1) * self.every
 
     @property
-    def update_may_draw(self) -> bool:
+    def update_uses_rng(self) -> bool:
         """If not, the generators need no seeding for it."""
         return self.runs_other_code or has_step_hooks()
 
     def runs_at(self, step: int) -> bool:
         return step > self.start and step % self.every == 0
-
-
-def groupings_of(task: Task, config: Config) -> dict[str, Grouping]:
-    known = task.phases or {}
-    for name in config.phases:
-        if name not in known:
-            hint = (suggest(name, known) or f" It has {listing(known)}.") if known else " It has none."
-            raise InputError(f"phases.{name} is none of Task.phases.{hint}", f"phases.{name}")
-    return {
-        name: Grouping(
-            config.recipe_of(name).optimizer,
-            phase.trains,
-            has_own_groups="groups" in config.phases.get(name, PhaseSettings()).optimizer,
-        )
-        for name, phase in known.items()
-    } or {MAIN: Grouping(config.optimizer)}
 
 
 def make_phases(

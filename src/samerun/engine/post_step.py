@@ -16,7 +16,6 @@ from torch import Tensor
 
 from samerun.engine.hook_calls import HookCalls
 from samerun.engine.run import Run
-from samerun.engine.session import Session
 from samerun.engine.sizing import Sizer, explaining_evaluation_memory
 from samerun.errors import TrainingError
 from samerun.hooks.dispatch import Hooks
@@ -85,8 +84,8 @@ class Pending:
 
 
 class PostStep:
-    def __init__(self, run: Run, session: Session, calls: HookCalls, pending: Pending, sizer: Sizer | None) -> None:
-        self._run, self._session, self._calls, self._pending, self._sizer = run, session, calls, pending, sizer
+    def __init__(self, run: Run, calls: HookCalls, pending: Pending, sizer: Sizer | None) -> None:
+        self._run, self._calls, self._pending, self._sizer = run, calls, pending, sizer
 
     def run(self, is_time_to_save: bool) -> None:
         """Do the actions that are pending."""
@@ -121,11 +120,11 @@ class PostStep:
     def save(self) -> None:
         run = self._run
         self._flush()
-        self._session.wait_for_save()
-        checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.calm_steps)
+        run.wait_for_save()
+        checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.healthy_steps)
         run.cadences.note_save()
         if checkpoint and self._calls.hooks.listeners["after_save"]:
-            self._session.wait_for_save()
+            run.wait_for_save()
             self._calls.call("after_save", checkpoint=checkpoint)
 
     def _call_with_line(self, point: str, metrics: Mapping[str, Any], is_on_host: bool) -> None:
@@ -141,17 +140,17 @@ class PostStep:
     def _save_before_evaluation(self) -> None:
         """An evaluation may end the process outright, as when the memory runs out, and so leave no time to save."""
         run = self._run
-        self._session.wait_for_save()
+        run.wait_for_save()
         with self._pending.saved():
             run.checkpointer.save(run.counters.step, run.log.scores, (), keeps_all=True)
-        self._session.wait_for_save()
+        run.wait_for_save()
         run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
         self._run.speed.sync_peak_memory()
         streak, step = self._run.log.flush()
         if streak >= (most := self._run.config.max_skipped):
-            good = self._run.checkpointer.last_before(self._run.log.blow_up.calm_step or step)
+            good = self._run.checkpointer.last_before(self._run.log.blow_up.healthy_step or step)
             way_back = f"\nThe weights may be ruined. To go back, choose a new run_dir and set resume.path={good}"
             raise TrainingError(
                 f"The loss or its gradients were not finite in {streak} steps in a row, up to step {step}; "

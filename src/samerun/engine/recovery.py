@@ -14,7 +14,6 @@ from samerun.distributed.cpu_group import is_lost_connection
 from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
 from samerun.engine.post_step import Pending
 from samerun.engine.run import Run
-from samerun.engine.session import Session
 from samerun.errors import CheckpointError, SamerunError, TrainingError
 from samerun.hooks.dispatch import Hooks
 from samerun.model.catalog import modules_with_extra_state
@@ -65,7 +64,7 @@ class Rollback:
         self.is_mid_step = False
 
 
-def rescue(run: Run, session: Session, rollback: Rollback, pending: Pending, error: BaseException) -> bool:
+def rescue(run: Run, rollback: Rollback, pending: Pending, error: BaseException) -> bool:
     """Report the error to the other ranks, and save the last whole step with them. Returns whether that was done."""
     world = run.runtime.world
     if rollback.has_partial_update or is_lost_connection(error) or is_lost_connection(error.__cause__):
@@ -83,7 +82,7 @@ def rescue(run: Run, session: Session, rollback: Rollback, pending: Pending, err
             # The first rank's hooks are those whose state is saved.
             pending.stage, pending.waiting = world.cpu_group.on_first(lambda: (pending.stage, pending.waiting))
             if not world.error_sync.check(not is_intact)[0]:
-                _save(run, session, "The data loader hangs" if is_stall(error) else "An error ends the run")
+                _save(run, "The data loader hangs" if is_stall(error) else "An error ends the run")
                 return True
     except Exception as second:
         if world.rank == 0 and not isinstance(error, CheckpointError) and str(second) != str(error):
@@ -91,13 +90,13 @@ def rescue(run: Run, session: Session, rollback: Rollback, pending: Pending, err
     return False
 
 
-def _save(run: Run, session: Session, cause: str) -> None:
-    """It deletes no earlier checkpoint, as the step that an error has met may be the worse one."""
+def _save(run: Run, cause: str) -> None:
+    """It deletes no earlier checkpoint, as the step at which an error came may be the worse one."""
     with suppress(SamerunError):
         run.log.flush()
     with suppress(CheckpointError):
-        session.wait_for_save()
+        run.wait_for_save()
     if checkpoint := run.checkpointer.save(run.counters.step, run.log.scores, (), keeps_all=True):
-        session.wait_for_save()
+        run.wait_for_save()
         if run.runtime.world.rank == 0:
             logger.warning("%s. Step %d is saved in %s, to go on from.", cause, run.counters.step, checkpoint)

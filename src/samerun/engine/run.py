@@ -21,21 +21,25 @@ from samerun.data.loading import Loader
 from samerun.data.mixture import Source, is_same_stream, start_after_change
 from samerun.data.sources import DataSource, describe
 from samerun.device.caveats import Caveat, CaveatKind
+from samerun.distributed.background import BackgroundCall
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
 from samerun.engine.phases import StepPhase, make_phases
-from samerun.engine.placing import Choose, PlacedModel, place_model
+from samerun.engine.placing import Choose, PlacedModel
 from samerun.engine.recording import files_of, require_same_on_all, run_record
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.runner import Instrument
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
-from samerun.log.lines import MAIN, Log
+from samerun.log.lines import Log
 from samerun.log.speed import Speed
 from samerun.model import batchnorm
 from samerun.model.teachers import Teacher
+from samerun.optim.groups import MAIN
 from samerun.parallel.choice import choose_strategy
 from samerun.task import Task
+
+_SECONDS_BETWEEN_HEARTBEATS = 0.25
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,24 @@ class Run:
                     stack.enter_context(phase.updater.eval_point.entered())
             yield
 
+    def wait_for_save(self) -> None:
+        """A save may take far longer than parallel.timeout. So that a rank which hangs meanwhile is still
+        noticed, the ranks exchange heartbeats."""
+        if (world := self.runtime.world).size == 1:
+            self.checkpointer.wait()
+            return
+        waiting = BackgroundCall(self.checkpointer.wait)
+        while world.cpu_group.largest([not waiting.is_done_within(_SECONDS_BETWEEN_HEARTBEATS)])[0]:
+            pass
+        if waiting.error:
+            raise waiting.error
+
     def caveats(self, origin: Origin) -> list[Caveat]:
         config, is_gpu = self.config, self.runtime.world.device.type == "cuda"
-        caveats = batchnorm.caveats(self.placed.model.module, config.parallel.sync_batchnorm)
+        caveats = []
+        if config.parallel.sync_batchnorm and batchnorm.in_training(self.placed.model.module):
+            text = "parallel.sync_batchnorm makes the result depend on the number of data ranks."
+            caveats.append(Caveat(CaveatKind.SYNC_BATCHNORM, text))
         if is_gpu and not (config.deterministic or config.exact):
             text = "Some GPU kernels give other bits each time. Set deterministic: true to avoid them."
             caveats.append(Caveat(CaveatKind.ROUNDING, text))
@@ -135,7 +154,7 @@ def build_run(
         train, clock = time_run(task, config, changes)
         cadences = Cadences(config, clock, task.val_data is not None, list(task.phases or [None]))
         require_named_metrics(config, task.val_data, hooks_may_log)
-        placed = place_model(task, config, runtime, choose)
+        placed = PlacedModel(task, config, runtime, choose)
         coupling = batchnorm.in_training(placed.model.module)
         if coupling and batch.is_auto:
             raise InputError(
@@ -153,7 +172,7 @@ def build_run(
         phases = make_phases(task, config, clock, placed.objectives, parts, runtime.precision.scales_loss)
 
     counters, speed = Counters(), Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample)
-    log, state = Log(speed, BlowUp(speaks=world.rank == 0)), placed.state
+    log, state = Log(speed, BlowUp(warns=world.rank == 0)), placed.state
     for phase in phases:
         _register(phase, state, world.rank)
     state.add("position", Small(counters))

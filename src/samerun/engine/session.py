@@ -1,19 +1,21 @@
 """One stretch of training: what it holds, how the ranks agree to save or stop, and each way it can end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from signal import SIGTERM
 from typing import NamedTuple
 
 from samerun.data.watchdog import is_stall
 from samerun.distributed.background import BackgroundCall
+from samerun.engine.hook_calls import HookCalls
+from samerun.engine.post_step import Pending
+from samerun.engine.recovery import Rollback, rescue
 from samerun.engine.run import Run
 from samerun.engine.stopping import StopRequests
 from samerun.errors import Stopped
 
 _SECONDS_FOR_SAVE_AFTER_ERROR = 3.0
 _SECONDS_FOR_SAVE_AFTER_INTERRUPT = 0.5
-_SECONDS_BETWEEN_HEARTBEATS = 0.25
 
 
 class Agreement(NamedTuple):
@@ -24,8 +26,8 @@ class Agreement(NamedTuple):
 
 
 class Session:
-    def __init__(self, run: Run, stop: StopRequests) -> None:
-        self._run, self.stop = run, stop
+    def __init__(self, run: Run, stop: StopRequests, calls: HookCalls, pending: Pending, rollback: Rollback) -> None:
+        self._run, self.stop, self._calls, self._pending, self._rollback = run, stop, calls, pending, rollback
         self.world, self.checkpointer, self.cadences = run.runtime.world, run.checkpointer, run.cadences
 
     @property
@@ -34,27 +36,21 @@ class Session:
         return bool(self.stop.signal) or self.stop.is_asked or self._run.counters.step >= self.cadences.last_step
 
     @contextmanager
-    def running(
-        self,
-        has_pending_actions: bool,
-        has_pending_evaluation: bool,
-        on_end: Callable[[], None],
-        rescue: Callable[[BaseException], bool],
-    ) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Hold the signals and the run folder."""
         in_control, log, step = self._run.runtime.in_control, self._run.log, self._run.counters.step
-        has_work = has_pending_actions or step < self.cadences.last_step
+        has_work = self._pending.has_any or step < self.cadences.last_step
         with self.stop.listening(), ExitStack() as folder:
             with in_control():
-                folder.enter_context(self.checkpointer.training(step, has_work, has_pending_evaluation))
+                folder.enter_context(self.checkpointer.training(step, has_work, self._pending.has_evaluation))
             if has_work and self.world.rank == 0:
                 log.file = self.checkpointer.log_file
             self.cadences.note_start()
             try:
                 yield
                 with in_control():
-                    self.wait_for_save()
-                    on_end()
+                    self._run.wait_for_save()
+                    self._calls.call("on_end")
                     signal = self.agree().signal
             except GeneratorExit:  # perhaps on this rank alone, so nothing here may need the others
                 if self.stop.is_urgent:
@@ -63,14 +59,14 @@ class Session:
                     with in_control():
                         log.flush()
                         self.checkpointer.wait()
-                        on_end()
+                        self._calls.call("on_end")
                 raise
             except KeyboardInterrupt:
                 self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
                 raise
             except BaseException as error:
                 try:
-                    is_saved = rescue(error)
+                    is_saved = rescue(self._run, self._rollback, self._pending, error)
                 except KeyboardInterrupt:
                     self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
                     raise
@@ -96,24 +92,12 @@ class Session:
             *of_batch,
         )
         if save_failed:
-            self.wait_for_save()
+            self._run.wait_for_save()
         return Agreement(signal, bool(signal or is_stopping), bool(is_time_to_save), largest)
-
-    def wait_for_save(self) -> None:
-        """A save may take far longer than parallel.timeout. So that a rank which hangs meanwhile is still
-        noticed, the ranks exchange heartbeats."""
-        if self.world.size == 1:
-            self.checkpointer.wait()
-            return
-        waiting = BackgroundCall(self.checkpointer.wait)
-        while self.world.cpu_group.largest([not waiting.is_done_within(_SECONDS_BETWEEN_HEARTBEATS)])[0]:
-            pass
-        if waiting.error:
-            raise waiting.error
 
     def _abandon(self, folder: ExitStack, seconds: float | None) -> None:
         """Wait only so long for a save in progress. The folder stays claimed until that ends, or the next
-        Trainer in this process would sweep its files from under it."""
+        Trainer in this process would delete its files."""
         claim = folder.pop_all()
 
         def release() -> None:

@@ -52,7 +52,7 @@ class Sizer:
         size, reason = (known, "as in the last launch") if known and known in self._sizes else self._search()
         self._batch_sizes.micro_size, self._is_found = size, True
         memory.reset_peak(self._world.device)
-        self._say(f"batch.micro: auto takes {size}, {reason}.")
+        self._warn(f"batch.micro: auto takes {size}, {reason}.")
 
     def remember(self) -> None:
         """Call it while the run folder is held."""
@@ -74,7 +74,7 @@ class Sizer:
             return False
         self._batch_sizes.micro_size = smaller
         self.remember()
-        self._say(f"Step {run.counters.step + 1} ran out of memory at batch.micro {size}. It is redone at {smaller}.")
+        self._warn(f"Step {run.counters.step + 1} ran out of memory at batch.micro {size}. It is redone at {smaller}.")
         return True
 
     @contextmanager
@@ -179,7 +179,7 @@ class Sizer:
         stepped = [shard.local for updater in updaters for shard in updater.stepped.values()]
         return _STATE_PER_WEIGHT * sum(tensor.nbytes for tensor in stepped if tensor.device == self._world.device)
 
-    def _say(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         if self._world.rank == 0:
             logger.warning("%s", text)
 

@@ -22,15 +22,15 @@ class Skips:
         self._ranks, self._data_rank = ranks, data_rank
         self._named: set[tuple[str, str]] = set()
 
-    def count_step(self, mine: Sequence[LoadFailure], samples: int) -> int:
-        """All ranks call it, if any has a failure. `samples` have been read so far."""
-        failures = self._gathered("train_data", mine)
-        _require_few("train_data", failures, self.total + len(failures), samples)
-        return len(failures)
-
-    def count_evaluation(self, mine: Sequence[LoadFailure], samples: int) -> int:
-        failures = self._gathered("val_data", mine)
-        _require_few("val_data", failures, len(failures), samples)
+    def count(self, name: str, mine: Sequence[LoadFailure], samples: int, earlier: int = 0) -> int:
+        """The failures of all ranks, which all call it. Of the `samples` read so far, `earlier` had already failed."""
+        failures = self._gathered(name, mine)
+        if failures and (failed := earlier + len(failures)) > max(_ALWAYS_ALLOWED, _ALLOWED_FRACTION * samples):
+            raise InputError(
+                f"{failed:,} of {samples:,} samples of {name} failed to load. data.on_error skips up to "
+                f"{_ALWAYS_ALLOWED}, or {_ALLOWED_FRACTION:.0%} if that is more. The last was sample "
+                f"{failures[-1].index}.\n{failures[-1].cause}"
+            )
         return len(failures)
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,12 +53,3 @@ class Skips:
                 self._named.add((name, failure.index))
                 logger.warning("Sample %s of %s is skipped. %s", failure.index, name, failure.cause)
         return failures
-
-
-def _require_few(name: str, latest: Sequence[LoadFailure], failed: int, samples: int) -> None:
-    if latest and failed > max(_ALWAYS_ALLOWED, _ALLOWED_FRACTION * samples):
-        raise InputError(
-            f"{failed:,} of {samples:,} samples of {name} failed to load. data.on_error skips up to "
-            f"{_ALWAYS_ALLOWED}, or {_ALLOWED_FRACTION:.0%} if that is more. The last was sample {latest[-1].index}.\n"
-            f"{latest[-1].cause}"
-        )

@@ -26,8 +26,8 @@ class SplitChecks:
         self._follows_layout = self._batch.follows_layout
         self._watches = self._follows_layout or self._seeder.is_per_sample
         stored = origin.manifest["settings"]["batch"] if origin.manifest else {}
-        self._was_judged = not origin.has_changes and stored.get("micro") not in (None, stored.get("size"))
-        """A loss is judged once in a run. Late in training, an auxiliary loss may have become most of the whole."""
+        self._was_checked = not origin.has_changes and stored.get("micro") not in (None, stored.get("size"))
+        """A loss is checked once in a run. Late in training, an auxiliary loss may have become most of the whole."""
         self._halved: set[str] = set()
         self._reported: set[str] = set()
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
@@ -56,7 +56,7 @@ class SplitChecks:
             return True
         loops, halving = objective.counts.sample_loops, Halving(run, objective, step, is_scalar)
         before = {line for line in loops if loops[line]}
-        halving.check(refuses=step == phase.first_step or not self._was_judged)
+        halving.check(refuses=step == phase.first_step or not self._was_checked)
         if not (source.workers or source.is_stream):
             self._batches.close()  # so that the dataset is told its epoch again
         # A sharded forward that has raised may have cost the step its gradients.

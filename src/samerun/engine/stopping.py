@@ -15,7 +15,7 @@ from samerun.distributed.processes import STOP_SIGNALS, signals_to_handle
 # Handlers belong to the process, and two loops that run side by side may end in either order.
 _listeners: list["StopRequests"] = []
 _replaced: dict[int, Any] = {}
-_watches: list[LoaderWatchdog] = []
+_watchdogs: list[LoaderWatchdog] = []
 
 
 class StopRequests:
@@ -48,8 +48,8 @@ class StopRequests:
             _listeners[:] = [listener for listener in _listeners if listener is not self]
             if not _listeners:
                 _restore(*STOP_SIGNALS)
-                while _watches:
-                    _watches.pop().end()
+                while _watchdogs:
+                    _watchdogs.pop().end()
 
     def _note(self, number: int) -> None:
         self.signal = self.signal or number
@@ -69,8 +69,8 @@ def _handle(number: int, _frame: object) -> None:
         return
     for listener in _listeners:
         listener._note(number)
-    if not _watches:
-        _watches.append(LoaderWatchdog(lambda: any(each.signal and not each.is_paused for each in _listeners)))
+    if not _watchdogs:
+        _watchdogs.append(LoaderWatchdog(lambda: any(each.signal and not each.is_paused for each in _listeners)))
     if number == signal.SIGINT and STORE_VARIABLE not in os.environ:
         if any(listener.is_urgent for listener in _listeners):
             raise KeyboardInterrupt
@@ -79,7 +79,7 @@ def _handle(number: int, _frame: object) -> None:
 
 
 def _install() -> None:
-    _spare_forked_children()
+    _restore_in_forked_children()
     if threading.current_thread() is threading.main_thread():
         for number in signals_to_handle():
             if (handler := signal.getsignal(number)) is not _handle:
@@ -95,7 +95,7 @@ def _restore(*numbers: int) -> None:
 
 
 @cache
-def _spare_forked_children() -> None:
+def _restore_in_forked_children() -> None:
     """A pool that the user's code forks ends its processes by SIGTERM, and would wait for them for ever.
 
     Python cannot take such a hook back, but it does nothing while no loop runs.

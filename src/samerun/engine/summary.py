@@ -52,7 +52,6 @@ def _lr_jumps(run: Run, origin: Origin) -> Iterator[str]:
 def describe_run(run: Run) -> dict[str, str]:
     """The rows that are the same on every layout."""
     batch, total, model, train = run.config.batch, run.cadences.total_steps, run.placed.model, run.loader.source
-    parameters = _count(model.catalog.entries[name].shape for name in model.catalog.parameters)
     samples = run.counters.position.samples + (total - run.counters.step) * batch.size
     epochs = f" ({samples / train.length:.3g} epochs)" if train.length else ""
     cut = "micro-batches that fit in memory" if batch.is_auto else f"{batch.micro_batches} x {batch.micro_size}"
@@ -60,7 +59,7 @@ def describe_run(run: Run) -> dict[str, str]:
     for name, loader in run.placed.evaluator.loaders.items() if run.placed.evaluator else ():
         data.append(_describe(loader.source, f"to evaluate {name[:-1]} on" if name else "to evaluate on"))
     return {
-        "model": f"{type(model.module).__name__}, {parameters:,} parameters, "
+        "model": f"{type(model.module).__name__}, {model.catalog.parameter_count:,} parameters, "
         f"{_count(model.catalog.trainable.values()):,} trainable, {len(model.blocks)} blocks",
         "data": "; ".join(data),
         "steps": f"{total:,}{epochs}, each {batch.size} samples in {cut}",

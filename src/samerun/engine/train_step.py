@@ -43,7 +43,7 @@ class TrainStep:
         run, updater = self._run, phase.updater
         if run.task.clip is None:
             self._rollback.begin_update()
-        if phase.update_may_draw:
+        if phase.update_uses_rng:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:
             updater.require_gradients(totals.divisor)

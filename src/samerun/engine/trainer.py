@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from samerun.config import Config
 from samerun.device.threads import sharing_cores
-from samerun.engine import evaluation
 from samerun.engine.loop import Loop
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
@@ -17,7 +16,7 @@ from samerun.hooks import Hook, Step
 from samerun.hooks.dispatch import Hooks
 from samerun.internals.releases import naming_missing_names
 from samerun.model import step_context
-from samerun.optim.ema import Ema
+from samerun.model.ema import Ema
 from samerun.parallel.editing import unguarded
 from samerun.task import Task
 
@@ -76,7 +75,7 @@ class Trainer:
         `data` is anything that `Task.val_data` may be, which is its default.
         """
         self._require_no_passes("evaluate()")
-        evaluator = evaluation.required(self._placed.evaluator) if data is None else self._placed.evaluator_of(data)
+        evaluator = self._placed.evaluator_of(data)
         with self._evaluating():
             return evaluator.evaluate()
 
@@ -110,7 +109,7 @@ class Trainer:
             yield model
 
     def _averaged(self, ema: bool) -> AbstractContextManager[None]:
-        return evaluation.averaged_weights(self._placed.weights, self._require_ema()) if ema else nullcontext()
+        return self._require_ema().swapped_in() if ema else nullcontext()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

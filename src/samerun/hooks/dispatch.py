@@ -1,11 +1,9 @@
-"""Calls the hooks of a run, and costs nothing at a point that none overrides."""
+"""The hooks of a run, the user's and the built-in ones: which listen at each point, and their saved state."""
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from samerun.config.schema import Log
@@ -46,7 +44,7 @@ class Hooks:
         self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
         for stopper in () if self.has_user_hook("after_eval") else stoppers:
             stopper.require_evaluated_metric()
-        self.held_lines: list[Mapping[str, Any]] = []
+        self.held_lines: list[dict[str, Any]] = []
         """Lines of the log that wait for a point at which all hooks get them."""
         # Named by class, so that adding a hook of another kind does not mix up the saved states.
         self._named: dict[str, Hook] = {}
@@ -70,44 +68,6 @@ class Hooks:
         """Whether a hook of the user's could give this name to `event.log`."""
         is_evaluated = metric.startswith(("val/", "val_ema/"))
         return self.has_user_hook("after_eval") or (self.has_user_hook("after_step") and not is_evaluated)
-
-    def call(
-        self,
-        point: str,
-        event: Event,
-        waiting: list[str] | None = None,
-        is_final: Callable[[Exception], bool] = lambda _: True,
-        logged: Mapping[str, float] | None = None,
-    ) -> None:
-        """With `waiting`, call only those hooks, and take each that succeeds out of it.
-
-        One hook's error then does not cost the others this call, unless it `is_final`. What has been `logged` for an
-        evaluation is among the next hook's metrics.
-        """
-        listeners, first_error = self.listeners[point], None
-        # A hook that follows the log need not listen to these two points, and a repeated call reaches only some hooks.
-        if point in ("after_save", "on_start") or not (waiting is None or waiting == list(listeners)):
-            self.held_lines += event.lines
-            event = replace(event, lines=())
-        elif self.held_lines and point in ("after_step", "on_end"):
-            event, self.held_lines = replace(event, lines=[*self.held_lines, *event.lines]), []
-        if waiting is None:
-            for listener in listeners.values():
-                listener(event)
-            return
-        for name in list(waiting):
-            if logged and point == "after_eval":
-                event = replace(event, metrics=MappingProxyType({**event.metrics, **logged}))
-            try:
-                if name in listeners:  # it may be gone from a resumed run
-                    listeners[name](event)
-                waiting.remove(name)
-            except Exception as error:
-                if is_final(error):
-                    raise
-                first_error = first_error or error
-        if first_error:
-            raise first_error
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that undoes what later passes do to the hooks' state."""

@@ -18,7 +18,7 @@ from samerun.log.printing import forgiving
 from samerun.paths import without_secrets
 
 _SECONDS_BETWEEN_LINES = 5.0
-_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_REDRAWS = 0.1
 _STARVED_FRACTION = 0.3
 
 
@@ -33,7 +33,7 @@ class Progress(Hook):
         self._first_step_ended = 0.0
         self._shown_at = 0.0
         self._status, self._has_evaluated = "", False
-        self._starved_steps, self._starved_seconds, self._has_blamed_loader = 0, 0.0, False
+        self._starved_steps, self._starved_seconds, self._has_warned_of_loader = 0, 0.0, False
 
     def on_start(self, event: Event) -> None:
         if self._quiet or event.trainer.rank != 0:
@@ -68,7 +68,7 @@ class Progress(Hook):
                 self._status += f"  {timedelta(seconds=round(left))} left"
             self._watch_loader(self._console, lines)
         _report_skips(self._console, event)
-        is_due = now - self._shown_at >= (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
+        is_due = now - self._shown_at >= (_SECONDS_BETWEEN_REDRAWS if self._bar else _SECONDS_BETWEEN_LINES)
         if event.step == total or (lines and is_due and not self._bar):
             self._console.print(f"step {event.step}/{total}  {self._status}")
             self._shown_at = now
@@ -108,8 +108,8 @@ class Progress(Hook):
             self._starved_seconds = self._starved_seconds + line["speed/step_seconds"] if is_starved else 0
             # Many steps too, since the first ones wait for the workers to start.
             self._starved_steps = self._starved_steps + 1 if is_starved else 0
-            if self._starved_steps > 20 and self._starved_seconds > 1 and not self._has_blamed_loader:
-                self._has_blamed_loader = True
+            if self._starved_steps > 20 and self._starved_seconds > 1 and not self._has_warned_of_loader:
+                self._has_warned_of_loader = True
                 console.print(f"Steps spend {waiting:.0%} of their time waiting for data. Raise data.workers.")
 
     def _release(self) -> None:

@@ -64,7 +64,7 @@ class TensorBoard(Hook):
 class Tracker(Hook):
     """`log.wandb` and `log.mlflow`: hands the log to a process of its own, which talks to the tracker.
 
-    A client in this process could block a step, hold the interpreter's lock, or draw from the global generators.
+    A client in this process could block a step, hold the interpreter's lock, or use the global generators.
     """
 
     def __init__(self, kind: str, has_stopped_early: Callable[[], bool]) -> None:

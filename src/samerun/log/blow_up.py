@@ -64,13 +64,13 @@ class _Curve:
 
 
 class BlowUp:
-    def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
+    def __init__(self, warns: bool) -> None:
+        self._warns = warns
         self._curves: dict[str, _Curve] = {}
         self._warned: set[str] = set()
 
     @property
-    def calm_steps(self) -> set[int]:
+    def healthy_steps(self) -> set[int]:
         """Empty while the run is healthy. Else the last step near the best loss, and the last before a jump.
 
         They differ where the loss has risen by design long before it diverged.
@@ -80,9 +80,9 @@ class BlowUp:
         return {near_best, *(curve.steady_step for curve in curves if curve.has_jumped)} - {0}
 
     @property
-    def calm_step(self) -> int | None:
+    def healthy_step(self) -> int | None:
         """The last step at which the run was healthy, or None while it is."""
-        return min(self.calm_steps, default=None)
+        return min(self.healthy_steps, default=None)
 
     def observe(self, phase: str, step: int, loss: float | None, has_diverged: bool) -> None:
         """A step whose count is zero has no loss, though it has not diverged."""
@@ -92,7 +92,7 @@ class BlowUp:
         curve.add(step, math.inf if loss is None or has_diverged else loss)
         if not curve.has_jumped:
             self._warned.discard(phase)
-        elif curve.high_steps >= _STEPS_BEFORE_WARNING and self._speaks and phase not in self._warned:
+        elif curve.high_steps >= _STEPS_BEFORE_WARNING and self._warns and phase not in self._warned:
             self._warned.add(phase)
             logger.warning(
                 "The loss has blown up: it was about %.3g up to step %d, and is %.3g at step %d. Until it is back near "

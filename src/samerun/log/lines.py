@@ -13,10 +13,8 @@ from samerun.device import scalars
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
 from samerun.log.speed import Speed
+from samerun.optim.groups import MAIN
 from samerun.optim.updater import Outcome
-
-MAIN = "main"
-"""The name, as in a checkpoint, of the one phase of a task without `Task.phases`."""
 
 Line = dict[str, Any]
 T = TypeVar("T")

@@ -5,6 +5,8 @@ BatchNormAct2d add. So the modules stay, and only their call of `F.batch_norm` i
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,32 +15,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from samerun.device.caveats import Caveat, CaveatKind
 from samerun.errors import InputError
 from samerun.model.forwards import Forward, Forwards
 
+BATCHNORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
 
 def batchnorms(model: nn.Module) -> list[nn.Module]:
-    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-    return [module for module in model.modules() if isinstance(module, kinds)]
+    return [module for module in model.modules() if isinstance(module, BATCHNORMS)]
 
 
 def in_training(model: nn.Module) -> list[str]:
     """The names of the BatchNorm layers that normalise by a micro-batch's own statistics."""
-    layers = {layer for layer in batchnorms(model) if layer.training}
-    return [name for name, module in model.named_modules() if module in layers]
-
-
-def refuse_own_sync(model: nn.Module) -> None:
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        raise InputError("The model has nn.SyncBatchNorm. Use plain BatchNorm, and set parallel.sync_batchnorm.")
-
-
-def caveats(model: nn.Module, is_synchronised: bool) -> list[Caveat]:
-    if not (is_synchronised and in_training(model)):
-        return []
-    text = "parallel.sync_batchnorm makes the result depend on the number of data ranks."
-    return [Caveat(CaveatKind.SYNC_BATCHNORM, text)]
+    return [name for name, module in model.named_modules() if isinstance(module, BATCHNORMS) and module.training]
 
 
 def synchronise(model: nn.Module, group: dist.ProcessGroup, micro_batches: int, forwards: Forwards) -> None:
@@ -49,17 +38,15 @@ def synchronise(model: nn.Module, group: dist.ProcessGroup, micro_batches: int, 
             "parallel.sync_batchnorm",
         )
     for module in batchnorms(model):
+        forwards.wrap(module, partial(_synchronised, module, group))
 
-        def wrapper(forward: Forward, module: nn.Module = module) -> Forward:
-            def synchronised(*args: Any, **kwargs: Any) -> Any:
-                if not module.training:
-                    return forward(*args, **kwargs)
-                with _Synchronised(group):
-                    return forward(*args, **kwargs)
 
-            return torch.compiler.disable(synchronised)
+def _synchronised(module: nn.Module, group: dist.ProcessGroup, forward: Forward) -> Forward:
+    def synchronised_forward(*args: Any, **kwargs: Any) -> Any:
+        with _Synchronised(group) if module.training else nullcontext():
+            return forward(*args, **kwargs)
 
-        forwards.wrap(module, wrapper)
+    return torch.compiler.disable(synchronised_forward)
 
 
 class _Synchronised(TorchFunctionMode):

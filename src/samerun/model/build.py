@@ -1,6 +1,6 @@
 """Builds the model for a layout. Every layout goes through the same stages, in the order of `build_model`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samerun.config import recipe
+from samerun.config import Config
 from samerun.data.order import DataRank
 from samerun.device.compiling import Compiler, require_toolchain
 from samerun.device.precision import Precision
@@ -31,31 +31,12 @@ from samerun.model.random.seeder import BlockSeeder
 from samerun.model.step_context import set_training_mode
 from samerun.model.teachers import start_teachers
 from samerun.model.writes import Writes
-from samerun.optim.groups import Grouping, freeze, make_groups
+from samerun.optim.groups import freeze, groupings_of, make_groups
 from samerun.task import Task
 from samerun.tensors.meta import LazyModel, MetaModel, is_planning, placeholder
 from samerun.tensors.proxies import ParameterExtras
 
 ModelOrBuilder = nn.Module | Callable[[], nn.Module]
-
-
-@dataclass(frozen=True)
-class ModelSettings:
-    seed: int
-    precision: Precision
-    optimizer: recipe.Optimizer
-    """It says which parameters to freeze."""
-    groupings: Mapping[str, Grouping]
-    """By phase."""
-    teachers: Sequence[recipe.Teacher]
-    micro_batches: int
-    channels_last: bool
-    sync_batchnorm: bool
-    checkpointed_fraction: float
-    compile: bool
-    has_per_sample_rng: bool
-    is_exact: bool
-    has_old_defaults: bool
 
 
 @dataclass
@@ -80,7 +61,7 @@ class Placement(Protocol):
 
     @property
     def data_rank(self) -> DataRank:
-        """This rank's share of the data."""
+        """Which part of the data this rank reads."""
 
     @property
     def data_group(self) -> dist.ProcessGroup | None:
@@ -96,82 +77,84 @@ class Placement(Protocol):
         """Split single layers between ranks."""
 
     def shard(self, model: Model) -> None:
-        """Leave this rank's share of the weights on its device."""
+        """Leave this rank's shards of the weights on its device."""
 
 
-def build_model(task: Task, settings: ModelSettings, placement: Placement, world: World) -> Model:
+def build_model(task: Task, config: Config, precision: Precision, placement: Placement, world: World) -> Model:
     """Meta parameters are still without values afterwards: `MetaParameters.fill` or a checkpoint gives them."""
-    if settings.compile:
+    if config.compile:
         require_toolchain(world.device.type)
     with placement.building(task.model) as source:
-        model = _construct(source, task, settings, world)
-        _transform(model, settings, placement, world)
+        model = _construct(source, task, config, precision, world)
+        _transform(model, config, placement, world)
         extras = ParameterExtras(model.module)
         called = placement.cut(model)
         placement.split(model)
-        for module in (model.blocks or called) if settings.compile else ():
+        for module in (model.blocks or called) if config.compile else ():
             model.forwards.wrap(module, model.compiler.wrapper_for(module))
-        wrap_blocks(model.blocks, settings.checkpointed_fraction, model.seeder, model.attributes, model.forwards)
-        part_inputs(model.blocks if settings.is_exact else (), model.forwards)
+        fraction = float(config.parallel.activation_checkpointing)
+        wrap_blocks(model.blocks, fraction, model.seeder, model.attributes, model.forwards)
+        part_inputs(model.blocks if config.exact else (), model.forwards)
         placement.shard(model)
         extras.transfer(model.module)
     return model
 
 
-def _transform(model: Model, settings: ModelSettings, placement: Placement, world: World) -> None:
+def _transform(model: Model, config: Config, placement: Placement, world: World) -> None:
     """Changes to single layers."""
     module, forwards = model.module, model.forwards
-    if world.size > 1:
-        batchnorm.refuse_own_sync(module)
-    if settings.sync_batchnorm and placement.data_group:
-        batchnorm.synchronise(module, placement.data_group, settings.micro_batches, forwards)
+    if world.size > 1 and any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
+        raise InputError("The model has nn.SyncBatchNorm. Use plain BatchNorm, and set parallel.sync_batchnorm.")
+    if config.parallel.sync_batchnorm and placement.data_group:
+        batchnorm.synchronise(module, placement.data_group, config.batch.micro_batches, forwards)
     model.has_onednn_linear = layers.prefers_onednn(world.device) and layers.use_onednn_linear(module, forwards)
-    if settings.channels_last:
+    if config.channels_last:
         layers.use_channels_last(module, forwards)
     layers.autocast_experts(module, forwards)
-    if settings.has_per_sample_rng:
+    if config.randomness == "sample":
         unfuse_recurrent_dropout(module, forwards)
 
 
-def _construct(source: ModelOrBuilder, task: Task, settings: ModelSettings, world: World) -> Model:
+def _construct(source: ModelOrBuilder, task: Task, config: Config, precision: Precision, world: World) -> Model:
     """The whole model, still on the device where the user's code built it."""
-    built = _instantiate(source, task.initialize, settings)
+    groupings = groupings_of(task, config)
+    built = _instantiate(source, task.initialize, config)
     module, placeholders = built.module, built.placeholders
-    freeze(module, settings.optimizer, settings.has_old_defaults)
-    _cast(module, settings.precision, placeholders)
+    freeze(module, config.optimizer, config.has_old_defaults)
+    _cast(module, precision, placeholders)
     tensors = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
     for name, original in built.copies.items():  # a copy must round as its original does
         _widen(tensors[name], tensors[original].dtype, placeholders)
-    of_teachers = start_teachers(module, settings.teachers, placeholders)
-    set_training_mode(module, settings.has_old_defaults)
+    of_teachers = start_teachers(module, config.teachers, placeholders)
+    set_training_mode(module, config.has_old_defaults)
     blocks = find_blocks(module, task.blocks)
     untied = [*module.named_parameters(), *module.named_buffers()]
     unfilled = frozenset(name for name, tensor in untied if tensor in placeholders and tensor not in of_teachers)
-    rng = PerSampleRng(module) if settings.has_per_sample_rng else None
+    rng = PerSampleRng(module) if config.randomness == "sample" else None
     return Model(
         module=module,
         blocks=blocks,
-        catalog=Catalog.of(module, make_groups(module, blocks, settings.groupings)),
+        catalog=Catalog.of(module, make_groups(module, blocks, groupings)),
         meta_parameters=MetaParameters(unfilled, built.lazy_tensors, built.copies, built.not_from_init),
-        seeder=BlockSeeder(Generators(settings.seed, world.device), rng),
+        seeder=BlockSeeder(Generators(config.seed, world.device), rng),
         # Per-sample dropout makes attention trace to another kernel, which the compile cache cannot see.
-        compiler=Compiler(settings.compile, cache_tag="-by-sample" if rng else ""),
-        attributes=Attributes(module, settings.compile, may_undo=not settings.has_old_defaults),
-        has_old_defaults=settings.has_old_defaults,
+        compiler=Compiler(config.compile, cache_tag="-by-sample" if rng else ""),
+        attributes=Attributes(module, config.compile, may_undo=not config.has_old_defaults),
+        has_old_defaults=config.has_old_defaults,
         structure=structure_of(module),
     )
 
 
-def _instantiate(source: ModelOrBuilder, initialize: Initialize | None, settings: ModelSettings) -> MetaModel:
+def _instantiate(source: ModelOrBuilder, initialize: Initialize | None, config: Config) -> MetaModel:
     if isinstance(source, nn.Module):
         build, built = None, MetaModel(source)
     else:
-        Generators(settings.seed).seed_plainly()
+        Generators(config.seed).seed_plainly()
         build, built = source, source.without_weights() if isinstance(source, LazyModel) else MetaModel(source())
     _check(model := built.module)
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-        return from_meta(model, build, initialize, settings.seed)
-    if initialize and not (is_planning.get() or settings.has_old_defaults):
+        return from_meta(model, build, initialize, config.seed)
+    if initialize and not (is_planning.get() or config.has_old_defaults):
         raise InputError(
             "Task.initialize would never be called, as Task.model builds nothing on the meta device.\n"
             "Call it yourself as you build the model, with model.apply, or build under torch.device('meta')."

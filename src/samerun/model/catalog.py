@@ -1,5 +1,6 @@
 """Describes the whole model, before a layout splits it: its tensors by name, and its modules."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from samerun.internals.core import buffer_slots, unsaved_buffers
+from samerun.model.spectral import SpectralNorm, spectral_norms
 from samerun.optim.groups import Group
-from samerun.optim.spectral import SpectralNorm, spectral_norms
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,15 @@ class Catalog:
 
     @classmethod
     def of(cls, model: nn.Module, groups: dict[str, list[Group]]) -> "Catalog":
-        entries, aliases = _list_tensors(model)
+        parameters, saved = dict(model.named_parameters(remove_duplicate=False)), model.state_dict(keep_vars=True)
+        buffers = {name: tensor for name, tensor in model.named_buffers(remove_duplicate=False) if name in saved}
+        entries, aliases, first_names = {}, {}, dict[Tensor, str]()
+        for name, tensor in (parameters | buffers).items():
+            if (first := first_names.setdefault(tensor, name)) != name:
+                aliases[name] = first
+            else:
+                is_trainable = name in parameters and tensor.requires_grad
+                entries[name] = Entry(tuple(tensor.shape), tensor.dtype, name in parameters, is_trainable)
         empty = [name for name in saved_buffers(model) if getattr(*place_of(model, name)) is None]
         norms = [norm for norm in spectral_norms(model) if norm.left in entries]
         return cls(entries, aliases, groups, empty, norms)
@@ -52,6 +61,10 @@ class Catalog:
     @property
     def parameters(self) -> list[str]:
         return [name for name, entry in self.entries.items() if entry.is_parameter]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(self.entries[name].shape) for name in self.parameters)
 
     @property
     def trainable(self) -> dict[str, tuple[int, ...]]:
@@ -93,27 +106,6 @@ def saved_buffers(module: nn.Module) -> list[str]:
     ]
 
 
-def _list_tensors(model: nn.Module) -> tuple[dict[str, Entry], dict[str, str]]:
-    entries, aliases, first_names = {}, {}, dict[Tensor, str]()
-    for name, tensor, is_parameter in _saved_tensors(model):
-        if tensor in first_names:
-            aliases[name] = first_names[tensor]
-        else:
-            first_names[tensor] = name
-            is_trainable = is_parameter and tensor.requires_grad
-            entries[name] = Entry(tuple(tensor.shape), tensor.dtype, is_parameter, is_trainable)
-    return entries, aliases
-
-
-def _saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        yield name, parameter, True
-    saved = model.state_dict(keep_vars=True)
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name in saved:
-            yield name, buffer, False
-
-
 _OF_THIS_PROCESS = re.compile(r" at 0x[0-9a-f]+|,? ?device=[\w:'\"]+")
 
 
@@ -122,8 +114,8 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
     modules = dict(model.named_modules())
     found: dict[str, Any] = {"modules": {name: _text_of(module) for name, module in modules.items()}}
     # peft's LoRA layers multiply what their adapters give by alpha / rank.
-    adapted = (module for module in modules.values() if hasattr(module, "lora_A"))
-    if scales := {scale for module in adapted for scale in _values(getattr(module, "scaling", None))}:
+    scalings = [getattr(module, "scaling", None) for module in modules.values() if hasattr(module, "lora_A")]
+    if scales := {float(scale) for scaling in scalings if isinstance(scaling, dict) for scale in scaling.values()}:
         found["adapter_scales"] = sorted(scales)
     return found
 
@@ -132,7 +124,3 @@ def _text_of(module: nn.Module) -> str:
     """As `print(model)` shows it."""
     name = next(kind.__name__ for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
     return f"{name}({_OF_THIS_PROCESS.sub('', module.extra_repr())})"
-
-
-def _values(scaling: object) -> list[float]:
-    return [float(value) for value in (scaling.values() if isinstance(scaling, dict) else ())]

@@ -41,7 +41,7 @@ def at(step: int, total_steps: int) -> Iterator[None]:
         _current = outer
 
 
-def set_training_mode(model: nn.Module, has_old_defaults: bool = False) -> None:
+def set_training_mode(model: nn.Module, has_old_defaults: bool) -> None:
     """Except in frozen parts that the user has put in eval mode.
 
     Eval mode on a whole model does not count, as `from_pretrained` leaves every model so.

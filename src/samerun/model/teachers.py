@@ -11,8 +11,8 @@ from samerun.config import recipe
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing, suggest
 from samerun.model.catalog import Catalog, place_of
+from samerun.model.ema import Averaging
 from samerun.model.weights import Weights
-from samerun.optim.averaging import Averaging
 from samerun.optim.schedules import half_cosine
 from samerun.tensors.meta import placeholder
 from samerun.tensors.shards import Shard
@@ -88,7 +88,7 @@ class Teacher:
             raise _refusal(self._settings, f"{listing(reshaped)} has changed its shape, so it has no average.")
         students = {name: self._student_part(name, shards) for name in names}
         self._averaging.update({name: shards[name].local for name in names}, students, decay, skipped)
-        for norm in weights.spectral_norms:
+        for norm in weights.catalog.spectral_norms:
             if norm.left in self.students:
                 weight = weights.gather(norm.weight, shards.get(norm.weight))
                 for name, vector in norm.vectors(weight, students[norm.left]).items() if norm.left in shards else ():

@@ -38,7 +38,6 @@ class Weights:
     ) -> None:
         self.module, self.catalog, self._ownership, self._world = module, catalog, ownership, world
         self.buffers = Buffers(module, [*ownership.buffers, *catalog.empty_buffers], attributes, catalog.aliases)
-        self.spectral_norms = catalog.spectral_norms
         self.reshaped: set[str] = set()
         """The buffers that no longer have the shape or type that the model was built with."""
 

@@ -1,1 +1,1 @@
-"""From summed gradients to new weights: groups, optimizers, schedules, clipping, loss scaling and EMA."""
+"""From summed gradients to new weights: groups, optimizers, schedules, clipping and loss scaling."""

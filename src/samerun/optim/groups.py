@@ -1,4 +1,4 @@
-"""Which parameters train, and with what share of the learning rate and weight decay."""
+"""Which parameters train, and with what factors on the learning rate and weight decay."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,9 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from samerun.config import recipe
+from samerun.config import Config, recipe
 from samerun.config.duration import Duration
+from samerun.config.phases import PhaseSettings
 from samerun.errors import InputError, listing, suggest
+from samerun.task import Task
+
+MAIN = "main"
+"""The name, as in a checkpoint, of the one phase of a task without `Task.phases`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,22 @@ class Grouping:
     trains: Sequence[str] = ("*",)
     has_own_groups: bool = True
     """Whether `settings.groups` is for this optimizer alone, so that each entry must match some of its parameters."""
+
+
+def groupings_of(task: Task, config: Config) -> dict[str, Grouping]:
+    known = task.phases or {}
+    for name in config.phases:
+        if name not in known:
+            hint = (suggest(name, known) or f" It has {listing(known)}.") if known else " It has none."
+            raise InputError(f"phases.{name} is none of Task.phases.{hint}", f"phases.{name}")
+    return {
+        name: Grouping(
+            config.recipe_of(name).optimizer,
+            phase.trains,
+            has_own_groups="groups" in config.phases.get(name, PhaseSettings()).optimizer,
+        )
+        for name, phase in known.items()
+    } or {MAIN: Grouping(config.optimizer)}
 
 
 class _Names:
@@ -56,7 +77,7 @@ class _Names:
         return self.find(patterns)
 
 
-def freeze(model: nn.Module, settings: recipe.Optimizer, has_old_defaults: bool = False) -> None:
+def freeze(model: nn.Module, settings: recipe.Optimizer, has_old_defaults: bool) -> None:
     names = _Names(model)
     frozen = names.require(settings.freeze, "optimizer.freeze")
     if settings.train_only:

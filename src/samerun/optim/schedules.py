@@ -5,20 +5,21 @@ Step k (from 1) is at time t = k - 1. A skipped step moves the schedule on like 
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from samerun.config import recipe
 from samerun.config.duration import Clock
-from samerun.errors import InputError
-from samerun.optim.plateau import Plateau
+from samerun.errors import InputError, listing
 from samerun.optim.timm_schedules import timm_curve
 
 Curve = Callable[[int], float]
-"""From t to the lr as a share of the peak."""
+"""From t to the lr as a fraction of the peak."""
 
 
 class Schedule:
@@ -53,8 +54,8 @@ class Schedule:
                 "A hook has changed the optimizer's lr or weight decay, but the schedule sets them at each step.\n"
                 "Use schedule, schedule.plateau, optimizer.groups or Task.scheduler."
             )
-        share, factor = self._curve(t), self.plateau.factor if self.plateau else 1.0
-        unscaled = self._own.at(t) if self._own else [peak * share for peak in self.peak_lrs]
+        fraction, factor = self._curve(t), self.plateau.factor if self.plateau else 1.0
+        unscaled = self._own.at(t) if self._own else [peak * fraction for peak in self.peak_lrs]
         lrs, decays, beta2s = [], [], []
         for group, lr, decay, beta2 in zip(groups, unscaled, self.first_decays, self._first_beta2s, strict=True):
             if (end := settings.weight_decay_end) is not None:
@@ -108,7 +109,7 @@ def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve
 
 
 def _after_warmup(settings: recipe.Schedule, knee: float | None, p: float) -> float:
-    """The share of the peak as p goes from 0 to 1."""
+    """The fraction of the peak as p goes from 0 to 1."""
     end = settings.end
     if knee:
         height = 1 - (1 - end) * knee / 2
@@ -152,3 +153,38 @@ class _Replayed:
                 self._scheduler.step()
                 self._t += 1
         return [float(group["lr"]) for group in self._optimizer.param_groups]
+
+
+class Plateau:
+    """`schedule.plateau`: PyTorch's own scheduler, on an optimizer whose lr of 1 stands for a factor on the real lr."""
+
+    def __init__(self, settings: recipe.Plateau) -> None:
+        assert settings.mode is not None
+        self._watched: list[str] = [settings.metric, settings.mode]
+        self._holder = torch.optim.SGD([torch.zeros(())], lr=1.0)
+        self._rule = ReduceLROnPlateau(self._holder, settings.mode, settings.factor, settings.patience)
+
+    @property
+    def factor(self) -> float:
+        return self._holder.param_groups[0]["lr"]
+
+    def observe(self, scores: Mapping[str, float | None]) -> None:
+        if (metric := self._watched[0]) not in scores:
+            raise InputError(
+                f"schedule.plateau.metric is {metric}, but the run logs {listing(scores, 30)}.",
+                "schedule.plateau.metric",
+            )
+        self._rule.step(math.nan if (value := scores[metric]) is None else value)
+
+    def forget_scores(self) -> None:
+        """For when later scores cannot be compared with the earlier ones. The factor stays."""
+        self._rule.best, self._rule.num_bad_epochs = self._rule.mode_worse, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        rule = self._rule
+        return {"factor": self.factor, "watched": self._watched, "best": rule.best, "misses": rule.num_bad_epochs}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._holder.param_groups[0]["lr"] = state["factor"]
+        if state["watched"] == self._watched:  # another metric's best says nothing about this one
+            self._rule.best, self._rule.num_bad_epochs = state["best"], state["misses"]

@@ -32,7 +32,7 @@ _NEEDS = {
 
 
 def timm_curve(settings: recipe.Schedule, clock: Clock, warmup: int, peak_lr: float) -> Callable[[int], float]:
-    """From t to the lr as a share of `peak_lr`, which `min_lr` is measured against."""
+    """From t to the lr as a fraction of `peak_lr`, which `min_lr` is measured against."""
     from timm.scheduler import create_scheduler_v2
 
     name, interval = settings.name.removeprefix("timm/"), clock.interval_steps

@@ -23,7 +23,7 @@ _OF_THE_PARAMETER = {getattr(Tensor, name).__get__ for name in ("requires_grad",
 
 
 class Proxy(CountsAsParameter, Tensor):
-    """Stands for a sharded parameter outside its block's forward. The first use of its values gathers the block."""
+    """Stands in for a sharded parameter outside its block's forward. The first use of its values gathers the block."""
 
     parameter: Tensor
     fetch: Callable[[], Tensor]

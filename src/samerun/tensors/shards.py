@@ -34,7 +34,7 @@ class Shard:
     def holds_origin(self) -> bool:
         return self.is_whole or any(not any(offset) for offset, _ in self.boxes())
 
-    def speaks_for(self, name: str) -> bool:
+    def is_primary_for(self, name: str) -> bool:
         """Whether this replica is the one that saves or sends the tensor. Hashing its name balances that work."""
         return zlib.crc32(name.encode()) % self.copies == self.copy
 

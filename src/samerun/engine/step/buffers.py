@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samerun.config import Config
 from samerun.data.batches import BatchSizes, MicroBatch
-from samerun.data.order import DataRank
-from samerun.distributed.world import World
-from samerun.engine.step.merging import InstanceNormCalls, Mean, Merge, Rows, RunningStatistics
+from samerun.engine.runtime import Runtime
+from samerun.engine.step.merging import Averaged, InstanceNormCalls, Rows, RunningStatistics, norm_layers
 from samerun.errors import InputError, listing
 from samerun.model import step_context, values
+from samerun.model.batchnorm import BATCHNORMS
 from samerun.model.buffers import clones
+from samerun.model.build import Placement
 from samerun.model.catalog import saved_buffers
 from samerun.model.weights import Weights
 
@@ -28,51 +29,38 @@ _REMEDIES = """Choose one of these, or a layout with one data rank:
   To drop the other ranks' updates, as PyTorch's DDP does: set buffers: first-rank."""
 
 
-@dataclass(frozen=True)
-class BufferRules:
-    mode: Literal["sequential", "averaged", "first-rank"]
-    has_old_defaults: bool
-    is_exact: bool
-    has_sync_batchnorm: bool
-    is_pipeline: bool
-    batch_sizes: BatchSizes
-    data_rank: DataRank
-    data_group: dist.ProcessGroup | None
-
-    @property
-    def is_averaged(self) -> bool:
-        return self.mode == "averaged"
-
-
 class BufferUpdates:
-    def __init__(self, weights: Weights, rules: BufferRules, world: World) -> None:
-        self._weights, self._buffers, self._rules, self._world = weights, weights.buffers, rules, world
-        self._attributes = weights.buffers.attributes
-        self._group = rules.data_group if rules.data_rank.ranks > 1 else None
-        rows = rules.batch_sizes.micro_batches if rules.is_exact else rules.data_rank.ranks
-        self._rows = Rows(rows, self._group, rules.is_exact)
-        self._uses_copies = rules.is_averaged or rules.is_exact
+    def __init__(
+        self, weights: Weights, config: Config, sizes: BatchSizes, placement: Placement, runtime: Runtime
+    ) -> None:
+        self._weights, self._buffers, self._attributes = weights, weights.buffers, weights.buffers.attributes
+        self._config, self._batch_sizes, self._world, self._dims = config, sizes, runtime.world, runtime.dims
+        self._mode, self._is_averaged = config.buffers, config.buffers == "averaged"
+        self._data_rank = placement.data_rank
+        self._group = placement.data_group if self._data_rank.ranks > 1 else None
+        self._rows = Rows(sizes.micro_batches if config.exact else self._data_rank.ranks, self._group, config.exact)
+        self._uses_copies = self._is_averaged or config.exact
         """Whether each micro-batch works on copies of the buffers that are merged."""
-        self._layers = RunningStatistics.layers_of(weights.module, self._buffers.tensors())
-        self._instance_norms = InstanceNormCalls(weights.module, self._buffers.tensors(), rules.has_old_defaults)
+        self._layers = norm_layers(weights.module, BATCHNORMS, self._buffers.tensors(), RunningStatistics.BUFFERS)
+        self._instance_norms = InstanceNormCalls(weights.module, self._buffers.tensors(), config.has_old_defaults)
         self._known = set(saved_buffers(weights.module))
         self._was_built_with_any = bool(weights.catalog.buffers or weights.catalog.empty_buffers)
         self._resized: set[str] = set()
         """Unsaved buffers that have turned out to be caches, until that is synced with the other ranks."""
-        self._must_agree = self._group is not None and rules.mode == "sequential" and not rules.has_old_defaults
+        self._must_agree = self._group is not None and config.buffers == "sequential" and not config.has_old_defaults
         self._unmerged: dict[tuple[_Kind, tuple[tuple[str, torch.Size], ...]], _Unmerged] = {}
         self._steps = self._watched = 0
         self._undo_attributes: Callable[[], None] = lambda: None
         self._originals: dict[str, Tensor | None] = {}
         self._start: dict[str, Tensor] = {}
-        self._merge: Merge | None = None
+        self._merge: Averaged | RunningStatistics | None = None
         self._is_open = False
         self.any_rank_has_reshaped = False
         """Whether `has_reshaped` held on any rank. The error sync after the passes carries it."""
 
     def include_unsaved(self) -> None:
         """`averaged` and `first-rank` also hold for a criterion's buffers, and for those that are not persistent."""
-        if self._rules.mode != "sequential" and not self._rules.has_old_defaults:
+        if self._mode != "sequential" and not self._config.has_old_defaults:
             for name, slot in self._attributes.buffers().items():
                 self._was_built_with_any = True
                 if slot.value.device.type == self._world.device.type:
@@ -97,21 +85,21 @@ class BufferUpdates:
             self._packed = _Packed(tensors)
             self._start = self._packed.unpack(self._packed.flats)
         self._is_thorough, self._is_open = is_thorough, True
-        layers = ({} if self._rules.has_sync_batchnorm else self._layers) | self._instance_norms.layers
-        if self._rules.is_averaged and tensors:
-            self._merge = Mean(self._start, self._rules.batch_sizes.micro_batches)
-        elif layers and (self._rules.mode == "sequential" if self._group else self._rules.is_exact):
+        layers = ({} if self._config.parallel.sync_batchnorm else self._layers) | self._instance_norms.layers
+        if self._is_averaged and tensors:
+            self._merge = Averaged(self._start, self._batch_sizes.micro_batches)
+        elif layers and (self._mode == "sequential" if self._group else self._config.exact):
             self._merge = RunningStatistics(layers, self._start, self._instance_norms)
 
     def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[object]:
         """For a micro-batch's passes. Without `counts`, the forward is a preview: it sees what the real one will."""
-        if micro.is_padding or (not counts and self._rules.is_averaged):
+        if micro.is_padding or (not counts and self._is_averaged):
             return self._buffers.preserved()
         has_work = self._uses_copies or self._merge or self._watched < _WATCHED_FORWARDS
-        return self._following(micro) if counts and has_work else nullcontext()
+        return self._tracking(micro) if counts and has_work else nullcontext()
 
     @contextmanager
-    def _following(self, micro: MicroBatch) -> Iterator[None]:
+    def _tracking(self, micro: MicroBatch) -> Iterator[None]:
         with ExitStack() as stack:
             if self._uses_copies and self._has_any:
                 stack.enter_context(self._on_copies(micro))
@@ -132,7 +120,7 @@ class BufferUpdates:
 
     def updated_in_turn(self) -> list[str]:
         """After the passes: the buffers that end up updated once for each micro-batch. It is a GPU sync."""
-        if self._rules.mode != "sequential":
+        if self._mode != "sequential":
             return []
         # With several data ranks, a change to any other buffer is refused elsewhere, or merged by `sync_batchnorm`.
         merged = tuple(self._instance_norms.layers) if self._must_agree else ("",)
@@ -182,7 +170,7 @@ class BufferUpdates:
         final = dict(left)
         if self._merge:
             if not self._uses_copies:
-                self._merge.add(self._rules.data_rank.rank, left, is_first=False)
+                self._merge.add(self._data_rank.rank, left, is_first=False)
             final |= self._merge.result(self._rows)
         flats, packed = self._packed.pack(final), self._packed
         once = packed.pack(self._of_whole_batch) if self._of_whole_batch else packed.flats
@@ -206,13 +194,13 @@ class BufferUpdates:
 
     @contextmanager
     def _on_copies(self, micro: MicroBatch) -> Iterator[None]:
-        names = self._originals if self._rules.is_averaged else self._merge.names if self._merge else ()
+        names = self._originals if self._is_averaged else self._merge.names if self._merge else ()
         held = self._buffers.values()
         with self._buffers.replaced(clones({name: self._start.get(name) for name in names if name in held})):
             yield
-            left = self._after_forward(is_first=micro.index == 0 or not self._rules.is_averaged)
+            left = self._after_forward(is_first=micro.index == 0 or not self._is_averaged)
             if self._merge:
-                row = micro.index if self._rules.is_exact else self._rules.data_rank.rank
+                row = micro.index if self._config.exact else self._data_rank.rank
                 self._merge.add(row, left, is_first=micro.index == 0)
 
     def _after_forward(self, is_first: bool) -> dict[str, Tensor]:
@@ -248,7 +236,7 @@ class BufferUpdates:
             self._buffers.exclude(name)
         self._resized = set()
         self._reshaped = {name: value for theirs in reversed(everyone) for name, value in theirs.items()}
-        if self._reshaped and self._rules.is_pipeline:
+        if self._reshaped and self._dims.pp:
             raise InputError(
                 f"The buffer {listing(self._reshaped)} got another shape or type in a forward, which pp cannot "
                 "follow.\nCall the model once in the function that builds it, or use a layout without pp.",
@@ -270,11 +258,11 @@ class BufferUpdates:
     @torch.no_grad()
     def _require_agreement(self) -> None:
         """All ranks call it. It is a GPU sync."""
-        if self._group is None or self._rules.mode == "first-rank" or self._rules.has_old_defaults:
+        if self._group is None or self._mode == "first-rank" or self._config.has_old_defaults:
             return
         self._refuse(self._on_any_rank([name for unmerged in self._unmerged.values() for name in unmerged.names()]))
         carried = {name: (getattr(v, "shape", ()), values.digest(v)) for name, v in self._attributes.carried().items()}
-        moving = [] if self._rules.is_averaged else sorted(self._attributes.moving_buffers() & carried.keys())
+        moving = [] if self._is_averaged else sorted(self._attributes.moving_buffers() & carried.keys())
         if not self._world.error_sync.check(bool(carried))[0]:
             return
         everyone = self._world.cpu_group.gather(carried)
@@ -288,7 +276,7 @@ class BufferUpdates:
         ]
         advice = "It must be a buffer, of the shape that it will keep, for averaged or first-rank to merge it.\n"
         names = self._on_any_rank(differing + moving)
-        self._refuse(names, advice * bool(self._rules.is_averaged or set(names) - self._attributes.buffers().keys()))
+        self._refuse(names, advice * bool(self._is_averaged or set(names) - self._attributes.buffers().keys()))
 
     def _on_any_rank(self, names: list[str]) -> list[str]:
         is_any = self._world.error_sync.check(bool(names))[0]

@@ -15,7 +15,7 @@ from samerun.model.build import Model
 from samerun.model.writes import digest, places_of
 from samerun.tensors.proxies import Proxy
 
-_MOVE_IT = "Make the change in a hook's after_step, keep the value in a buffer, or use teachers."
+_REMEDY = "Make the change in a hook's after_step, keep the value in a buffer, or use teachers."
 
 Repeat = Callable[[Callable[[], list[str]]], list[str]]
 """Runs one more forward that leaves no trace, and calls the function before it is undone."""
@@ -103,7 +103,7 @@ class Guards:
         if names := sorted(changed) if needs_other_ranks else repeat(moved):
             raise InputError(
                 f"The forward changes the parameter {listing(names, 4)}. Each rank would do that once for each of its "
-                f"own micro-batches, so the result would depend on the layout.\n{_MOVE_IT}"
+                f"own micro-batches, so the result would depend on the layout.\n{_REMEDY}"
             )
 
     def _find_places(self) -> None:
@@ -151,7 +151,7 @@ class Guards:
         if lost:
             raise InputError(
                 f"The forward changes the parameter {listing(sorted(lost), 4)}, but under {self._dims} it has only a "
-                f"copy, so the change would be lost.\n{_MOVE_IT}"
+                f"copy, so the change would be lost.\n{_REMEDY}"
             )
         if is_thorough:
             digests = self._world.cpu_group.gather(
@@ -161,6 +161,6 @@ class Guards:
             if differing := sorted({name for values in digests for name in values if values[name] != seen[name]}):
                 raise InputError(
                     f"The forward changes the parameter {listing(differing, 4)}, and otherwise on each rank, so the "
-                    f"ranks no longer train one model.\n{_MOVE_IT}"
+                    f"ranks no longer train one model.\n{_REMEDY}"
                 )
         return {name: whole[name] for name in sorted(changed - self._replicas) if name in whole}

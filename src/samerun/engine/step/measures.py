@@ -55,7 +55,7 @@ class Measures:
         everyone = ranks.gather(mine)
         if not any(everyone):
             return {}
-        values = ranks.on_each(partial(self._compute_own, everyone, ranks.group.rank() if ranks.group else 0))
+        values = ranks.on_each(partial(self._compute_own, everyone, ranks.rank))
         return dict(sorted(item for own in values for item in own.items()))
 
     def _compute_own(self, everyone: list[dict[str, States]], rank: int) -> dict[str, float]:

@@ -1,17 +1,19 @@
-"""Makes one set of buffers out of those that several micro-batches or ranks have left, each from the same start."""
+"""Makes one set of buffers out of those that several micro-batches or ranks have left, each from the same start.
+
+A merge is made for one step, from the buffers that it starts with. `add` takes what each forward has left.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from samerun.internals.core import is_backward
-from samerun.model.batchnorm import batchnorms
 
 Tensors = Mapping[str, Tensor]
 
@@ -42,17 +44,7 @@ class Rows:
         return tensor
 
 
-class Merge(Protocol):
-    """It is made for one step, from the buffers that the step starts with."""
-
-    names: list[str]
-
-    def add(self, row: int, left: Tensors, is_first: bool) -> None: ...
-
-    def result(self, rows: Rows) -> dict[str, Tensor]: ...
-
-
-class Mean:
+class Averaged:
     """`buffers: averaged`. Integers are the first micro-batch's, which the first data rank gives to the others."""
 
     def __init__(self, start: Tensors, micro_batches: int) -> None:
@@ -78,15 +70,18 @@ class Mean:
         return self._integers | _unflatten(flat, self._start, self._inexact)
 
 
+def norm_layers(model: nn.Module, kinds: Any, held: Tensors, buffers: Sequence[str]) -> dict[str, nn.Module]:
+    """The layers of these classes whose `buffers` are all held, by the prefix of those buffers' names."""
+    named = {f"{name}.".lstrip("."): module for name, module in model.named_modules() if isinstance(module, kinds)}
+    return {prefix: module for prefix, module in named.items() if all(prefix + key in held for key in buffers)}
+
+
 class InstanceNormCalls:
     """InstanceNorm updates its running statistics as BatchNorm does, but does not count its calls."""
 
     def __init__(self, model: nn.Module, held: Tensors, is_off: bool) -> None:
         kinds = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
-        named = {f"{name}.".lstrip("."): module for name, module in model.named_modules() if isinstance(module, kinds)}
-        self.layers: dict[str, nn.Module] = {
-            prefix: layer for prefix, layer in named.items() if f"{prefix}running_mean" in held and not is_off
-        }
+        self.layers = {} if is_off else norm_layers(model, kinds, held, ["running_mean"])
         self._calls = dict.fromkeys(self.layers.values(), 0)
 
     @contextmanager
@@ -124,13 +119,6 @@ class RunningStatistics:
         self._counts = self._counts_in(start, [0] * len(uncounted.layers))
         self._changes: dict[int, Tensor] = {}
         self._calls: dict[int, Tensor] = {}
-
-    @staticmethod
-    def layers_of(model: nn.Module, held: Tensors) -> dict[str, nn.Module]:
-        """By the prefix of their buffers' names."""
-        kinds, layers = RunningStatistics.BUFFERS, set(batchnorms(model))
-        named = {f"{name}.".lstrip("."): module for name, module in model.named_modules() if module in layers}
-        return {prefix: module for prefix, module in named.items() if all(prefix + kind in held for kind in kinds)}
 
     def add(self, row: int, left: Tensors, is_first: bool) -> None:
         # A pipeline's rank may run a micro-batch in several parts.

@@ -5,13 +5,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from samerun.data.batches import BatchSizes, MicroBatch
-from samerun.device.compiling import Compiler
 from samerun.device.precision import Precision
 from samerun.device.randomness import Key
 from samerun.distributed.cpu_group import is_lost_connection
@@ -27,17 +26,11 @@ from samerun.engine.step.losses import (
     values_of,
     with_scales,
 )
-from samerun.model.random.seeder import BlockSeeder
+from samerun.model.build import Model
 from samerun.model.random.streams import Samples
 from samerun.task import Loss, Mean
 
 _NOTHING = nullcontext()
-
-
-class Notify(Protocol):
-    """Calls the hooks of one point in a micro-batch."""
-
-    def __call__(self, point: str, micro: MicroBatch, **fields: Any) -> None: ...
 
 
 ForwardOnly = Callable[["Objective", Iterable[MicroBatch]], None]
@@ -51,12 +44,10 @@ Reading = list[tuple[str, float, float]]
 class Setting:
     """What every forward runs in."""
 
-    seeder: BlockSeeder
+    model: Model
     precision: Precision
     device: torch.device
-    compiler: Compiler
     batch_sizes: BatchSizes
-    has_old_defaults: bool
     has_old_training: bool
 
 
@@ -73,13 +64,14 @@ class Objective:
         criterion: Callable[[Any, Any], Loss] | None = None,
         phase: str | None = None,
     ) -> None:
-        self.seeder, self.phase = setting.seeder, phase
-        self.listener: Notify | None = None
-        self._is_per_sample, self._input_dtype = setting.seeder.is_per_sample, setting.precision.input_dtype
+        self.seeder, self.phase = setting.model.seeder, phase
+        self.listener: Callable[..., None] | None = None
+        """Calls the hooks. It takes a point, the micro-batch, and the event's fields as keywords."""
+        self._is_per_sample, self._input_dtype = setting.model.seeder.is_per_sample, setting.precision.input_dtype
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
-        self._compiler, self._batch_sizes = setting.compiler, setting.batch_sizes
+        self._compiler, self._batch_sizes = setting.model.compiler, setting.batch_sizes
         self.criterion = criterion and prepare_criterion(criterion, setting.device, self._input_dtype)
-        self.has_old_defaults, self.has_old_training = setting.has_old_defaults, setting.has_old_training
+        self.has_old_defaults, self.has_old_training = setting.model.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
         self.scales: Scales | None = None
         """For the step that is being trained."""

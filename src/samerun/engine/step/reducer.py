@@ -75,6 +75,7 @@ class LossReducer:
         Each micro-batch has its own row, so the sums do not depend on which rank ran it.
         """
         names, device = self._agree_on_names(*largest), self.world.device
+        columns: dict[str, tuple[Scalar, Scalar]]
         cells = [value for row in self._rows.values() for name in names for value in row.get(name, self._absent)]
         if not scalars.are_plain(device):
             mine = torch.stack(cells) if cells else torch.zeros(0, dtype=torch.float64, device=device)
