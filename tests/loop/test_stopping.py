@@ -270,7 +270,7 @@ def test_ranks_of_a_new_attempt_see_nothing_of_the_last():
     attempts = []
     for size in (3, 2, 3):
         with ThreadPoolExecutor() as pool:
-            answers = [pool.submit(rendezvous._answer, store, rank) for rank in range(1, size)]
+            answers = [pool.submit(rendezvous._receive_attempt, store, rank) for rank in range(1, size)]
             attempts.append(rendezvous._publish_attempt(store, size, timeout))
             assert {answer.result() for answer in answers} == {attempts[-1]}
     assert len(set(attempts)) == 3

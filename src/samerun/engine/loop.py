@@ -34,7 +34,7 @@ class Loop:
     def __init__(self, run: Run, hooks: Hooks) -> None:
         self._run, self._pending = run, Pending(hooks, run.log, run.runtime.world.device)
         run.placed.state.add("hooks", Small(hooks))
-        run.placed.state.add("owed", Small(self._pending))
+        run.placed.state.add("owed", Small(self._pending))  # the name that stored runs have
         with run.runtime.in_control():
             run.runtime.generators.seed("restore")
             self._origin = run.restore()

@@ -218,7 +218,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _patched(config: Any, **values: object) -> Iterator[None]:
-    """Quicker than the config's own `patch`, and it reads each name here, where a missing one can be told."""
+    """Quicker than the config's own `patch`, and it reads each name here, where a missing one gets a clear error."""
     before = {name: old for name, value in values.items() if (old := getattr(config, name)) != value}
     try:
         for name in before:
