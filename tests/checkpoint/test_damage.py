@@ -92,7 +92,7 @@ def test_a_step_that_is_damaged_twice_is_set_aside_twice_and_retention_keeps_bot
     assert entries(run_dir) == ["damaged-step-00000004", "damaged-step-00000004.1", "step-00000005"]
 
 
-def test_no_sound_checkpoint_is_an_error_every_time(run_dir):
+def test_no_intact_checkpoint_is_an_error_every_time(run_dir):
     flip(checkpoint(run_dir, 4) / "ema-00000.safetensors")
     delete(checkpoint(run_dir, 2) / "manifest.json")
     before = contents(run_dir)
@@ -102,11 +102,11 @@ def test_no_sound_checkpoint_is_an_error_every_time(run_dir):
         assert contents(run_dir) == before
 
 
-@pytest.mark.parametrize("is_sealed_alike", [True, False])
-def test_newer_format_is_refused_and_left_alone(run_dir, is_sealed_alike):
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_newer_format_is_refused_and_left_alone(run_dir, has_checksum):
     path = checkpoint(run_dir, 4) / "manifest.json"
     body = "\n" + path.read_text().partition("\n")[2].replace('"format_version": 3', '"format_version": 99')
-    seal = f'"checksum": "{hashlib.sha256(body.encode()).hexdigest()}",' if is_sealed_alike else ""
+    seal = f'"checksum": "{hashlib.sha256(body.encode()).hexdigest()}",' if has_checksum else ""
     path.write_text("{" + seal + body)
     before = contents(run_dir)
     with pytest.raises(samerun.CheckpointError, match=r"format version 99.*Upgrade samerun"):

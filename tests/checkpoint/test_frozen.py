@@ -68,7 +68,7 @@ def test_frozen_tensor_that_a_hook_changes_is_stored_again(tmp_path):
 @pytest.mark.parametrize("damage", [flip, delete])
 @pytest.mark.parametrize("layouts", [("single", "fsdp=2"), ("fsdp=2", "single")], ids=" to ".join)
 @pytest.mark.slow
-def test_damage_to_the_one_copy_is_mended_from_the_starting_weights(damage, layouts, tmp_path):
+def test_damage_to_the_one_copy_is_repaired_from_the_starting_weights(damage, layouts, tmp_path):
     fit(tmp_path / "base", seed=9)
     settings = FROZEN | {"precision": "fp64", "duration": "6 steps", "init": {"path": tmp_path / "base"}}
     runs = tmp_path / "run", tmp_path / "undamaged"
@@ -82,7 +82,7 @@ def test_damage_to_the_one_copy_is_mended_from_the_starting_weights(damage, layo
     assert_same_folder(*runs)
 
 
-def test_damage_is_not_mended_from_other_weights_and_does_not_spread(tmp_path):
+def test_damage_is_not_repaired_from_other_weights_and_does_not_spread(tmp_path):
     for step in (trainer := trainer_in(tmp_path, hooks=[Waiting()], **FROZEN)).steps():
         if step.number == 3:
             flip(frozen_files(tmp_path)[0])

@@ -71,14 +71,14 @@ def test_restart_after_a_prune_goes_on(tmp_path, caplog):
         fit(tmp_path / "branch", resume={"path": f"{url}/checkpoints/step-00000002"}, **settings)
 
 
-@pytest.mark.parametrize("is_torn", [False, True], ids=["no manifest", "half a manifest"])
+@pytest.mark.parametrize("is_truncated", [False, True], ids=["no manifest", "half a manifest"])
 @pytest.mark.parametrize("step", [2, 4])
-def test_resume_after_a_save_that_was_cut_short(step, is_torn, tmp_path, caplog):
+def test_resume_after_a_save_that_was_cut_short(step, is_truncated, tmp_path, caplog):
     fit(tmp_path / "local")
     fit(url := f"{START}{tmp_path}/run", stop_after=f"{step} steps")
     (tmp_path / f"run/checkpoints/.partial-0000000{step}").touch()
     manifest = checkpoint(tmp_path / "run", step) / "manifest.json"
-    os.truncate(manifest, 100) if is_torn else manifest.unlink()
+    os.truncate(manifest, 100) if is_truncated else manifest.unlink()
     Store(as_path(url)).sweep()  # as a launch does that is killed before its own first save
     assert not contents(manifest.parent)
     assert fit(url) == step - 2

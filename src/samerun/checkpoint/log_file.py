@@ -19,7 +19,7 @@ from samerun.storage import disk, storage_of
 
 METRICS = "metrics.jsonl"
 
-_Place = tuple[float, bool]
+_Position = tuple[float, bool]
 """A line's step, and whether it is that step's evaluation."""
 
 logger = logging.getLogger("samerun")
@@ -32,8 +32,8 @@ class LogFile:
         self.inherited: Path | None = None
         """The log of the run that this one goes on from, in another folder."""
         self._path, self._storage, self._require_locked = run_dir / METRICS, storage_of(run_dir), require_locked
-        self._spool: BinaryIO | None = None
-        self._using_spool = threading.Lock()
+        self._temporary: BinaryIO | None = None
+        self._temporary_lock = threading.Lock()
         self._unwritten = b""
 
     def rewind(self, step: int, has_pending_evaluation: bool = False) -> None:
@@ -43,15 +43,15 @@ class LogFile:
         """
         inherited, self.inherited = self.inherited, None
         with disk.writing(self._path):
-            if not (self._storage.is_file_system or self._spool):
-                self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._spool.close)
+            if not (self._storage.is_file_system or self._temporary):
+                self._temporary = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._temporary.close)
                 self._copy_from(self._path)
             if inherited and inherited.resolve() != self._path.resolve() and storage_of(inherited).exists(inherited):
-                self._cut((-1, True))
+                self._truncate((-1, True))
                 self._copy_from(inherited)
-            if self._spool or self._path.exists():
-                self._cut((step, not has_pending_evaluation))
+            if self._temporary or self._path.exists():
+                self._truncate((step, not has_pending_evaluation))
 
     def append(self, text: str) -> None:
         """Text that cannot be written now, as on a full disk, is written by the next call."""
@@ -81,7 +81,7 @@ class LogFile:
         self.append(text)
 
     def flush(self) -> None:
-        if self._spool:
+        if self._temporary:
             with self._opened() as file:
                 content = file.read()
             self._storage.replace(self._path, content)
@@ -97,7 +97,7 @@ class LogFile:
         ):
             shutil.copyfileobj(content, file)
 
-    def _cut(self, last: _Place) -> None:
+    def _truncate(self, last: _Position) -> None:
         """Drop the lines after `last`. It reads from the end, so a long log costs no time."""
         with self._opened() as file:
             if not (size := file.seek(0, os.SEEK_END)):
@@ -106,23 +106,23 @@ class LogFile:
                 end, is_garbled = content.rfind(b"\n") + 1, False
                 while end:
                     start = content.rfind(b"\n", 0, end - 1) + 1
-                    if (found := _place_of(content[start:end])) <= last:
+                    if (found := _position_of(content[start:end])) <= last:
                         break
                     end, is_garbled = start, is_garbled or found[0] == math.inf
                 if is_garbled or not end:
-                    self._set_aside(content[:])
+                    self._back_up(content[:])
             if end < size:
                 file.truncate(end)
 
-    def _set_aside(self, content: bytes) -> None:
+    def _back_up(self, content: bytes) -> None:
         paths = (self._path.with_name(f"metrics.old-{number}.jsonl") for number in itertools.count(1))
         self._storage.replace(path := next(path for path in paths if not self._storage.exists(path)), content)
         logger.warning("%s has lines that no checkpoint goes on from. It is set aside as %s.", self._path, path.name)
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
-        if self._spool:
-            with self._using_spool, open(self._spool.fileno(), "r+b", buffering=0, closefd=False) as file:
+        if self._temporary:
+            with self._temporary_lock, open(self._temporary.fileno(), "r+b", buffering=0, closefd=False) as file:
                 file.seek(0)
                 yield file
         else:
@@ -130,7 +130,7 @@ class LogFile:
                 yield file
 
 
-def _place_of(text: bytes) -> _Place:
+def _position_of(text: bytes) -> _Position:
     try:
         line = json.loads(text)
         return float(line["step"]), "samples" not in line

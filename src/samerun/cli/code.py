@@ -53,7 +53,7 @@ def load_task(config: FileConfig, source: ConfigSource) -> tuple["Task", FileCon
         task = function(**arguments)
     if not isinstance(task, Task):
         raise InputError(f"task is {config.task}, which gave a {type(task).__name__}, not a samerun.Task.", "task")
-    return task, config.model_copy(update={"task_args": recorded})
+    return task, config.updated(task_args=recorded)
 
 
 def load_stored_task(
@@ -67,7 +67,7 @@ def load_stored_task(
     if not (checkpoint and (model := _same_model(config, source, checkpoint))):
         return load_task(config, source)
     with model_copy.read(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use():
-        return load_task(config.model_copy(update={"task_args": config.task_args | {"model": model}}), source)
+        return load_task(config.updated(task_args=config.task_args | {"model": model}), source)
 
 
 def load_hooks(config: FileConfig, source: ConfigSource) -> list["Hook"]:

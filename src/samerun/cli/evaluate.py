@@ -14,13 +14,13 @@ import typer
 
 from samerun import tasks
 from samerun.cli import code, options
-from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
 from samerun.config.changes import is_accepted, moved
 from samerun.config.defaults import with_defaults
 from samerun.config.files import ConfigSource
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
+from samerun.engine.local_ranks import run_on_ranks
 from samerun.errors import InputError, listing
 from samerun.paths import is_url
 
@@ -151,7 +151,7 @@ def _config(manifest: dict[str, Any], run_dir: Path, layout: str, source: Config
         raise InputError(f"--layout {error}") from None
     # The rest of `parallel`, and `exact`, are for the layout that trained.
     parallel = Parallel(param_dtype=config.parallel.param_dtype, timeout=config.parallel.timeout)
-    return config.model_copy(update={"layout": layout, "parallel": parallel, "exact": False})
+    return config.updated(layout=layout, parallel=parallel, exact=False)
 
 
 def _exists(reference: str) -> bool:

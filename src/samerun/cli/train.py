@@ -5,9 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from samerun.cli import code, options
-from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
+from samerun.engine.local_ranks import run_on_ranks
 
 if TYPE_CHECKING:
     from samerun.engine.trainer import Trainer

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from samerun.cli import code, options
-from samerun.cli.launch import run_on_ranks
 from samerun.config import FileConfig
 from samerun.config.files import ConfigSource
 from samerun.config.layout import ParallelDims
@@ -46,11 +45,9 @@ def verify(
         code.check_references(settings, source)
 
         from samerun.tools.verify.procedure import Verification
-        from samerun.tools.verify.runner import Runner
 
         signal.signal(signal.SIGTERM, _stop)
-        runner = Runner(partial(_load, source), run_on_ranks)
-        has_passed = Verification(settings, layouts, steps, runner, list(dict.fromkeys(micro or ()))).run()
+        has_passed = Verification(settings, partial(_load, source), layouts, micro or (), steps).run()
     raise typer.Exit(0 if has_passed else 1)
 
 

@@ -14,7 +14,6 @@ from samerun.config.spelling import map_inside, section_in
 from samerun.errors import InputError
 
 C = TypeVar("C", bound=Config)
-S = TypeVar("S", bound=Section)
 
 
 def with_defaults(saved: Any, annotation: Any = Config) -> Any:
@@ -42,38 +41,34 @@ def settled(config: C, saved: Mapping[str, Any] | None = None, is_branch: bool =
     """The config with those defaults filled in. `saved` are the settings of the checkpoint that it goes on from."""
     if saved:
         saved = with_defaults(saved)
-        config = _unless_given(config, defaults=saved["defaults"])
+        config = config.updated(**_not_given(config, defaults=saved["defaults"]))
     if saved and not is_branch:
         keep, best = saved["checkpoint"]["keep"], saved["checkpoint"]["best"]
-        checkpoint = _unless_given(config.checkpoint, keep=keep, best=best and Best(**best))
-        config = config.model_copy(update={"checkpoint": checkpoint})
+        config = config.updated(checkpoint=_not_given(config.checkpoint, keep=keep, best=best and Best(**best)))
 
-    def with_mode(section: Best | Plateau, key: str) -> Best | Plateau:
-        if mode := section.mode or mode_of(section.metric, config):
-            return section.model_copy(update={"mode": mode})
+    def mode(section: Best | Plateau, key: str) -> dict[str, Mode]:
+        if found := section.mode or mode_of(section.metric, config):
+            return {"mode": found}
         raise InputError(
             f"{key}.metric is {section.metric}, whose name does not tell which way is better. "
             f"Set {key}.mode to max or min.",
             f"{key}.metric",
         )
 
-    updates: dict[str, Any] = {}
+    updates: dict[str, Any] = {"phases": dict(config.phases)}
     if best := config.checkpoint.best:
-        updates["checkpoint"] = config.checkpoint.model_copy(update={"best": with_mode(best, "checkpoint.best")})
+        updates["checkpoint"] = {"best": mode(best, "checkpoint.best")}
     if plateau := config.schedule.plateau:
-        updates["schedule"] = config.schedule.model_copy(update={"plateau": with_mode(plateau, "schedule.plateau")})
-    updates["phases"] = dict(config.phases)
+        updates["schedule"] = {"plateau": mode(plateau, "schedule.plateau")}
     for name, phase in config.phases.items():
         if phase.schedule.get("plateau") is not None and (own := config.recipe_of(name).schedule.plateau):
-            mode = with_mode(own, f"phases.{name}.schedule.plateau").mode
-            schedule = phase.schedule | {"plateau": dict(phase.schedule["plateau"]) | {"mode": mode}}
-            updates["phases"][name] = phase.model_copy(update={"schedule": schedule})
+            given = dict(phase.schedule["plateau"]) | mode(own, f"phases.{name}.schedule.plateau")
+            updates["phases"][name] = phase.updated(schedule=phase.schedule | {"plateau": given})
     if config.ema and config.ema.warmup is None:
         # At the default decay, an average without a warm-up is mostly the initial weights for thousands of steps.
-        warmup = "decay" not in config.ema.model_fields_set and not config.has_old_defaults
-        updates["ema"] = config.ema.model_copy(update={"warmup": warmup})
-    return config.model_copy(update=updates)
+        updates["ema"] = {"warmup": "decay" not in config.ema.model_fields_set and not config.has_old_defaults}
+    return config.updated(**updates)
 
 
-def _unless_given(section: S, **values: Any) -> S:
-    return section.model_copy(update={key: values[key] for key in values.keys() - section.model_fields_set})
+def _not_given(section: Section, **values: Any) -> dict[str, Any]:
+    return {key: values[key] for key in values.keys() - section.model_fields_set}

@@ -41,14 +41,6 @@ class Duration:
         return float(self.amount * SECONDS[self.unit]) if self.unit in SECONDS else None
 
 
-def refuse_ambiguous(text: str) -> None:
-    """A ValueError completes the sentence "<key> ..."."""
-    if readings := two_readings(text):
-        raise ValueError(
-            f'is {text!r}, in which the point may mark thousands or decimals. Write "{readings[0]}" or "{readings[1]}".'
-        )
-
-
 def two_readings(text: str) -> tuple[str, str] | None:
     """If "10.000 steps" is ambiguous: its reading with a thousands separator, and with a decimal point."""
     match = re.fullmatch(r"([1-9]\d{0,2})\.(\d{3})\s*([a-z]+)", text.strip().lower())

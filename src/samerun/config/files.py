@@ -4,17 +4,17 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from samerun.config.parsing import check_key, line_of, parse_value, read_settings
+from samerun.config.parsing import PATH_KEYS, line_of, parse_override, read_settings
 from samerun.config.schema import Config, FileConfig
+from samerun.config.spelling import section_for
 from samerun.errors import InputError
 from samerun.paths import as_path, is_url, without_secrets
-
-PATH_KEYS = "run_dir", "resume.path", "init.path"
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,17 @@ class ConfigSource:
 
     def overriding(self, settings: dict[str, Any]) -> FileConfig:
         """Apply the overrides to these settings, in place of the file's, and resolve their paths."""
-        for override in self.overrides:
-            key, equals, text = override.partition("=")
-            if not (equals and all(key.split("."))):
-                raise InputError(f"{override} is no override. Write key=value, as in optimizer.lr=1e-4.")
-            check_key(key)
-            _assign(settings, key, text if key in PATH_KEYS and text != "null" else parse_value(text))
+        for key, value in map(parse_override, self.overrides):
+            section, name = section_for(settings, key)
+            section[name] = value
         if settings.get("run_dir") is None:
             settings["run_dir"] = self.file.absolute().parent / "runs" / self.file.stem
         with self.locating_errors():
             config = FileConfig(**settings)
         for key in PATH_KEYS:
-            section, _, name = key.rpartition(".")
-            if path := getattr(getattr(config, section) if section else config, name):
-                _assign(settings, key, self.resolve(key, path))
+            if path := attrgetter(key)(config):
+                section, name = section_for(settings, key)
+                section[name] = self.resolve(key, path)
         settings["task"] = self._resolve_code("task", config.task)
         settings["hooks"] = [self._resolve_code("hooks", hook) for hook in config.hooks]
         return FileConfig(**settings)
@@ -94,13 +91,3 @@ def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:
             del data["optimizer"][key]
     yaml.dump(data, text)
     return text.getvalue()
-
-
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        inner = settings.get(section) or {}
-        if not isinstance(inner, dict):
-            raise InputError(f"{key} cannot be set, as {section} is no group of settings. Set {section} whole.")
-        settings[section] = settings = dict(inner)  # a copy, as YAML may share it through an alias
-    settings[name] = value

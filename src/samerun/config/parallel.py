@@ -16,7 +16,7 @@ _LOOPING = "interleaved", "zero-bubble"
 
 class Parallel(Section):
     activation_checkpointing: Flag | StrictInt | StrictFloat = False
-    """Recompute blocks in the backward pass: true, or a share of them."""
+    """Recompute blocks in the backward pass: true, or a fraction of them."""
     sync_batchnorm: Flag = False
     """Take BatchNorm's statistics over the micro-batches that the data ranks run together."""
     static_graph: Flag = False
@@ -44,10 +44,10 @@ class Parallel(Section):
 
     @field_validator("activation_checkpointing", mode="before")
     @classmethod
-    def _check_share(cls, share: object) -> object:
-        if not (isinstance(share, int | float) and 0 <= share <= 1):
-            raise ValueError(f"is {share!r}, but must be true, false or a share from 0 to 1.")
-        return share
+    def _check_fraction(cls, fraction: object) -> object:
+        if not (isinstance(fraction, int | float) and 0 <= fraction <= 1):
+            raise ValueError(f"is {fraction!r}, but must be true, false or a fraction from 0 to 1.")
+        return fraction
 
 
 def obstacle_to_splitting(parallel: Parallel, dims: ParallelDims, compiles: bool, is_exact: bool) -> str | None:

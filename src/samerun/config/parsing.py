@@ -17,6 +17,7 @@ from samerun.config.schema import FileConfig
 from samerun.config.spelling import refuse_thousands, undotted
 from samerun.errors import InputError
 
+PATH_KEYS = "run_dir", "resume.path", "init.path"
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -46,30 +47,26 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def parse_value(text: str) -> Any:
-    """The value of a `key=value` argument, read as YAML."""
+def parse_override(override: str) -> tuple[str, Any]:
+    """The key of a `key=value` argument, and its value, which is read as YAML unless it is a path."""
+    key, equals, text = override.partition("=")
+    if not (equals and all(key.split("."))):
+        raise InputError(f"{override} is no override. Write key=value, as in optimizer.lr=1e-4.")
+    if key in PATH_KEYS and text != "null":
+        return key, text
     try:
-        value = _parse_yaml(text)
-        _check_size(value)
+        if key.count(".") >= MAX_DEPTH:
+            raise RecursionError
+        _check_size(value := _parse_yaml(text))
     except RecursionError:
-        raise _too_deep(text) from None
+        raise InputError(
+            f"The override {override:.40}... nests deeper than the {MAX_DEPTH} levels that settings may have."
+        ) from None
     except (YAMLError, ValueError):
         if text.lstrip().startswith(("[", "{")):
             raise InputError(f"{text} is no valid list or mapping. Put patterns in quotes.") from None
-        return text  # a pattern such as *head* is no valid YAML, but it is clear what is meant
-    return value
-
-
-def check_key(key: str) -> None:
-    """Check the key of a `key=value` argument."""
-    if key.count(".") >= MAX_DEPTH:
-        raise _too_deep(key)
-
-
-def _too_deep(text: str) -> InputError:
-    return InputError(
-        f"The override with {text:.40}... nests deeper than the {MAX_DEPTH} levels that settings may have."
-    )
+        return key, text  # a pattern such as *head* is no valid YAML, but it is clear what is meant
+    return key, value
 
 
 def line_of(path: Path, key: str) -> int | None:
@@ -191,4 +188,4 @@ def _line_and_cause(error: Exception, text: str) -> tuple[int | None, str]:
             return line + 1, "a second YAML document starts here, but a config file has one."
         hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
         return line + 1, f"{error.problem}.{hint}"
-    return None, f"{error}."
+    return None, f"{str(error).removesuffix('.')}."

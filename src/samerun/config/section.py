@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural, refuse_ambiguous
+from samerun.config.duration import SECONDS, WORK_UNITS, Duration, plural, two_readings
 from samerun.config.spelling import respelled, with_flags
 from samerun.paths import is_url, reachable
 
@@ -32,6 +32,13 @@ class Section(BaseModel):
     def _respell(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         """It wraps the other validators, so that they see each value in one spelling."""
         return validate(respelled(given, cls))
+
+    def updated(self, **changes: Any) -> Self:
+        """A copy with these values, which are not checked. A dict for a section changes only the keys that it has."""
+        for name, value in changes.items():
+            if isinstance(value, dict) and isinstance(section := getattr(self, name), Section):
+                changes[name] = section.updated(**value)
+        return self.model_copy(update=changes)
 
     def refuse_unused(self, keys: tuple[str, ...], because: str) -> None:
         """Refuse any of `keys` that is off its default.
@@ -71,7 +78,9 @@ def _duration(*units: str, zero: bool = False) -> Callable[[object], str]:
         duration = Duration.parse(value)
         if duration.unit not in units:
             raise ValueError(f"is {value!r}, but its unit must be one of {', '.join(plural(units))}.")
-        refuse_ambiguous(value)
+        if readings := two_readings(value):
+            either = " or ".join(f'"{reading}"' for reading in readings)
+            raise ValueError(f"is {value!r}, in which the point may mark thousands or decimals. Write {either}.")
         if not (duration.amount or zero):
             raise ValueError(f"is {value!r}, but must be longer than zero.")
         return value

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
+from samerun.errors import InputError
+
 _FLAGS = {"yes": True, "no": False, "on": True, "off": False, "true": True, "false": False}
 
 
@@ -34,7 +36,10 @@ def undotted(value: Any, annotation: Any) -> Any:
         dotted = {key: item for key, item in value.items() if "." in str(key) and all(str(key).split("."))}
         value = {key: item for key, item in value.items() if key not in dotted}
         for key, item in dotted.items():
-            _insert(value, str(key), item)
+            section, name = section_for(value, str(key))
+            if name in section:
+                raise InputError(f"{key} is set twice, with dots and inside its section. Keep one.")
+            section[name] = item
     return map_inside(value, annotation, undotted)
 
 
@@ -48,16 +53,15 @@ def refuse_thousands(value: Any, annotation: Any, text: str) -> None:
     map_inside(value, annotation, partial(refuse_thousands, text=text))
 
 
-def _insert(settings: dict[str, Any], key: str, value: Any) -> None:
+def section_for(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The section in which to set a dotted key, made if need be, and the key's name there."""
     *sections, name = key.split(".")
     for section in sections:
         inner = {} if settings.get(section) is None else settings[section]
         if not isinstance(inner, dict):
-            raise ValueError(f"{key} cannot be set, as {section} is no group of settings")
+            raise InputError(f"{key} cannot be set, as {section} is no group of settings. Set {section} whole.")
         settings[section] = settings = dict(inner)  # a copy, as YAML may share it through an alias
-    if name in settings:
-        raise ValueError(f"{key} is set twice, with dots and inside its section. Keep one")
-    settings[name] = value
+    return settings, name
 
 
 def map_inside(value: Any, annotation: Any, function: Any) -> Any:

@@ -7,18 +7,19 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from samerun.config import FileConfig
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import micro_sizes
-from samerun.config.schema import Checkpoint, Eval, Resume
+from samerun.config.schema import Checkpoint, Resume
 from samerun.device.caveats import CaveatKind
 from samerun.errors import InputError, SamerunError, TrainingError
 from samerun.tools.verify import causes
+from samerun.tools.verify.recording import Load
 from samerun.tools.verify.report import Report, verdicts
-from samerun.tools.verify.runner import Runner
+from samerun.tools.verify.runner import run_trial
 from samerun.tools.verify.tolerance import Baseline, Rounding, Tolerance
 from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare, first_faults
 
@@ -40,28 +41,25 @@ class _Types:
 
     def applied_to(self, config: FileConfig, layout: str) -> FileConfig:
         if not ParallelDims.parse(layout).fsdp:  # autocast is the nearest that one process has to param_dtype
-            return _with(config, layout=layout, precision=self.param_dtype or self.precision)
+            return config.updated(layout=layout, precision=self.param_dtype or self.precision)
         dtypes = {"param_dtype": self.param_dtype, "reduce_dtype": self.reduce_dtype}
-        return _with(
-            config, layout=layout, precision=self.precision, parallel=config.parallel.model_copy(update=dtypes)
-        )
+        return config.updated(layout=layout, precision=self.precision, parallel=dtypes)
 
 
 class Verification:
     def __init__(
-        self, config: FileConfig, layouts: Sequence[str], steps: int, runner: Runner, micros: Sequence[int] = ()
+        self, config: FileConfig, load: Load, layouts: Sequence[str], micros: Sequence[int], steps: int
     ) -> None:
         """`micros` are other micro-batch sizes to check, on one process."""
         size, micros = _micro_sizes(config, layouts, micros)
         self._micros = {f"micro={micro}": micro for micro in micros}
         self._given, self._layouts, self._steps = config, [*layouts, *self._micros], steps
-        self._run, self._report = runner.run, Report(self._layouts, has_micros=bool(micros))
-        self._config = _with_micro(self._for_trials(config), size)
+        self._run, self._report = partial(run_trial, load), Report(self._layouts, has_micros=bool(micros))
+        self._config = self._for_trials(config).updated(batch={"micro": size})
         self._has_other_micro = config.batch.is_auto or size != config.batch.micro_size
         if self._has_other_micro:
             self._report.note(f"batch.micro is not fixed, so the runs take {size}, unless a row names another size.")
         self._checked: set[tuple[str, _Types]] = set()
-        self._faulty: set[str] = set()
 
     def run(self) -> bool:
         """Print the report, and tell whether all checks have passed. A refused layout raises its InputError."""
@@ -70,10 +68,10 @@ class Verification:
             self._check_in(_Types("fp32"), left)
         for types in dict.fromkeys(map(self._own_types, self._layouts)):
             own = [layout for layout in self._layouts if self._own_types(layout) == types]
-            if left := [layout for layout in own if not (layout in self._faulty or (layout, types) in self._checked)]:
+            if left := [one for one in own if one not in self._report.faulty and (one, types) not in self._checked]:
                 self._check_in(types, left)
         self._report.finish()
-        return self._report.has_passed
+        return not self._report.faulty
 
     def _own_types(self, layout: str) -> _Types:
         given = self._given
@@ -85,15 +83,14 @@ class Verification:
         """Settings that neither read nor write an existing run."""
         if given.resume.path:
             self._report.note("resume.path is left out: every run starts at step 0.")
-        return _with(
-            given,
+        return given.updated(
             run_dir=None,
             stop_after=None,
             resume=Resume(),
-            eval=Eval(micro=given.eval.micro),
+            eval={"every": None},
             checkpoint=Checkpoint(every=None),
-            log=given.log.model_copy(update={"tensorboard": False, "wandb": None, "mlflow": None}),
-            parallel=given.parallel.model_copy(update={"param_dtype": None, "reduce_dtype": None}),
+            log={"tensorboard": False, "wandb": None, "mlflow": None},
+            parallel={"param_dtype": None, "reduce_dtype": None},
         )
 
     def _check_in(self, types: _Types, layouts: Sequence[str]) -> list[str]:
@@ -109,10 +106,11 @@ class Verification:
         trial, reference = self._reference(trial, types)
         of_fsdp = [_DTYPES[name] for name in (types.param_dtype, types.reduce_dtype) if name]  # which no probe shows
         if not self._repeats(trial, reference, rounding := Rounding.coarsest(dtype, *of_fsdp)):
-            self._faulty.update(self._layouts)
+            self._report.faulty.update(self._layouts)
             self._report.say()
             return []
-        baseline, refused = self._measure(trial, reference, rounding), []
+        baseline, refused = Baseline(self._run, trial, reference, rounding), []
+        self._report.start_table(baseline)
         for layout in layouts:
             try:
                 (self._check_micro if layout in self._micros else self._check)(layout, types, baseline)
@@ -123,8 +121,7 @@ class Verification:
                 refused.append(layout)
             except SamerunError as error:
                 self._report.row(layout, ["FAULT: the run failed"])
-                self._report.fault(f"{layout} fails in {types}, although one process does not.", [], str(error))
-                self._faulty.add(layout)
+                self._report.fault(layout, f"{layout} fails in {types}, although one process does not.", [], str(error))
         self._checked.update((layout, types) for layout in layouts if layout not in refused)
         self._report.say()
         return refused
@@ -188,31 +185,15 @@ class Verification:
             )
         return not faults
 
-    def _measure(self, trial: Trial, reference: Trace, rounding: Rounding) -> Baseline:
-        baseline = Baseline(self._run, trial, reference, rounding)
-        if baseline.tolerance is None:
-            self._report.exact()
-            return baseline
-        opposite = {difference.key: difference.gap for difference in baseline.opposite}
-        self._report.tolerance(rounding, opposite, baseline.tolerance.allowed, trial.repeats_bits)
-        if baseline.order_matters:
-            self._report.note("The order of micro-batches changes more than rounding can, so only the floor is used.")
-        return baseline
-
     def _check(self, layout: str, types: _Types, baseline: Baseline) -> None:
         trial = replace(baseline.trial, config=types.applied_to(baseline.trial.config, layout))
         trace = baseline.reference if layout == "single" else self._run(trial)
-        while True:
-            differences = baseline.compare(trace)
-            checked, excepted, reason = _split_off_exceptions(differences, layout, trace)
-            if not ((faults := first_faults(checked)) and baseline.measure_again()):
-                break
-        if excepted:
-            self._report.exception(reason)
+        checked, excepted = self._split_off_exceptions(baseline.compare(trace), layout, trace)
+        checked = checked if excepted else baseline.judge(trace)
         tolerance = baseline.tolerance
         for caveat in tolerance.caveats(trace) if tolerance and layout != "single" else ():
             self._report.note(caveat)
-        if faults:
+        if faults := first_faults(checked):
             cause = causes.of_layout(faults, trace, baseline.depends_on_order)
             if any(layout == passed for passed, _ in self._checked):
                 cause = causes.of_precision(str(types), has_param_dtype=bool(types.param_dtype))
@@ -220,15 +201,30 @@ class Verification:
         allowed = None if trial.repeats_bits or not tolerance else tolerance.allowed
         self._report.row(layout, [*verdicts(checked, excepted), self._check_resume(trial, trace, allowed)])
 
+    def _split_off_exceptions(
+        self, differences: list[Difference], layout: str, trace: Trace
+    ) -> tuple[list[Difference], list[Difference]]:
+        """The values to check, and those that a known exception covers.
+
+        SyncBatchNorm on several data ranks changes every value of a step, so little is left to compare.
+        """
+        caveats = " ".join(caveat.text for caveat in trace.caveats if caveat.kind is CaveatKind.SYNC_BATCHNORM)
+        if not (caveats and ParallelDims.parse(layout).data_ranks > 1 and first_faults(differences)):
+            return differences, []
+        self._report.exception(
+            f"{caveats} Only the initial weights, the samples and the resume are checked. "
+            "Turn it off to check the rest."
+        )
+        return (
+            [d for d in differences if not d.key.step or d.key.kind is Kind.SAMPLES],
+            [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES],
+        )
+
     def _check_micro(self, label: str, types: _Types, baseline: Baseline) -> None:
         config = baseline.trial.config
-        other = _with_micro(config, self._micros[label])
+        other = config.updated(batch={"micro": self._micros[label]})
         trace = self._run(replace(baseline.trial, config=other, has_other_micro=True))
-        while True:
-            differences = baseline.compare_other_micro(trace)
-            if not ((faults := first_faults(differences)) and baseline.measure_again(even_if_exact=True)):
-                break
-        if faults:
+        if faults := first_faults(differences := baseline.judge(trace, has_other_micro=True)):
             # With `randomness: sample`, the numbers do not come from the generators that a probe watches.
             is_random = self._run(baseline.trial.with_settings(randomness="micro-batch").probe()).uses_random_numbers
             randomness = config.randomness if is_random else None
@@ -247,8 +243,7 @@ class Verification:
                 stopped = self._run(trial.with_settings(stop_after=f"{half} steps"))
                 resumed = self._run(trial)
             except SamerunError as error:
-                self._report.fault(f"{layout} fails to stop after step {half} and resume.", [], str(error))
-                self._faulty.add(layout)
+                self._report.fault(layout, f"{layout} fails to stop after step {half} and resume.", [], str(error))
                 return "FAULT"
         if faults := first_faults([d for d in compare(stopped, unbroken, allowed) if d.key.step <= half]):
             self._fault(layout, f"Two identical runs on {layout} differ.", faults, causes.of_repeat(faults))
@@ -261,12 +256,7 @@ class Verification:
         return "ok" if allowed else "ok, same bits"
 
     def _fault(self, layout: str, title: str, faults: list[Difference], cause: str) -> None:
-        self._faulty.add(layout)
-        self._report.fault(title, [*causes.describe(faults), f"Likely cause: {cause}"])
-
-
-def _with(config: FileConfig, **settings: Any) -> FileConfig:
-    return config.model_copy(update=settings)
+        self._report.fault(layout, title, [*causes.describe(faults), f"Likely cause: {cause}"])
 
 
 def _gist(error: SamerunError) -> str:
@@ -287,27 +277,6 @@ def _micro_sizes(config: FileConfig, layouts: Sequence[str], asked: Sequence[int
     if not (common := [size for size in batch.micro_sizes() if all(size in own for own in allowed)]):
         raise InputError("No batch.micro suits all these layouts. Check them one at a time, or raise batch.size.")
     if batch.is_whole:
-        return common[-1], list(dict.fromkeys([*asked, *[batch.size] * (common[-1] != batch.size)]))
+        return common[-1], [*asked, *[batch.size] * (common[-1] != batch.size)]
     size = common[:2][-1]
     return size, asked or [other for other in batch.micro_sizes() if other != size][:1]
-
-
-def _with_micro(config: FileConfig, size: int) -> FileConfig:
-    return config.model_copy(update={"batch": config.batch.model_copy(update={"micro": size})})
-
-
-def _split_off_exceptions(
-    differences: list[Difference], layout: str, trace: Trace
-) -> tuple[list[Difference], list[Difference], str]:
-    """The values to check, those that a known exception covers, and that exception in words.
-
-    SyncBatchNorm on several data ranks changes every value of a step, so little is left to compare with one process.
-    """
-    caveats = " ".join(caveat.text for caveat in trace.caveats if caveat.kind is CaveatKind.SYNC_BATCHNORM)
-    if not (caveats and ParallelDims.parse(layout).data_ranks > 1 and first_faults(differences)):
-        return differences, [], ""
-    return (
-        [d for d in differences if not d.key.step or d.key.kind is Kind.SAMPLES],
-        [d for d in differences if d.key.step and d.key.kind is not Kind.SAMPLES],
-        f"{caveats} Only the initial weights, the samples and the resume are checked. Turn it off to check the rest.",
-    )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from samerun.checkpoint.checkpointer import Origin
+from samerun.config import FileConfig
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
 from samerun.device.kernels import uses_tf32
@@ -21,8 +22,11 @@ from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
 from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
-from samerun.tools.verify.trace import Key, Kind, Load, Reading, Trace, Trial
+from samerun.task import Task
+from samerun.tools.verify.trace import Key, Kind, Reading, Trace, Trial
 from samerun.tools.verify.validation import with_micro_size, with_short_validation
+
+Load = Callable[[FileConfig], tuple[Task, FileConfig, list[Hook]]]
 
 _SCHEDULED = "lr", "lr_min", "weight_decay", "weight_decay_min", "beta2", "skipped", "loss_scale"
 
@@ -31,11 +35,11 @@ def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
     """The trace, on rank 0."""
     runtime = Runtime.join(trial.config)
     task, config, hooks = load(trial.config)
-    config, trace = config.model_copy(update={"run_dir": config.run_dir or spare_run_dir}), Trace()
+    config, trace = config.updated(run_dir=config.run_dir or spare_run_dir), Trace()
     task = with_micro_size(task, config.batch.micro_size) if trial.has_other_micro else task
     if task.val_data is not None:
         task, trace.evaluated_on = with_short_validation(task, config)
-        config = config.model_copy(update={"eval": Eval(every=f"{trial.steps} steps")})
+        config = config.updated(eval=Eval(every=f"{trial.steps} steps"))
     run = build_run(task, config, runtime)
     recorder = _Recorder(run, trial, trace, hooks)
     # No hook point sees a step's micro-batches together, or its gradients before they are clipped.

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from samerun.tools.verify.tolerance import Rounding
+from samerun.tools.verify.tolerance import Baseline
 from samerun.tools.verify.trace import Difference, Key, Kind
 
 _COLUMNS = {
@@ -18,38 +18,36 @@ _CELL_WIDTH, _TEXT_WIDTH = 16, 100
 
 class Report:
     def __init__(self, layouts: Sequence[str], has_micros: bool = False) -> None:
+        self.faulty: set[str] = set()
+        """The layouts that have failed a check."""
         self._label_width = max(map(len, ["opposite order", *layouts])) + 2
         self._notes: list[str] = []
         self._findings: list[str] = []
         self._has_exceptions, self._has_micros = False, has_micros
 
-    @property
-    def has_passed(self) -> bool:
-        return not self._findings
-
     def say(self, text: str = "") -> None:
         print(_wrap(text), flush=True)
 
-    def tolerance(
-        self, rounding: Rounding, opposite: Mapping[Key, float], allowed: Mapping[Key, float], repeats_bits: bool
-    ) -> None:
-        """Start the table with what was measured."""
-        self.say(
-            f"Each value may be off by {rounding.margin} times what rounding was measured to do to it, or the floor "
-            f"for {rounding.dtype}, the narrowest type computed in: {rounding.floor:.1e} of a gradient or a loss, and "
-            "of a weight's change. A cell shows the largest in its column."
-        )
+    def start_table(self, baseline: Baseline) -> None:
+        """With what was measured."""
+        if tolerance := baseline.tolerance:
+            rounding = tolerance.rounding
+            self.say(
+                f"Each value may be off by {rounding.margin} times what rounding was measured to do to it, or the "
+                f"floor for {rounding.dtype}, the narrowest type computed in: {rounding.floor:.1e} of a gradient or a "
+                "loss, and of a weight's change. A cell shows the largest in its column."
+            )
+        else:
+            self.say("With exact: true, each layout must give the bits of one process.")
         self.say()
         self.row("", [*_COLUMNS, "resume"])
-        self.row("opposite order", _sizes(opposite))
-        self.row("tolerance", [*_sizes(allowed), "same bits" if repeats_bits else "likewise"])
-
-    def exact(self) -> None:
-        """Start the table of a run that has no tolerance."""
-        self.say("With exact: true, each layout must give the bits of one process.")
-        self.say()
-        self.row("", [*_COLUMNS, "resume"])
-        self.row("tolerance", ["same bits"] * (len(_COLUMNS) + 1))
+        if not tolerance:
+            self.row("tolerance", ["same bits"] * (len(_COLUMNS) + 1))
+            return
+        self.row("opposite order", _sizes({difference.key: difference.gap for difference in baseline.opposite}))
+        self.row("tolerance", [*_sizes(tolerance.allowed), "same bits" if baseline.trial.repeats_bits else "likewise"])
+        if baseline.order_matters:
+            self.note("The order of micro-batches changes more than rounding can, so only the floor is used.")
 
     def row(self, label: str, cells: Iterable[str]) -> None:
         row = label.ljust(self._label_width) + "".join(cell.ljust(_CELL_WIDTH) for cell in cells)
@@ -63,7 +61,8 @@ class Report:
         self._has_exceptions = True
         self.note(f"(*) {reason}")
 
-    def fault(self, title: str, lines: Iterable[str], verbatim: str = "") -> None:
+    def fault(self, layout: str, title: str, lines: Iterable[str], verbatim: str = "") -> None:
+        self.faulty.add(layout)
         body = [*(_wrap(line, "  ", "  ") for line in lines), textwrap.indent(verbatim, "  ")]
         self._findings.append("\n".join([title, *filter(None, body)]))
 
@@ -71,7 +70,7 @@ class Report:
         notes = "\n".join(_wrap(note, "Note: ", "  ") for note in self._notes)
         passed = "Passed: each layout and its resume give the single-process run"
         passed = "Passed: each row gives the single-process run" if self._has_micros else passed
-        verdict = f"{passed}{', but for what is marked *' * self._has_exceptions}." if self.has_passed else "Failed."
+        verdict = f"{passed}{', but for what is marked *' * self._has_exceptions}." if not self.faulty else "Failed."
         print("\n\n".join(filter(None, [notes, *self._findings, verdict])), flush=True)
 
 

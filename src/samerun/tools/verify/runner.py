@@ -9,70 +9,59 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from samerun.distributed.processes import exit_with_parent
+from samerun.engine.local_ranks import run_on_ranks
 from samerun.errors import InputError, SamerunError, Stopped, TrainingError
+from samerun.internals.core import import_dynamo
 from samerun.storage import disk
-from samerun.tools.verify.trace import Load, Trace, Trial
-
-RunOnRanks = Callable[[str, Callable[[], None]], None]
+from samerun.tools.verify.recording import Load, record
+from samerun.tools.verify.trace import Trace, Trial
 
 _LAST_LINES = 20
 
 
-@dataclass(frozen=True)
-class Runner:
-    """Both functions must be picklable."""
-
-    load: Load
-    run_on_ranks: RunOnRanks
-
-    def run(self, trial: Trial) -> Trace:
-        """Raises the first error of any rank: an InputError as it is, and all others as a TrainingError."""
-        import samerun.tools.verify.recording  # noqa: F401  (forked trials share these imports, which take seconds)
-        from samerun.internals.core import import_dynamo
-
-        import_dynamo()
-        forks = sys.platform == "linux" and not trial.in_new_interpreter
-        start = (multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")).Process
-        with tempfile.TemporaryDirectory(prefix="samerun-verify-") as name:
-            folder = Path(name)
-            process = start(target=self._launch, args=(trial, folder, os.getpid()))
-            process.start()
-            try:
-                process.join()
-            finally:
-                process.kill()
-                process.join()
-            if process.exitcode == 0 and (folder / "trace").exists():
-                return pickle.loads((folder / "trace").read_bytes())
-            raise _first_error(folder, process.exitcode or 0)
-
-    def _launch(self, trial: Trial, folder: Path, parent: int) -> None:
-        gc.freeze()  # a collection would copy every page that this fork shares with its parent
-        exit_with_parent(parent)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for descriptor in (1, 2):  # the task would print the same in every trial
-            os.dup2(output, descriptor)
-        self.run_on_ranks(trial.config.layout, partial(self._record, trial, folder))
-
-    def _record(self, trial: Trial, folder: Path) -> None:
-        from samerun.tools.verify.recording import record
-
+def run_trial(load: Load, trial: Trial) -> Trace:
+    """`load` must pickle. Raises the first error of any rank: an InputError as it is, others as a TrainingError."""
+    import_dynamo()  # once, for all forked trials
+    forks = sys.platform == "linux" and not trial.in_new_interpreter
+    start = (multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")).Process
+    with tempfile.TemporaryDirectory(prefix="samerun-verify-") as name:
+        folder = Path(name)
+        process = start(target=_launch, args=(load, trial, folder, os.getpid()))
+        process.start()
         try:
-            if trace := record(trial, self.load, folder / "run"):
-                (folder / "trace").write_bytes(pickle.dumps(trace))
-        except Exception as error:
-            message = str(error) if isinstance(error, SamerunError) else traceback.format_exc().rstrip()
-            kept = InputError(message, error.setting) if isinstance(error, InputError) else TrainingError(message)
-            with disk.replacing(folder / f"error-{os.getpid()}") as file:
-                file.write_bytes(pickle.dumps((time.time(), kept)))
-            raise
+            process.join()
+        finally:
+            process.kill()
+            process.join()
+        if process.exitcode == 0 and (folder / "trace").exists():
+            return pickle.loads((folder / "trace").read_bytes())
+        raise _first_error(folder, process.exitcode or 0)
+
+
+def _launch(load: Load, trial: Trial, folder: Path, parent: int) -> None:
+    gc.freeze()  # a collection would copy every page that this fork shares with its parent
+    exit_with_parent(parent)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for descriptor in (1, 2):  # the task would print the same in every trial
+        os.dup2(output, descriptor)
+    run_on_ranks(trial.config.layout, partial(_record, load, trial, folder))
+
+
+def _record(load: Load, trial: Trial, folder: Path) -> None:
+    try:
+        if trace := record(trial, load, folder / "run"):
+            (folder / "trace").write_bytes(pickle.dumps(trace))
+    except Exception as error:
+        message = str(error) if isinstance(error, SamerunError) else traceback.format_exc().rstrip()
+        kept = InputError(message, error.setting) if isinstance(error, InputError) else TrainingError(message)
+        with disk.replacing(folder / f"error-{os.getpid()}") as file:
+            file.write_bytes(pickle.dumps((time.time(), kept)))
+        raise
 
 
 def _first_error(folder: Path, exit_code: int) -> BaseException:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from samerun.errors import listing
-from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare
+from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare, first_faults
 
 _EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "tfloat32": 2.0**-10, "bfloat16": 2.0**-7}
 _EPSILONS |= {"complex128": _EPSILONS["float64"], "complex64": _EPSILONS["float32"]}
@@ -16,6 +16,7 @@ _LEAST_STORED_EPSILON = 64 * _EPSILONS["float64"]
 _MOSTLY_ROUNDING, _WIDEST = 0.25, 0.75
 """Unless rounding moves a value by more than the first fraction, a missing or doubled one must be out of bounds."""
 _AFTER_SAME_FORWARD = 0.25
+_MOST_PAIRS = 4
 _AMPLIFIED = 100
 """How far above the typical tensor's a tolerance must be for the report to say whose it is."""
 
@@ -85,8 +86,8 @@ class Tolerance:
         for kind, what in (Kind.GRADIENT, "gradient"), (Kind.WEIGHT, "change"):
             sizes = {key: size for key in allowed if key.kind is kind and (size := self._size(key))}
             checked = {key.name for key, size in sizes.items() if allowed[key] < size}
-            if blurred := list(dict.fromkeys(key.name for key in sizes if key.name not in checked)):
-                yield f"In {dtype}, the {what} of {listing(blurred, 3)} is too near to its rounding to tell much."
+            if unchecked := list(dict.fromkeys(key.name for key in sizes if key.name not in checked)):
+                yield f"In {dtype}, the {what} of {listing(unchecked, 3)} is too near to its rounding to tell much."
         last = sorted((a, k.name) for k, a in allowed.items() if (k.step, k.kind) == (actual.last_step, Kind.WEIGHT))
         (typical, _), (widest, name) = last[len(last) // 2], last[-1]
         if widest > _AMPLIFIED * typical > 0 and not self.rounding.is_coarse:
@@ -138,9 +139,6 @@ def _has_moved(trace: Trace, key: Key) -> bool:
     return start is not None and trace.readings[key].checksum != start.checksum
 
 
-_MOST_PAIRS = 4
-
-
 class Baseline:
     """The single-process run, and the tolerance that further trials measure around it."""
 
@@ -161,22 +159,21 @@ class Baseline:
             self.opposite = [
                 d for d in differences if not (d.key.name in running or (running and d.key.kind is Kind.EVALUATION))
             ]
-        self._judge()
+        self._set_tolerance()
 
-    def compare(self, trace: Trace) -> list[Difference]:
+    def compare(self, trace: Trace, has_other_micro: bool = False) -> list[Difference]:
+        """Another micro-batch size rounds differently even under `exact`."""
+        if has_other_micro:
+            return [d for d in self._measured.compare(trace) if d.key.kind not in (Kind.SAMPLES, Kind.MICRO_LOSS)]
         return self.tolerance.compare(trace) if self.tolerance else compare(trace, self.reference)
 
-    def compare_other_micro(self, trace: Trace) -> list[Difference]:
-        """With a run of another micro-batch size, which rounds differently even under `exact`."""
-        return [d for d in self._measured.compare(trace) if d.key.kind not in (Kind.SAMPLES, Kind.MICRO_LOSS)]
-
-    def measure_again(self, even_if_exact: bool = False) -> bool:
-        """Run one more pair of perturbed trials, before a gap is called a fault. False if that cannot help."""
-        if not (self.tolerance or even_if_exact) or self._rounding.dtype == "float64" or self._pairs == _MOST_PAIRS:
-            return False
-        self._perturb()
-        self._judge()
-        return True
+    def judge(self, trace: Trace, has_other_micro: bool = False) -> list[Difference]:
+        """As `compare`, but it runs more pairs of perturbed trials before it calls a gap a fault."""
+        can_help = (self.tolerance or has_other_micro) and self._rounding.dtype != "float64"
+        while first_faults(found := self.compare(trace, has_other_micro)) and can_help and self._pairs < _MOST_PAIRS:
+            self._perturb()
+            self._set_tolerance()
+        return found
 
     def _perturb(self) -> None:
         """Rounding can flip a ReLU, a router's choice or the sign of Adam's step, with an effect far beyond its size.
@@ -186,7 +183,7 @@ class Baseline:
             self._perturbed += compare(self._run(perturbed), self.reference)
         self._pairs += 1
 
-    def _judge(self) -> None:
+    def _set_tolerance(self) -> None:
         floor = Tolerance(self._rounding, self.reference, self._perturbed)
         # A gap that rounding cannot explain comes from state that is carried between micro-batches.
         faults = [d.key for d in self.opposite if replace(d, allowed=floor.allowed.get(d.key)).is_fault]

@@ -2,22 +2,16 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samerun.config import FileConfig
 from samerun.device.caveats import Caveat
-
-if TYPE_CHECKING:
-    from samerun.hooks import Hook
-    from samerun.task import Task
-
-Load = Callable[[FileConfig], tuple["Task", FileConfig, list["Hook"]]]
 
 _BUCKETS = 1021  # a prime, so that no row or column of a weight falls into just a few
 _CHUNK = _BUCKETS * 1024
@@ -47,7 +41,7 @@ class Trial:
         return self.config.deterministic or self.config.exact
 
     def with_settings(self, **settings: Any) -> Self:
-        return replace(self, config=self.config.model_copy(update=settings))
+        return replace(self, config=self.config.updated(**settings))
 
     def probe(self) -> Self:
         return replace(self.with_settings(compile=False), steps=1, is_probe=True)

@@ -43,7 +43,7 @@ def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
     if source.length is not None and source.length <= most:
         return data, f"all {source.length:,} samples"
     loader = DataLoader(
-        _Head(source.dataset, most) if source.is_stream else source.dataset,
+        _FirstSamples(source.dataset, most) if source.is_stream else source.dataset,
         batch_size=config.eval.micro or config.batch.micro_size,
         sampler=None if source.is_stream else list(itertools.islice(source.order(0), most)),
         num_workers=source.workers,
@@ -54,7 +54,7 @@ def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
     return loader, f"{amount} samples"
 
 
-class _Head(IterableDataset[Any]):
+class _FirstSamples(IterableDataset[Any]):
     def __init__(self, stream: Any, samples: int) -> None:
         self._stream, self._samples = stream, samples
 
