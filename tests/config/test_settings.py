@@ -96,7 +96,7 @@ def test_factors_come_in_any_order(sizes, random):
         ({"batch": {"size": 10**9, "micro": 1}}, "limit is 16,777,216"),
         ({"batch": {"size": 10**6, "micro": 1}}, "limit is 131,072"),
         ({"data": {"workers": 10**4}}, "limit is 1,024"),
-        ({"parallel": {"activation_checkpointing": 2}}, "a share from 0 to 1"),
+        ({"parallel": {"activation_checkpointing": 2}}, "a fraction from 0 to 1"),
     ],
 )
 def test_bad_setting_is_named_with_its_remedy(changes, message):

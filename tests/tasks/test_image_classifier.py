@@ -280,7 +280,7 @@ def test_folders_that_make_no_sense_are_refused(tmp_path, counts, message):
         ("model_args", {"num_classes": 2}, "follows from the folders"),
         ("model_args", {"in_chans": 4}, "1 for grey"),
         ("val_overlap", "ignore", "refuse, drop or keep"),
-        ("white_level", 0, "from 1 to 65535"),
+        ("white_level", 0, "from 1 to 65,535"),
         ("image_size", 0, "whole number"),
         ("label_smoothing", 1.0, "below 1"),
         ("val_share", 1.0, "below 1"),

@@ -13,7 +13,7 @@ def bad_argument(name: str, problem: str) -> InputError:
 def check_whole_numbers(most: int | None = None, **arguments: object) -> None:
     for name, value in arguments.items():
         if type(value) is not int or not 1 <= value <= (most or value):
-            limit = f" to {most}" if most else ""
+            limit = f" to {most:,}" if most else ""
             raise bad_argument(name, f"is {value!r}. Set it to a whole number from 1{limit}.")
 
 
