@@ -292,7 +292,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     context = multiprocessing.get_context("forkserver")
-    layouts = ["samerun.parallel.ddp", "samerun.parallel.split"]
+    layouts = ["samerun.parallel.ddp", "samerun.parallel.fsdp"]
     context.set_forkserver_preload(
         ["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.engine.trainer", *layouts]
     )

@@ -110,7 +110,7 @@ def main() -> None:
     ours = [
         "torch.distributed.tensor",
         "samerun.engine.trainer",
-        "samerun.parallel.split",
+        "samerun.parallel.fsdp",
         "samerun.tasks.language_model",
     ]
     context.set_forkserver_preload(["__main__", "transformers.models.llama.modeling_llama", "peft", *ours])

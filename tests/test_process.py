@@ -33,7 +33,7 @@ import samerun
 for module in pkgutil.walk_packages(samerun.__path__, "samerun."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
-print(dict(os.environ.items() ^ before.items()), "samerun.parallel.pipeline.layout" in sys.modules)
+print(dict(os.environ.items() ^ before.items()), "samerun.parallel.pipeline.schedule" in sys.modules)
 """
 
 

@@ -14,7 +14,7 @@ from samerun.device.precision import is_cast_only
 from samerun.hf.families import KNOWN
 from samerun.model.forwards import Forwards
 from samerun.model.layers import autocast_experts
-from samerun.parallel.fsdp import gathering, half_gather
+from samerun.parallel import fsdp, half_gather
 from samerun.tasks.language_model import make_task
 from tests.gpu import DEVICE
 from tests.ranks import on_ranks
@@ -40,7 +40,7 @@ def gathered_bytes(task, layout, **settings):
     def run():
         with mock.patch.object(half_gather, "all_gather_flat", wraps=half_gather.all_gather_flat) as gather:
             halved = weights()
-        with mock.patch.object(gathering, "is_cast_only", lambda *_: False):
+        with mock.patch.object(fsdp, "is_cast_only", lambda *_: False):
             assert_close(halved, weights(), atol=0, rtol=0)
         return {call.args[1].nbytes for call in gather.mock_calls}
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from samerun.config.layout import ParallelDims
-from samerun.parallel import split
+from samerun.parallel import fsdp
 from tests import toys
 from tests.gpu import DEVICE
 from tests.layouts.pipeline_toys import Layer, chained, token_loss
@@ -147,7 +147,7 @@ def test_each_tensor_changes_as_in_the_plain_loop(case):
 def test_the_matrix_sees_the_gradients_that_autocasts_cache_would_lose(precision):
     def run():
         torch.clear_autocast_cache = lambda: None
-        split.cast_again_in_backward = lambda *_: None  # which keeps linear layers out of the cache
+        fsdp.cast_again_in_backward = lambda *_: None  # which keeps linear layers out of the cache
         return changes("fsdp=2", precision)
 
     assert gaps(on_ranks(2, run)[0], precision)["blocks.1.up.weight"] > 5 * TOLERANCES[precision]

@@ -11,7 +11,7 @@ from torch import nn
 
 import samerun
 from samerun.data.order import DataRank
-from samerun.parallel.exact.tree import NodeSum, sum_node
+from samerun.parallel.sum_tree import TreeSum, leaf, nodes_within
 from tests import toys
 from tests.layouts import pipeline_toys
 from tests.runs import allocated_peak, assert_same_run, assert_weights, logged, make_trainer, on_layout, train
@@ -32,7 +32,7 @@ HOPS = [
     ("fsdp=2,pp=2", 2),
     ("single", 4),
     ("fsdp=4", 5),
-    ("zero=2", 7),
+    ("zero=3", 7),
     ("pp=2", 8),
     ("fsdp=2", 10),
     ("ddp=2", 12),
@@ -61,7 +61,7 @@ def single_run(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["fp32", "bf16", *PLAIN])
-@pytest.mark.parametrize("layout", ["ddp=2", "zero=2", "fsdp=2", "fsdp=4", "pp=2", "fsdp=2,pp=2"])
+@pytest.mark.parametrize("layout", ["ddp=2", "ddp=3", "zero=2", "fsdp=2", "fsdp=4", "pp=2", "fsdp=2,pp=2"])
 @pytest.mark.slow
 def test_layout_gives_identical_bits(layout, recipe):
     assert_same_run(run := run_of(recipe, layout), single_run(recipe))
@@ -129,6 +129,9 @@ def tangled_layers(model):
     ("layout", "changes"),
     [
         ("fsdp=3", {}),
+        ("ddp=3", {}),
+        ("zero=3", {"optimizer": {"name": "momentum"}}),
+        ("zero=2,pp=2", {}),
         ("fsdp=2,pp=2", {}),
         ("ddp=2,fsdp=2", {"precision": "fp16", "clip": {"mode": "agc", "value": 0.05}}),
         ("ddp=2,pp=2", {"precision": "fp64", "buffers": "averaged", "optimizer": {"name": "lamb"}}),
@@ -171,15 +174,15 @@ def test_under_fsdp_no_rank_holds_all_gradients():
     assert max(on_layout("fsdp=4", lambda: min(peak() for _ in range(3)))) < 0.8 * 16 * 256 * 256 * 4
 
 
-def test_a_reentrant_checkpoint_of_a_repeated_block_is_refused_under_fsdp():
+def test_a_reentrant_checkpoint_of_a_repeated_block_gives_identical_bits_under_fsdp():
     def loss(model, batch):
         hidden = model[0](batch[0])
         for _ in range(2):
             hidden = torch.utils.checkpoint.checkpoint(model[1], hidden, use_reentrant=True)
         return model[2:](hidden).mean()
 
-    with pytest.raises(samerun.InputError, match="second gradient in one micro-batch"):
-        on_layout("fsdp=1", lambda: make_trainer(toys.batchnorm_task(loss=loss), layout="fsdp=1", **SHORT).fit())
+    task = toys.batchnorm_task(loss=loss)
+    assert_same_run(train(task, "fsdp=2", **SHORT), train(task, **SHORT))
 
 
 def test_without_exact_the_bits_differ_and_with_it_only_the_bits():
@@ -206,8 +209,6 @@ def test_thread_count_changes_no_bit_and_is_given_back():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layout": "ddp=3"}, "power of two, such as 2 or 4"),
-        ({"layout": "ddp=3,fsdp=1"}, "power of two"),
         ({"layout": "tp=2"}, "Use single, ddp, zero, fsdp or pp"),
         ({"layout": "fsdp=2", "parallel": {"reduce_dtype": "bf16"}}, "parallel.reduce_dtype rounds"),
         ({"layout": "fsdp=2", "channels_last": True}, "channels_last rounds"),
@@ -220,35 +221,29 @@ def test_what_cannot_be_exact_is_refused(changes, message):
         make_trainer(TASK, **SETTINGS | changes)
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(1, 70), st.integers(0, 4))
-def test_ranks_sum_the_subtrees_of_one_tree_in_logarithmic_memory(count, depth):
+def tree_sum(values, number=0, width=1):
+    """The definition: node i of w covers the micro-batches from ceil(i M / w)."""
+    start, stop = (-(-edge * len(values) // width) for edge in (number, number + 1))
+    if stop - start == 1:
+        return values[start]
+    return tree_sum(values, 2 * number, 2 * width) + tree_sum(values, 2 * number + 1, 2 * width)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(0, 70), st.integers(1, 7), st.integers(1, 4))
+def test_any_number_of_ranks_reach_the_sum_of_one_tree_in_logarithmic_memory(extra, replicas, width):
+    count = extra + replicas * width
     values = torch.randn(count, 64, generator=torch.Generator().manual_seed(count)) * 1e3
-    alive, most = torch.utils.weak.WeakIdKeyDictionary(), 0
-
-    def leaf(index):
-        nonlocal most
-        alive[tensor := values[index].clone()] = None
-        most = max(most, len(alive))
-        return {"x": tensor}
-
-    whole = sum_node(DataRank(), count, leaf)["x"]
-    assert most <= (count - 1).bit_length() + 1
-    parts = [sum_node(DataRank(rank, 2**depth), count, leaf).get("x", -0.0) for rank in range(2**depth)]
-    while len(parts) > 1:
-        parts = [left + right for left, right in zip(parts[::2], parts[1::2], strict=True)]
-    assert torch.equal(parts[0], whole)
-
-
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(1, 70), st.integers(1, 7), st.integers(0, 2))
-def test_ranks_that_take_turns_cover_their_node_and_reach_its_sum(extra, width, depth):
-    count, teams = extra + width * 2**depth - 1, 2**depth
-    values = torch.randn(count, 64, generator=torch.Generator().manual_seed(count)) * 1e3
-    for team in range(teams):
-        shares = [DataRank(team * width + turn, teams * width, True, width).share(count) for turn in range(width)]
-        total = NodeSum(DataRank(team, teams), count)
-        for index, is_padding in (pair for together in zip(*shares, strict=True) for pair in together):
-            if not is_padding:
-                total.add(index, values[index], may_keep=False)
-        assert torch.equal(total.total(), sum_node(DataRank(team, teams), count, lambda i: {"x": values[i] + 0})["x"])
+    whole = TreeSum(count)
+    for replica in range(replicas):
+        ranks = [DataRank(replica * width + turn, replicas * width, True, width) for turn in range(width)]
+        turns = zip(*(rank.share(count) for rank in ranks), strict=True)
+        indices = [index for together in turns for index, is_padding in together if not is_padding]
+        own = TreeSum(count)
+        for index in indices:
+            own.add(leaf(index), {"x": values[index]}, may_keep=False)
+            assert len(own.nodes) <= 2 * count.bit_length()
+        assert list(own.nodes) == nodes_within(range(indices[0], indices[-1] + 1), count)
+        for node, gradients in own.nodes.items():
+            whole.add(node, gradients)
+    assert torch.equal(whole.nodes[range(count)]["x"], tree_sum(values))

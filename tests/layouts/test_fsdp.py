@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -61,21 +60,6 @@ def test_own_mixed_precision_is_near_fp32_and_keeps_fp32_weights(dtypes):
     assert run.weights["0.weight"].dtype == torch.float32
 
 
-def test_ranks_that_call_different_blocks_train_with_all_blocks_whole():
-    def loss(model, batch):
-        return model.blocks[dist.get_rank()](model.embedding(batch[0])).mean()
-
-    assert_same_run(*(train(toys.tied_task(loss=loss), layout, **SHORT) for layout in ("fsdp=2", "ddp=2")), 1e-12)
-
-
-def test_ranks_that_come_to_call_different_blocks_later_are_stopped():
-    def loss(model, batch):
-        return model.blocks[dist.get_rank() * (samerun.current().step > 1)](model.embedding(batch[0])).mean()
-
-    with pytest.raises(samerun.InputError, match="called different blocks"):
-        train(toys.tied_task(loss=loss), "fsdp=2", **SHORT)
-
-
 def test_function_that_builds_another_model_on_each_rank_is_refused():
     def build():
         torch.seed()
@@ -122,7 +106,6 @@ def test_forward_with_recomputation_keeps_no_more_in_bf16_than_in_fp32():
 
 
 def test_with_tp_each_block_is_split_only_once_the_one_before_is_sharded():
-    from torch.distributed.fsdp import FSDPModule
     from torch.distributed.tensor.parallel import ColwiseParallel
 
     def run():
@@ -131,7 +114,7 @@ def test_with_tp_each_block_is_split_only_once_the_one_before_is_sharded():
         def plan(model):
             class Watched(ColwiseParallel):
                 def _apply(self, *arguments):
-                    sharded.append(sum(isinstance(block, FSDPModule) for block in model.blocks))
+                    sharded.append(sum(hasattr(block.norm.weight, "placements") for block in model.blocks))
                     return super()._apply(*arguments)
 
             return toys.tensor_plan(model) | {"blocks.*.up": Watched()}

@@ -10,9 +10,9 @@ from samerun import Config, InputError
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import require_micro_batches
 from samerun.internals.pipelining import backward_to_input
-from samerun.parallel.pipeline.chain import layers_of
 from samerun.parallel.pipeline.cuts import Stage, choose_stages
 from samerun.parallel.pipeline.program import Action, program
+from samerun.parallel.pipeline.stages import layers_of
 from tests import toys
 
 

@@ -45,7 +45,7 @@ def _survivors(layout, use, run_dir):
         gc.enable()
 
 
-@pytest.mark.parametrize("layout", ["single", "ddp=2"])
+@pytest.mark.parametrize("layout", ["single", "ddp=2", "fsdp=2"])
 @pytest.mark.parametrize("use", [lambda trainer: None, _fit, _break], ids=["unused", "fit", "break"])
 def test_a_dropped_trainer_frees_its_model_at_once(layout, use, tmp_path):
     assert not any(on_layout(layout, partial(_survivors, layout, use, tmp_path)))

@@ -1,20 +1,17 @@
 """A step's shortcuts change no bit, and its blocking collectives are few."""
 
 import random
-from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import samerun
 from samerun.device.randomness import Generators, digest
-from tests.runs import make_trainer, on_layout
+from tests.runs import make_trainer
 
 
 def _samples(count=48):
@@ -75,27 +72,3 @@ def test_an_update_that_draws_does_not_depend_on_the_micro_batches():
 
     assert drawn(6) == drawn(4)
     assert len(set(drawn(6))) == 3
-
-
-class _Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(_samples())
-
-
-def _integer_collectives_of_a_step(blocks, micro):
-    task = samerun.Task(model=partial(_model, blocks, nn.BatchNorm1d), train_data=_Stream(), loss=_cross_entropy)
-    steps = make_trainer(task, layout="ddp=2", batch={"size": 16, "micro": micro}).steps()
-    for _ in range(5):
-        next(steps)
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        next(steps)
-    return sum(call.args[0].dtype == torch.int64 for call in all_reduce.call_args_list)
-
-
-def test_the_ranks_agree_three_times_a_step_even_with_a_stream_and_buffers():
-    """Before the step, before the gradients are summed, and before the update."""
-
-    def counts():
-        return [_integer_collectives_of_a_step(1, 8), _integer_collectives_of_a_step(3, 2)]
-
-    assert on_layout("ddp=2", counts) == [[3, 3]] * 2

@@ -62,7 +62,7 @@ def finest_split(task=None, **settings):
     config = samerun.Config(**{"duration": "1 step", "batch": {"size": 1}} | settings)
     held = {"matrix": Shard.whole(torch.ones(2, 2)), "vector": Shard.whole(torch.ones(2))}
     shapes = {name: shard.shape for name, shard in held.items()}
-    whole = Trainable(shapes, held, held, "nothing", None, None, torch.device("cpu"), "a layout")
+    whole = Trainable(shapes, held, "nothing", None, None, torch.device("cpu"), "a layout")
     groups, task = [Group(("matrix",), 1.0, 1.0), Group(("vector",), 1.0, 0.0)], task or tiny_task()
     builder = Builder(config.optimizer, 1, config.schedule.weight_decay_end, task.optimizer, groups)
     try:

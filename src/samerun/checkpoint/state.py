@@ -179,10 +179,10 @@ class TrainingPoint:
         snapshot.add_shards(f"{name}/", self.point.training_point or {})
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
-        shards = self.point.trainable.updated
-        for key in shards.keys() & checkpoint.shapes(f"{name}/").keys():
-            checkpoint.read_into(f"{name}/{key}", shards[key])
-        self.point.trainable.spread()
+        shards = self.point.owners.stepped
+        with self.point.owners.editing():
+            for key in shards.keys() & checkpoint.shapes(f"{name}/").keys():
+                checkpoint.read_into(f"{name}/{key}", shards[key])
 
 
 def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str], rank: int) -> Registry:

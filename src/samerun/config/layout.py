@@ -40,8 +40,6 @@ class ParallelDims:
             sizes[name] = int(size)
         if "deepspeed" in sizes and len(sizes) > 1:
             raise ValueError(f"is {text!r}, but deepspeed combines with no other factor. Give it alone.")
-        if "zero" in sizes and sizes.keys() - {"ddp", "zero"}:
-            raise ValueError(f"is {text!r}, but zero combines only with ddp. Use fsdp in its place.")
         return cls(**sizes)
 
     @property

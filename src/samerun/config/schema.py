@@ -178,7 +178,7 @@ class Config(Section):
     deterministic: Flag = False
     """Use only kernels that give the same bits every time. Otherwise cuDNN times its kernels and takes the fastest."""
     exact: Flag = False
-    """Give the same bits on single, fsdp and pp, and with any power of two for ddp and zero."""
+    """Give the same bits on single, ddp, zero, fsdp and pp, with any number of ranks."""
     max_skipped: Count = 25
     """This many non-finite steps in a row end the run with an error."""
     ema: Ema | None = None
@@ -230,13 +230,6 @@ class Config(Section):
         if dims.tp or dims.deepspeed:
             raise InputError(
                 f"exact is true, but {dims} sums in an order of its own.\nUse single, ddp, zero, fsdp or pp.", "exact"
-            )
-        if (copies := (dims.ddp or 1) * (dims.zero or 1)).bit_count() > 1:
-            lower = 1 << copies.bit_length() - 1
-            raise InputError(
-                f"exact is true, which sums in pairs, but {dims} has {copies} copies of the model.\n"
-                f"Use a power of two, such as {lower} or {2 * lower}.",
-                "exact",
             )
         rounding = {f"parallel.{k}": getattr(self.parallel, k) for k in ("param_dtype", "reduce_dtype", "cpu_offload")}
         for key, value in (rounding | {"channels_last": self.channels_last}).items() if dims.fsdp else ():

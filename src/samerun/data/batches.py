@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samerun.data.mixture import Start
 from samerun.device.memory import pinned
+from samerun.errors import InputError
 
 IGNORED_LABEL = -100
 _CPU = torch.device("cpu")
@@ -168,3 +169,16 @@ class BatchSizes:
     @property
     def micro_batches(self) -> int:
         return self.size // self.micro_size
+
+
+def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """The model's positional and keyword arguments, and the target, for `Task.criterion`."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return (), {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return tuple(batch[:-1]), {}, batch[-1]
+    found = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+    raise InputError(
+        f"Task.criterion needs batches of the form (*inputs, target), or dicts with `labels`, but got {found}.\n"
+        "Change the samples, or give Task.loss instead."
+    )

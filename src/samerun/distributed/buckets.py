@@ -1,7 +1,7 @@
 """Runs a collective on many tensors as on a few large ones, since each call has a cost of its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,22 +11,18 @@ _BUCKET_VALUES = 2**24
 
 
 @torch.no_grad()
-def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object], multiple_of: int = 1) -> None:
-    """`collective` changes a flat tensor in place, which is padded with zeros to a length that is `multiple_of`."""
-    for bucket in _buckets(tensors):
-        sizes = [tensor.numel() for tensor in bucket]
-        padding = -sum(sizes) % multiple_of
-        if len(bucket) == 1 and bucket[0].is_contiguous() and not padding:
+def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """`collective` changes a flat tensor in place."""
+    for bucket in buckets(tensors):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
             collective(bucket[0].view(-1))
-            continue
-        flat = torch.cat([*(tensor.reshape(-1) for tensor in bucket), bucket[0].new_zeros(padding)])
-        collective(flat)
-        # Copied back, as some kernels sum in another order when a tensor is aligned differently.
-        pieces = flat[: sum(sizes)].split(sizes)
-        torch._foreach_copy_(bucket, [piece.view_as(t) for piece, t in zip(pieces, bucket, strict=True)])
+        else:
+            collective(flat := flatten(bucket))
+            copy_back(flat, bucket)
 
 
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Each has tensors of one type and device."""
     filling: dict[object, list[Tensor]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
     for tensor in tensors:
@@ -40,3 +36,16 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
             del filled[kind]
             yield filling.pop(kind)
     yield from filling.values()
+
+
+def flatten(bucket: Sequence[Tensor], multiple_of: int = 1) -> Tensor:
+    """A copy, padded with zeros to a length that is `multiple_of`."""
+    padding = -sum(tensor.numel() for tensor in bucket) % multiple_of
+    return torch.cat([*(tensor.reshape(-1) for tensor in bucket), bucket[0].new_zeros(padding)])
+
+
+def copy_back(flat: Tensor, bucket: list[Tensor]) -> None:
+    """Views of `flat` would not do, as some kernels sum in another order when a tensor is aligned differently."""
+    sizes = [tensor.numel() for tensor in bucket]
+    chunks = flat[: sum(sizes)].split(sizes)
+    torch._foreach_copy_(bucket, [chunk.view_as(tensor) for chunk, tensor in zip(chunks, bucket, strict=True)])

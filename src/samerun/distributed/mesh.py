@@ -1,6 +1,7 @@
-"""The ranks as a mesh with one axis for each factor."""
+"""The ranks as a mesh with one named axis for each factor."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -10,51 +11,62 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from samerun.config.layout import ParallelDims
+from samerun.distributed.cpu_group import CpuGroup
 from samerun.distributed.world import World
 
-AXES = "pp", "ddp", "fsdp", "tp"
-"""From the outside in: tp talks most, so its ranks are neighbours, and likely on one host."""
-DATA_AXES = "ddp", "fsdp"
+AXES = "pp", "ddp", "zero", "fsdp", "deepspeed", "tp"
+"""From the outside in: tp communicates most, so its ranks are neighbours, and likely on one host."""
+REPLICA_AXES = "ddp", "zero"
+"""Ranks that differ only along these hold the same weights."""
+DATA_AXES = *REPLICA_AXES, "fsdp", "deepspeed"
+"""Ranks that differ along these read different samples."""
 
 
-@dataclass(frozen=True)
 class Mesh:
-    devices: DeviceMesh
-    sizes: dict[str, int]
-    place: dict[str, int]
-    """This rank's coordinates."""
-    data_group: dist.ProcessGroup
-    data_cpu_group: dist.ProcessGroup
-    """The ranks of `data_group`, for tensors on the CPU."""
+    """A process group is made when it is first asked for, so all ranks must ask in the same order."""
 
-    @classmethod
-    def of(cls, dims: ParallelDims, world: World) -> "Mesh":
-        return _make(
-            tuple(getattr(dims, axis) or 1 for axis in AXES), world.device.type, world.group_timeout, world.group
-        )
+    def __init__(self, dims: ParallelDims, world: World) -> None:
+        self._dims, self._world = dims, world
+        self.sizes = {axis: getattr(dims, axis) or 1 for axis in AXES}
+        self._ranks = torch.arange(math.prod(self.sizes.values()), device="cpu").view(*self.sizes.values())
+        self.place = dict(zip(AXES, (self._ranks == world.rank).nonzero()[0].tolist(), strict=True))
+        """This rank's coordinates."""
 
-    def index_along(self, axes: tuple[str, ...]) -> tuple[int, int]:
+    def index_along(self, axes: Sequence[str]) -> tuple[int, int]:
         """This rank's number among those that differ from it only along `axes`, and how many they are."""
         index, count = 0, 1
         for axis in axes:
             index, count = index * self.sizes[axis] + self.place[axis], count * self.sizes[axis]
         return index, count
 
+    def group(self, axes: Sequence[str], among: Sequence[int] | None = None) -> Any:
+        """The ranks that differ from this one only along `axes`, or those of them that have the numbers `among`."""
+        return self._group(axes, among, None)
+
+    def cpu_group(self, axes: Sequence[str]) -> CpuGroup:
+        return CpuGroup(self._group(axes, None, "gloo"))
+
+    def devices(self) -> DeviceMesh:
+        """The ranks of this pipeline stage, for DTensor and `fully_shard`, with the axes that the layout uses.
+
+        Its groups are made here, as its own would not have the run's timeout.
+        """
+        axes: dict[str, Sequence[str]] = {"replicas": REPLICA_AXES} if self.index_along(REPLICA_AXES)[1] > 1 else {}
+        axes |= {axis: [axis] for axis in ("fsdp", "tp") if getattr(self._dims, axis)}
+        ranks = self._ranks[self.place["pp"]].view([self.index_along(along)[1] for along in axes.values()])
+        groups = [self.group(along) for along in axes.values()]
+        return DeviceMesh.from_group(groups, self._world.device.type, ranks, mesh_dim_names=tuple(axes))
+
+    def _group(self, axes: Sequence[str], among: Sequence[int] | None, backend: str | None) -> Any:
+        places = [AXES.index(axis) for axis in axes]
+        lines = self._ranks.movedim(places, list(range(-len(places), 0))).reshape(-1, self.index_along(axes)[1])
+        members = tuple(map(tuple, (lines if among is None else lines[:, list(among)]).tolist()))
+        return _new_group(tuple(axes), members, backend, self._world.group_timeout, self._world.group)
+
 
 @cache
-def _make(shape: tuple[int, ...], device_type: str, timeout: timedelta, _world_group: object) -> Mesh:
-    ranks = torch.arange(dist.get_world_size()).view(shape)
-
-    def group_along(axes: tuple[str, ...], backend: str | None = None) -> Any:
-        # Made here and not by the mesh, whose own groups would not have the run's timeout.
-        places = [AXES.index(axis) for axis in axes]
-        lines = ranks.movedim(places, list(range(-len(places), 0))).flatten(-len(places)).flatten(0, -2)
-        return dist.new_subgroups_by_enumeration(lines.tolist(), timeout, backend)[0]
-
-    mesh = DeviceMesh.from_group([group_along((axis,)) for axis in AXES], device_type, ranks, mesh_dim_names=AXES)
-    place = (ranks == dist.get_rank()).nonzero()[0].tolist()
-    data_group = group_along(DATA_AXES)
-    data_cpu_group = data_group if device_type == "cpu" else group_along(DATA_AXES, "gloo")
-    return Mesh(
-        mesh, dict(zip(AXES, shape, strict=True)), dict(zip(AXES, place, strict=True)), data_group, data_cpu_group
-    )
+def _new_group(
+    _axes: tuple[str, ...], lines: tuple[tuple[int, ...], ...], backend: str | None, timeout: timedelta, _world: object
+) -> Any:
+    """Made once for each world. Axes never share a group, so their collectives can run side by side."""
+    return dist.new_subgroups_by_enumeration([list(line) for line in lines], timeout, backend)[0]

@@ -24,7 +24,7 @@ from samerun.errors import InputError
 from samerun.model.build import build_model
 from samerun.model.ema import Ema
 from samerun.model.weights import Weights
-from samerun.parallel.choice import choose_strategy
+from samerun.parallel.layout import choose_strategy
 from samerun.parallel.protocol import Context, Strategy
 from samerun.task import Task, check_named_sets
 
@@ -56,7 +56,7 @@ class PlacedModel:
         setting = Setting(model, precision, world.device, batch_sizes, has_old_training)
         objectives = [Objective(setting, phase.loss, phase=name) for name, phase in (task.phases or {}).items()]
         if task.embed and task.batch_loss:
-            exchange = Exchange(batch_sizes, strategy.data_rank, strategy.data_group, world)
+            exchange = Exchange(batch_sizes, strategy.data_rank, strategy.data_group, world, layout.catch_up)
             objectives = [
                 WholeBatch(setting, task.embed, task.batch_loss, exchange, (weights.buffers, buffers), config.exact)
             ]

@@ -2,6 +2,7 @@
 
 They are rolled back and run again if
 - they ran out of memory, and `batch.micro: auto` has a smaller size;
+- a rank has called a sharded block that the other ranks did not expect;
 - the split checks have learned that the loss must be counted in another way;
 - the loss has parts whose counts differ between micro-batches, so that the parts needed other scales. From then on,
   the phase runs its forwards ahead to find those.
@@ -18,6 +19,7 @@ from samerun.engine.sizing import Sizer
 from samerun.engine.split_checks import SplitChecks
 from samerun.engine.step.reducer import Totals
 from samerun.engine.step.runner import Instrument
+from samerun.parallel.protocol import PassesCutShort
 
 
 class Retries:
@@ -52,6 +54,8 @@ class Retries:
                 else:
                     objective.scales, knows_scales = totals.scales, True
                     self._counting_ahead.add(name)
+            except PassesCutShort:
+                pass
             except Exception as error:
                 if not (self._sizer and self._sizer.shrink_after(error)):
                     raise

@@ -36,7 +36,7 @@ from samerun.log.speed import Speed
 from samerun.model import batchnorm
 from samerun.model.teachers import Teacher
 from samerun.optim.groups import MAIN
-from samerun.parallel.choice import choose_strategy
+from samerun.parallel.layout import choose_strategy
 from samerun.task import Task
 
 _SECONDS_BETWEEN_HEARTBEATS = 0.25

@@ -13,32 +13,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def fsdp_internals(unit: Any) -> tuple[Any, Any]:
-    """A sharded module's state, and its group of parameters or None."""
-    state = unit._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return state, next(iter(groups), None)
-
-
-def reduce_unused_parameters(unit: Any) -> None:
-    """Have FSDP sum a zero for each gradient that this rank lacks. Else the ranks' collectives would not match."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return
-    if (group := fsdp_internals(unit)[1]) is None:
-        return
-    reduce = group.post_backward
-
-    def post_backward(*unused: object) -> None:
-        for parameter in group.fsdp_params:
-            gathered = getattr(parameter, "_unsharded_param", None)
-            if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered)
-        reduce(*unused)
-
-    group.post_backward = post_backward
-
-
 def forget_failed_pass(root: Any) -> None:
     """Leave FSDP as it is between steps."""
     if hasattr(root, "reset_iter_state"):

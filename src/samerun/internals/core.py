@@ -343,3 +343,11 @@ class CountsAsParameter:
     """A mixin that makes a tensor subclass pass `isinstance(tensor, nn.Parameter)`, even if it is no leaf."""
 
     _is_param = True
+
+
+def is_inside_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint.
+
+    Like `no_grad` that turns gradients off, and no public name tells the two apart. Only it turns off forward mode too.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -1,4 +1,7 @@
-"""For `exact`: fsdp sums a block's own gradients for an input before it adds any others, so every layout must."""
+"""For `exact`: a block's own gradients for an input are summed before any others are added to them.
+
+Stored runs depend on that order of sums. It also holds where a pipeline's cut falls between the input's users.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress

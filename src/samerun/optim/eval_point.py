@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from samerun.optim.trainable import Trainable
+from samerun.optim.trainable import Owners
 from samerun.tensors.shards import Shard
 
 
 class EvalPoint:
-    def __init__(self, optimizer: Any, trainable: Trainable) -> None:
-        self._optimizer, self.trainable = optimizer, trainable
+    def __init__(self, optimizer: Any, owners: Owners) -> None:
+        self._optimizer, self.owners = optimizer, owners
         self.training_point: dict[str, Shard] | None = None
         """While the weights are at the other one."""
 
@@ -22,23 +22,24 @@ class EvalPoint:
         if self.training_point is not None:
             yield
             return
-        kept = self.training_point = self._copy()
-        self._optimizer.eval()
-        scored = self._copy()
-        self._optimizer.train()
-        self._put(scored)
-        del scored
+        with self.owners.editing():
+            kept = self.training_point = self._copy()
+            self._optimizer.eval()
+            scored = self._copy()
+            self._optimizer.train()
+            self._put(scored)
+            del scored
         try:
             yield
         finally:
-            self._put(kept)
+            with self.owners.editing():
+                self._put(kept)
             self.training_point = None
 
     def _copy(self) -> dict[str, Shard]:
-        return {name: shard.like(shard.local.detach().clone()) for name, shard in self.trainable.updated.items()}
+        return {name: shard.like(shard.local.detach().clone()) for name, shard in self.owners.stepped.items()}
 
     @torch.no_grad()
     def _put(self, point: dict[str, Shard]) -> None:
-        for name, shard in self.trainable.updated.items():
+        for name, shard in self.owners.stepped.items():
             shard.local.copy_(point[name].local)
-        self.trainable.spread()

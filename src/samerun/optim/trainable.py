@@ -1,14 +1,44 @@
 """What the update is given of the model, in the same form on every layout."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from samerun.distributed.world import World
 from samerun.tensors.shards import Shard
+
+
+class Owners(Protocol):
+    """The ranks that update each parameter. All ranks enter its contexts, and afterwards all copies are up to date."""
+
+    @property
+    def stepped(self) -> dict[str, Shard]:
+        """What this rank's optimizer steps. Their copies count the ranks that step the same."""
+
+    def updating(self, frees_gradients: bool = False) -> AbstractContextManager[object]:
+        """With the weights and the summed gradients on `stepped`. It may free gradients that it has sent away."""
+
+    def editing(self) -> AbstractContextManager[object]:
+        """For a write to `stepped` outside a step."""
+
+
+@dataclass(frozen=True)
+class EveryCopy:
+    """Each rank updates all that it holds."""
+
+    stepped: dict[str, Shard]
+    on_change: Callable[[], None] = lambda: None
+
+    def updating(self, frees_gradients: bool = False) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        yield
+        self.on_change()
 
 
 @dataclass(frozen=True)
@@ -16,9 +46,7 @@ class Trainable:
     shapes: dict[str, tuple[int, ...]]
     """Every trainable parameter of the whole model, in the model's order."""
     held: dict[str, Shard]
-    """The parts whose summed gradients this rank has after a step, in `local.grad`. None means unused."""
-    updated: dict[str, Shard]
-    """Those of `held` that this rank's optimizer steps. Their copies count the ranks that step the same."""
+    """The shards whose summed gradients this rank has after a step, in `local.grad`. None means unused."""
     split: Literal["nothing", "tensors", "elements"]
     """The finest thing that is split between the ranks' optimizers."""
     sum_over_ranks: Callable[[Tensor], Tensor] | None
@@ -26,12 +54,10 @@ class Trainable:
     parameters: dict[str, nn.Parameter] | None
     """The parameters as `Task.clip` needs them, where the layout can give them."""
     device: torch.device
-    """Where the held parts are."""
+    """Where the held shards are."""
     layout: str
-    spread: Callable[[], None] = lambda: None
-    """After a write to `updated` outside a step, brings the other copies up to date."""
-    world: World | None = None
-    """Where single tensors are split: the ranks among which they are."""
+    owners: Callable[["Trainable", bool], Owners] = lambda trainable, _needs_whole: EveryCopy(trainable.held)
+    """Chooses them, given whether the update needs whole tensors."""
     is_exact: bool = False
     """Whether the update must give the same bits however the tensors are dealt or split."""
 
@@ -40,15 +66,13 @@ class Trainable:
             return {name: value for name, value in whole.items() if name in names}
 
         parameters = self.parameters and part(self.parameters)
-        return replace(
-            self, shapes=part(self.shapes), held=part(self.held), updated=part(self.updated), parameters=parameters
-        )
+        return replace(self, shapes=part(self.shapes), held=part(self.held), parameters=parameters)
 
     def gradients(self) -> dict[str, Tensor]:
-        return {name: grad for name, shard in self.held.items() if (grad := shard.local.grad) is not None}
+        return {name: gradient for name, shard in self.held.items() if (gradient := shard.local.grad) is not None}
 
     def counts(self, name: str) -> bool:
-        """Whether this rank's part enters a sum over the model, which must have each value once."""
+        """Whether this rank's shard enters a sum over the model, which must have each value once."""
         return self.sum_over_ranks is None or self.held[name].copy == 0
 
     def total(self, partial: Tensor) -> Tensor:

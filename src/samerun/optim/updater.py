@@ -23,7 +23,6 @@ from samerun.optim.optimizers import Builder, describe, has_eval_point, takes_sc
 from samerun.optim.schedules import Schedule
 from samerun.optim.splitting import needs_whole_tensors
 from samerun.optim.trainable import Trainable
-from samerun.optim.whole import WholeTensors
 from samerun.task import Task
 
 
@@ -54,25 +53,18 @@ class Updater:
         # A kernel may round the last few values of a tensor otherwise than the rest, so a part would not do.
         is_all_whole = trainable.is_exact and trainable.split == "elements"
         needs_whole = needs_whole_tensors(builder, trainable) or is_all_whole
-        self._whole = WholeTensors(trainable, trainable.world) if needs_whole and trainable.world else None
-        self.stepped = self._whole.shards if self._whole else trainable.updated
+        self._owners = trainable.owners(trainable, needs_whole)
+        self.stepped = self._owners.stepped
         """What this rank's optimizer steps."""
         self._is_all_whole = is_all_whole
         self._working = replace(trainable, held=self.stepped) if is_all_whole else trainable
         """What the norm and clipping work on."""
         self.optimizer = builder.build({name: shard.local for name, shard in self.stepped.items()})
-        if needs_whole and has_eval_point(self.optimizer):
-            need = "under exact needs" if is_all_whole else "looks at"
-            raise InputError(
-                f"{builder.label} is schedule-free and {need} a whole tensor, which {trainable.layout} cannot give "
-                "it both of.\nUse ddp or zero.",
-                "optimizer.name",
-            )
         # What a task's own optimizer is cannot be told from the settings, but a resume must not change it.
         peaks = sorted({(group.get("lr"), group.get("weight_decay", 0)) for group in self.optimizer.param_groups})
         own = f"{describe(self.optimizer)} with (lr, weight decay) {peaks}"
         self.own_optimizer = own if task.optimizer else None
-        self.eval_point = EvalPoint(self.optimizer, trainable) if has_eval_point(self.optimizer) else None
+        self.eval_point = EvalPoint(self.optimizer, self._owners) if has_eval_point(self.optimizer) else None
         self._late = [
             (max(clock.steps(start, "optimizer.groups") for start in group.starts), group.names)
             for group in groups
@@ -89,8 +81,8 @@ class Updater:
         self._has_own_clip = task.clip is not None
         self._clip = make_clip(settings.clip, task.clip, self._working, final_layer)
         # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
-        self._gathers_late = self._whole is not None and not is_all_whole
-        self._optimizer_skips = takes_scale_and_skip(self.optimizer) and not (task.clip or self._gathers_late)
+        gathers_late = needs_whole and not is_all_whole
+        self._optimizer_skips = takes_scale_and_skip(self.optimizer) and not (task.clip or gathers_late)
         # The fused kernels take their divisor in float32, which is too coarse for float64 gradients.
         self._optimizer_divides = (
             self._optimizer_skips
@@ -121,7 +113,7 @@ class Updater:
         With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
         """
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
-        with self._whole.gathered(frees_parts=True) if self._whole and self._is_all_whole else nullcontext():
+        with self._owners.updating(frees_gradients=True) if self._is_all_whole else nullcontext():
             return self._apply(step, loss, count, after_clip if self._has_own_clip else lambda: None)
 
     def _apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None]) -> Outcome:
@@ -168,6 +160,6 @@ class Updater:
         optimizer: Any = self.optimizer
         if self._optimizer_skips:
             optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
-        if not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
-            with self._whole.gathered() if self._whole and self._gathers_late else nullcontext():
+        with nullcontext() if self._is_all_whole else self._owners.updating():
+            if not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
                 optimizer.step()

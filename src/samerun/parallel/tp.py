@@ -18,7 +18,7 @@ from samerun.errors import InputError, listing, suggest
 from samerun.internals.core import tree_leaves
 from samerun.model.build import Model
 from samerun.model.catalog import place_of
-from samerun.parallel.split_draws import SplitDraws
+from samerun.parallel.tp_dropout import SplitDraws
 from samerun.tensors.shards import Shard
 
 PlanOf = Callable[[nn.Module], Mapping[str, Any]]
@@ -83,7 +83,7 @@ def require_equal_replicas(
     differing = []
     if norms:
         bounds = torch.stack([torch.stack([norm, -norm]) for norm in norms.values()])
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, mesh.devices.get_group("tp"))
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, mesh.group(["tp"]))
         spreads, largest = bounds.sum(1).tolist(), bounds[:, 0].tolist()
         differing = [
             name

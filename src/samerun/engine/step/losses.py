@@ -78,6 +78,11 @@ def _lazy_total(value: Any, addends: list[Addend] | None, samples: int) -> LazyT
     return LazyTotal(value, count, key) if is_wide and not isinstance(count, Tensor) else None
 
 
+def total_of(terms: Terms) -> Tensor:
+    """An evaluation need not have a loss."""
+    return torch.as_tensor(terms["loss"].total if "loss" in terms else 0.0, dtype=torch.float64)
+
+
 def parts_of(term: Mean | LazyTotal) -> Mapping[str, Mean]:
     return term.parts if isinstance(term, Counted | LazyTotal) else {SAMPLES: term}
 
@@ -158,19 +163,6 @@ def _scalar(what: str, value: Any) -> Tensor | float:
             "Return its mean, or samerun.Mean(values.sum(), values.numel())."
         )
     return (value.reshape(()) if value.ndim else value).double()
-
-
-def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-    """The model's positional and keyword arguments, and the target, for `Task.criterion`."""
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return (), {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
-    if isinstance(batch, list | tuple) and len(batch) > 1:
-        return tuple(batch[:-1]), {}, batch[-1]
-    found = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-    raise InputError(
-        f"Task.criterion needs batches of the form (*inputs, target), or dicts with `labels`, but got {found}.\n"
-        "Change the samples, or give Task.loss instead."
-    )
 
 
 def prepare_criterion(

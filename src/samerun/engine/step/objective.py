@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from samerun.data.batches import BatchSizes, MicroBatch
+from samerun.data.batches import BatchSizes, MicroBatch, split_batch
 from samerun.device.precision import Precision
 from samerun.device.randomness import Key
 from samerun.distributed.cpu_group import is_lost_connection
@@ -22,7 +22,6 @@ from samerun.engine.step.losses import (
     as_terms,
     parts_of,
     prepare_criterion,
-    split_batch,
     values_of,
     with_scales,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +11,10 @@ from torch import Tensor, nn
 from samerun.data.batches import MicroBatch
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.loss_checks import sparing_gradients
-from samerun.engine.step.losses import LazyTotal, Terms
+from samerun.engine.step.losses import LazyTotal, Terms, total_of
 from samerun.engine.step.objective import Objective
 from samerun.engine.step.reducer import LossReducer
-from samerun.model.root import Work
-
-Wrapper = Callable[[Work], Tensor]
-"""What a layout runs a forward through, such as DDP's module."""
-
-
-def directly(work: Work) -> Tensor:
-    return work()
-
-
-def backward(total: Tensor) -> None:
-    if total.requires_grad:  # not so for a micro-batch with nothing to count
-        total.backward()
+from samerun.parallel.protocol import PLAIN, Pass
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,7 @@ class Passes:
     loss_factor: Tensor | None = None
     is_dry_run: bool = False
     """Of micro-batches without weight, to learn whether they fit in memory."""
+    may_be_redone: bool = False
     watched: Callable[[], Iterable[tuple[str, Tensor]]] | None = None
     """Gives the parameters whose gradients a forward must leave alone."""
 
@@ -47,7 +37,7 @@ class Passes:
         modes = torch.is_grad_enabled(), self.module.training
         return f"{type(self.objective).__name__} {self.objective.phase} {modes}"
 
-    def forward(self, micro: MicroBatch, wrapper: Wrapper = directly) -> tuple[Tensor, Terms]:
+    def forward(self, micro: MicroBatch, through: Pass) -> tuple[Tensor, Terms]:
         """The total to minimise, and all terms."""
         terms: Terms = {}
 
@@ -56,22 +46,20 @@ class Passes:
                 terms.update(self.objective.terms(self.module, micro))
             return total_of(terms)
 
-        total = wrapper(work)
+        total = through.forward(work)
         self.count(micro, terms)
         return total, terms
 
-    def forward_and_backward(
-        self, micro: MicroBatch, wrapper: Wrapper = directly, run_backward: Callable[[Tensor], None] = backward
-    ) -> None:
+    def forward_and_backward(self, micro: MicroBatch, through: Pass) -> None:
         with self.buffers.during(micro):
-            is_plain = wrapper is directly and run_backward is backward and self.loss_factor is None
+            is_plain = through is PLAIN and self.loss_factor is None
             if is_plain and not (micro.is_padding or self.watched or self.objective.listener):
                 self._without_extras(micro)
                 return
-            total, terms = self.forward(micro, wrapper)
+            total, terms = self.forward(micro, through)
             self.objective.notify("before_backward", micro, terms=terms)
             with self.objective.drawing(micro):
-                run_backward(self.scaled(total, micro))
+                through.backward(self.scaled(total, micro))
             self.objective.notify("after_backward", micro, terms=terms)
 
     def _without_extras(self, micro: MicroBatch) -> None:
@@ -81,9 +69,12 @@ class Passes:
             if isinstance(terms["loss"], LazyTotal):
                 terms["loss"].backward()
             else:
-                backward(total_of(terms))
+                PLAIN.backward(total_of(terms))
 
-    # For a layout that takes a pass apart
+    def by_stage(self, stages: Any, micro: MicroBatch) -> Any:
+        from samerun.engine.step.stage_passes import StagePasses  # PyTorch's pipelining takes a second to import
+
+        return StagePasses(stages, self, micro)
 
     def count(self, micro: MicroBatch, terms: Terms) -> None:
         if self.reducer and not micro.is_padding:
@@ -92,8 +83,3 @@ class Passes:
     def scaled(self, total: Tensor, micro: MicroBatch) -> Tensor:
         total = total * 0.0 if micro.is_padding else total
         return total if self.loss_factor is None else total * self.loss_factor
-
-
-def total_of(terms: Terms) -> Tensor:
-    """An evaluation need not have a loss."""
-    return torch.as_tensor(terms["loss"].total if "loss" in terms else 0.0, dtype=torch.float64)

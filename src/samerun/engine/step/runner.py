@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -21,35 +21,11 @@ from samerun.errors import AnotherRankFailed
 from samerun.model.build import Model
 from samerun.model.step_context import in_eval_mode
 from samerun.model.weights import Weights
+from samerun.parallel.protocol import Layout
 
 T = TypeVar("T")
 Instrument = Callable[[StepPhase, Sequence[MicroBatch]], AbstractContextManager[Sequence[MicroBatch]]]
 """A context manager around a phase's passes. It yields the micro-batches, in the order in which to run them."""
-
-
-class Executor(Protocol):
-    """A layout's part in running a step. It gets all micro-batches at once, as a pipeline interleaves them."""
-
-    @property
-    def counts_losses(self) -> bool:
-        """Of the ranks that run the same micro-batches, just one does."""
-
-    def train(self, passes: Passes, micro_batches: Sequence[MicroBatch]) -> None:
-        """Leave the gradients of these passes alone, summed over all ranks, on the trainable shards."""
-
-    def recover(self) -> bool:
-        """Forget a rehearsal that has failed on all ranks. Tells whether that could be done."""
-
-    def end_step(self) -> None:
-        """An update has been applied to the shards, or skipped."""
-
-    def evaluate(self, passes: Passes, micro_batches: Iterable[MicroBatch]) -> None: ...
-
-    def gathered(self) -> AbstractContextManager[object]:
-        """With all weights whole, so that each rank can call any part of the model without the others."""
-
-    def editing(self) -> AbstractContextManager[object]:
-        """While the user's hooks run between steps. What they do to a parameter reaches its shards, or is refused."""
 
 
 class StepRunner:
@@ -57,7 +33,7 @@ class StepRunner:
         self,
         model: Model,
         weights: Weights,
-        layout: Executor,
+        layout: Layout,
         reducer: LossReducer,
         buffers: BufferUpdates,
         guards: Guards,
@@ -95,9 +71,10 @@ class StepRunner:
                 if not torch.is_grad_enabled():
                     stack.enter_context(torch.enable_grad())
                 with self._running():
-                    objective.prepare(self._forward_only, micro_batches, factor)
+                    objective.prepare(partial(self._forward_only, may_be_redone=True), micro_batches, factor)
                     watched = guards.reachable if is_thorough else None
-                    self._layout.train(self._passes(objective, loss_factor=factor, watched=watched), micro_batches)
+                    passes = self._passes(objective, loss_factor=factor, watched=watched, may_be_redone=True)
+                    self._layout.train(passes, micro_batches)
         except BaseException as error:
             if isinstance(error, AnotherRankFailed) or not self.deferred_error:
                 raise
@@ -129,7 +106,7 @@ class StepRunner:
         """The step's counts must be known before its first backward pass, so its forwards are run ahead."""
         trial = objective.trial()
         with self._state_preserved(), self._running():
-            self._forward_only(trial, (micro.as_padding() for micro in micro_batches))
+            self._forward_only(trial, (micro.as_padding() for micro in micro_batches), may_be_redone=True)
         mine = {
             micro.index: {key: count for key, _, count in reading}
             for micro, reading in zip(micro_batches, trial.readings or (), strict=False)
@@ -202,7 +179,11 @@ class StepRunner:
             yield predict
 
     def _forward_only(
-        self, objective: Objective, micro_batches: Iterable[MicroBatch], after_each: Callable[[], None] = lambda: None
+        self,
+        objective: Objective,
+        micro_batches: Iterable[MicroBatch],
+        after_each: Callable[[], None] = lambda: None,
+        may_be_redone: bool = False,
     ) -> None:
         def one_by_one() -> Iterator[MicroBatch]:
             for micro in micro_batches:
@@ -211,7 +192,7 @@ class StepRunner:
                 after_each()
 
         with torch.no_grad():
-            self._layout.evaluate(self._passes(objective), one_by_one())
+            self._layout.evaluate(self._passes(objective, may_be_redone=may_be_redone), one_by_one())
 
     def _passes(self, objective: Objective, **options: Any) -> Passes:
         reducer = self._reducer if self._layout.counts_losses and objective.is_scored else None

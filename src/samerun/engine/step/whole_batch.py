@@ -36,10 +36,13 @@ class Exchange:
     data_rank: DataRank
     data_group: dist.ProcessGroup | None
     world: World
+    catch_up: Callable[[], None]
+    """The layout's. The ranks may gather in the middle of a forward."""
 
     def gather(self, mine: Mapping[int, list[Tensor]], like: list[Tensor]) -> list[Tensor]:
         """For each tensor of the nest, the rows of all ranks' micro-batches, in order."""
         forms = {index: [(tuple(t.shape), t.dtype) for t in tensors] for index, tensors in mine.items()}
+        self.catch_up()
         self.world.error_sync.check()
         forms = dict(sorted(item for part in self.world.cpu_group.gather(forms) for item in part.items()))
         kinds = list(dict.fromkeys(repr([(shape[1:], dtype) for shape, dtype in form]) for form in forms.values()))

@@ -26,7 +26,7 @@ _LARGEST_BUCKET = 2**25
 _OLD_NAMES = re.compile(r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated")
 """Stage 3 calls these, which no user can change."""
 
-_HELD = -1
+_PINNED = -1
 """Stands among the ids of the modules that are using a parameter, so that the engine does not release it."""
 
 
@@ -40,10 +40,10 @@ def require_deepspeed(device: torch.device) -> None:
         deepspeed.get_accelerator()
 
 
-class Unit(nn.Module):
-    """Parameters that stage 3 gathers together. They are whole while it runs `work`, and in that call's backward.
+class Holder(nn.Module):
+    """Parameters that stage 3 gathers together, as it is called and again in that call's backward pass.
 
-    The engine sees units in place of the user's modules, which so get none of its hooks.
+    The engine sees holders in place of the user's modules, which so get none of its hooks.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -51,18 +51,28 @@ class Unit(nn.Module):
         for index, parameter in enumerate(parameters):
             self.register_parameter(str(index), parameter)
 
-    def forward(self, token: Tensor, work: Callable[[], object]) -> Tensor:
-        work()
-        return token.clone()
+    def forward(self, token: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+        return work(token)
+
+    def pin(self, is_pinned: bool) -> None:
+        """The engine does not free pinned parameters before the micro-batch ends."""
+        parameter: Any
+        for parameter in self.parameters():
+            (parameter.ds_active_sub_modules.add if is_pinned else parameter.ds_active_sub_modules.discard)(_PINNED)
 
 
 class Engine:
     def __init__(
-        self, parameters: Sequence[nn.Parameter], rest: Unit, blocks: Sequence[Unit], settings: Parallel, world: World
+        self,
+        parameters: Sequence[nn.Parameter],
+        rest: Holder,
+        blocks: Sequence[Holder],
+        settings: Parallel,
+        world: World,
     ) -> None:
         import deepspeed
 
-        self.rest, self.blocks, self.device = rest, blocks, world.device
+        self.device = world.device
         self.used: set[Tensor] = set()
         """The parameters that have had a gradient on this rank in this step."""
         self._stage, self._offloads, self._world = settings.deepspeed_stage, settings.cpu_offload, world
@@ -118,7 +128,7 @@ class Engine:
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
         from deepspeed.runtime.zero import partitioned_param_coordinator as coordinator
 
-        # CallOrder makes this check without waiting for the device, and leaves the default group to the user's code.
+        # CallOrder keeps the ranks in step without a GPU sync, and leaves the default group to the user's code.
         check = coordinator.assert_ints_same_as_other_ranks
         coordinator.assert_ints_same_as_other_ranks = lambda _: None
         try:
@@ -126,8 +136,8 @@ class Engine:
         finally:
             coordinator.assert_ints_same_as_other_ranks = check
 
-    def backward(self, total: Tensor) -> None:
-        if total.requires_grad:  # not so for a micro-batch with nothing to count
+    def backward(self, total: Tensor | None) -> None:
+        if total is not None and total.requires_grad:  # not so for a micro-batch with nothing to count
             self._engine.backward(total)
         if self._stage > 1 or self._is_last:
             self.send(self._waiting)
@@ -220,13 +230,6 @@ class Engine:
             yield
 
 
-def hold(unit: Unit) -> None:
-    """Keep a unit that is gathered so until the end of the micro-batch."""
-    parameter: Any
-    for parameter in unit.parameters():
-        parameter.ds_active_sub_modules.add(_HELD)
-
-
 def whole_shape(parameter: Any) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
@@ -289,7 +292,7 @@ def _adopt_process_group() -> None:
 
 
 class _Root(nn.Module):
-    def __init__(self, units: Iterable[Unit]) -> None:
+    def __init__(self, units: Iterable[Holder]) -> None:
         super().__init__()
         self.units = nn.ModuleList(units)
 

@@ -2,44 +2,45 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
-from samerun.data.order import DataRank
 from samerun.device.caveats import Caveat
-from samerun.engine.step.passes import Passes
+from samerun.distributed.world import World
 from samerun.errors import InputError, TrainingError, listing
-from samerun.model import agreement
 from samerun.model.build import Model, ModelOrBuilder
-from samerun.model.casts import without_cached_casts
-from samerun.model.root import Work
 from samerun.model.weights import Ownership
 from samerun.model.writes import places_of
 from samerun.optim.trainable import Trainable
-from samerun.parallel.call_order import CallOrder
+from samerun.parallel import agreement
 from samerun.parallel.deepspeed.engine import Engine, require_deepspeed
-from samerun.parallel.deepspeed.gathering import Gathering, split_by_block
+from samerun.parallel.deepspeed.gathering import Stage3, split_by_block
 from samerun.parallel.editing import RefusingEmpty
-from samerun.parallel.protocol import Context
-from samerun.parallel.single import Replicated
+from samerun.parallel.owners import choose_owners
+from samerun.parallel.placement import MeshPlacement
+from samerun.parallel.protocol import Context, Layout, Pass, Passes, Roots, Work
+from samerun.parallel.reducer import Backend, Gradients, Reducer
+from samerun.task import Task
 from samerun.tensors.proxies import ParameterExtras
 from samerun.tensors.shards import Shard
 
 
-class DeepSpeedStrategy(Replicated):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context, DeepSpeed)
-        world = context.world
-        require_deepspeed(world.device)
-        self.data_rank = DataRank(world.rank, world.size, lockstep=context.parallel.deepspeed_stage > 1)
-        self.data_group = world.group
+class DeepSpeedStrategy(MeshPlacement):
+    def __init__(self, task: Task, context: Context) -> None:
+        require_deepspeed(context.world.device)
+        super().__init__(task, context)
+        self.data_rank = replace(self.data_rank, lockstep=context.parallel.deepspeed_stage > 1)
 
-    def building(self, given: ModelOrBuilder) -> AbstractContextManager[ModelOrBuilder]:
+    def start(self, model: Model) -> Layout:
+        return DeepSpeed(model, self)
+
+    def building(self, given: ModelOrBuilder) -> AbstractContextManager[ModelOrBuilder]:  # type: ignore[override]
         # The engine leaves hooks on the parameters that it is given, and stage 3 empties them.
         if not isinstance(given, nn.Module):
             return nullcontext(given)
@@ -50,24 +51,24 @@ class DeepSpeedStrategy(Replicated):
         """Stage 3 shards as its engine starts, so that no device ever holds the whole model."""
         entries = model.catalog.entries
         if others := [name for name in model.catalog.trainable if entries[name].dtype != torch.float32]:
-            is_asked = self._context.precision.dtype == torch.float64
+            is_asked = self.context.precision.dtype == torch.float64
             cause = "precision is fp64" if is_asked else f"Some trainable weights are not float32 ({listing(others)})"
             raise InputError(
                 f"{cause}, but DeepSpeed keeps weights and sums gradients in float32.\n"
                 "Use fp32, bf16 or fp16 with float32 weights, or the layout zero or fsdp.",
                 "precision" if is_asked else "layout",
             )
-        if self._context.parallel.deepspeed_stage < 3:
+        if self.context.parallel.deepspeed_stage < 3:
             super().shard(model)
 
 
 class DeepSpeed:
     counts_losses = True
 
-    def __init__(self, model: Model, context: Context) -> None:
-        module, catalog, world = model.module, model.catalog, context.world
+    def __init__(self, model: Model, placement: MeshPlacement) -> None:
+        module, catalog, context, world = model.module, model.catalog, placement.context, placement.context.world
         is_stage_3 = context.parallel.deepspeed_stage == 3
-        self._world, self._is_midway = world, False
+        self._is_midway = False
         self._named = {name: parameter for name, parameter in module.named_parameters() if parameter.numel()}
         parameters = list(self._named.values())
         rest, units = split_by_block(parameters, model.blocks if is_stage_3 else [])
@@ -88,38 +89,33 @@ class DeepSpeed:
         self.ownership = Ownership(shards, buffers, False, engine.spread_weights, copied)
         held = {name: shard for name, shard in shards.items() if catalog.entries[name].is_trainable}
         device = torch.device("cpu") if context.parallel.cpu_offload else world.device
+        owners = partial(choose_owners, world, placement.mesh, None, engine.spread_weights)
         self.trainable = Trainable(
-            catalog.trainable,
-            held,
-            held,
-            "elements",
-            world.sum,
-            None,
-            device,
-            str(context.dims),
-            engine.spread_weights,
-            world,
+            catalog.trainable, held, "elements", world.sum, None, device, str(context.dims), owners
         )
         self.caveats: list[Caveat] = []
 
-        self._writes = model.writes
+        trained = {name: parameter for name, parameter in self._named.items() if name in catalog.trainable}
+        self._reducer = _Reducer(engine, trained, held, world)
+        self._backend = Stage3(engine, rest, units, model, context) if is_stage_3 else _WholeWeights(engine)
+        self._writes, self._is_stage_3 = model.writes, is_stage_3
         self._copies = [place for own in places_of(module).values() for place in own if place[0] in copied]
-        self._order = CallOrder(world.cpu_group)
-        self._gathering = Gathering(engine, module, model.writes, self._order, world.rank) if is_stage_3 else None
-        if self._gathering:
-            for block, unit in units.items():
-                model.forwards.wrap(block, without_cached_casts)
-                model.forwards.wrap(block, partial(self._gathering.around, unit))
 
     def train(self, passes: Passes, micro_batches: Sequence[MicroBatch]) -> None:
         if self._is_midway:
             raise TrainingError("DeepSpeed was interrupted in the middle of a step. Make a new Trainer.")
         self._is_midway = True
-        with self._checked(passes), self._writes.watching(() if self._gathering else self._copies):
+        with (
+            self._backend.training(passes, micro_batches),
+            self._writes.watching(() if self._is_stage_3 else self._copies),
+        ):
             for micro in micro_batches:
-                with self._engine.micro_batch(is_last=micro is micro_batches[-1]):
-                    passes.forward_and_backward(micro, self._through_engine, self._engine.backward)
-        self._take_gradients()
+                with self._engine.micro_batch(is_last := micro is micro_batches[-1]):
+                    self._backend.run(passes, micro, is_last)
+        self._reducer.end_step(self._backend)
+
+    def catch_up(self) -> None:
+        self._backend.catch_up()
 
     def recover(self) -> bool:
         return False
@@ -130,17 +126,17 @@ class DeepSpeed:
         self._is_midway = False
 
     def evaluate(self, passes: Passes, micro_batches: Iterable[MicroBatch]) -> None:
-        with self._checked(passes):
+        with self._backend.evaluating(passes):
             for micro in micro_batches:
                 with self._engine.micro_batch():
-                    passes.forward(micro, self._through_engine)
+                    self._backend.run_forward(passes, micro)
 
     def gathered(self) -> AbstractContextManager[object]:
         return self._engine.all_weights()
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        if self._gathering:
+        if self._is_stage_3:
             with RefusingEmpty({tensor: name for name, tensor in self._named.items()}, "DeepSpeed's stage 3"):
                 yield
             return
@@ -154,20 +150,39 @@ class DeepSpeed:
                 if shard := self.ownership.parameters.get(name):
                     shard.fill_from(view)
 
-    def _checked(self, passes: Passes) -> AbstractContextManager[None]:
-        return self._order.checked(passes.kind) if self._gathering else nullcontext()
 
-    def _through_engine(self, work: Work) -> Tensor:
-        return self._engine.forward(partial(self._gathering.run, work) if self._gathering else work)
+class _WholeWeights(Backend, Pass):
+    """Stages 1 and 2."""
 
-    def _take_gradients(self) -> None:
-        # The engine has zeros for a parameter that no rank used, and weight decay would then move it.
-        shards = self.ownership.parameters
-        flags = self._world.cpu_group.largest([parameter in self._engine.used for parameter in self._named.values()])
-        held = {n: self._named[n] for n, is_used in zip(self._named, flags, strict=True) if is_used and n in shards}
-        for name, gradient in zip(held, self._engine.summed_gradients(list(held.values())), strict=True):
-            local = shards[name].local
-            local.grad = gradient[: local.numel()].view_as(local)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def new_pass(self, is_last: bool = False, stage: int = 0) -> Pass:
+        return self
+
+    def forward(self, work: Work) -> Tensor:
+        return self._engine.forward(work)
+
+    def backward(self, total: Tensor | None, roots: Roots = ()) -> None:
+        self._engine.backward(total)
+
+
+class _Reducer(Reducer):
+    """The engine has summed all gradients, with zeros for those that a rank lacks."""
+
+    def __init__(
+        self, engine: Engine, parameters: dict[str, nn.Parameter], shards: dict[str, Shard], world: World
+    ) -> None:
+        super().__init__(list(parameters), parameters, shards, [], world)
+        self._engine, self._is_alone = engine, False
+
+    def _used_here(self, backend: Backend) -> set[str]:
+        return {name for name, parameter in self.parameters.items() if parameter in self._engine.used}
+
+    def _local_sums(self, names: Collection[str]) -> Gradients:
+        padded = self._engine.summed_gradients([self.parameters[name] for name in names])
+        shards = [self._shards[name].local for name in names]
+        return {n: own[: local.numel()].view_as(local) for n, own, local in zip(names, padded, shards, strict=True)}
 
 
 def _partition(engine: Engine, parameter: nn.Parameter, shape: tuple[int, ...]) -> Shard:

@@ -27,10 +27,11 @@ from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.parallel import tp
-from samerun.parallel.pipeline.chain import layers_of
+from samerun.parallel.layout import MeshLayout
 from samerun.parallel.pipeline.cuts import Stage, choose_stages
+from samerun.parallel.pipeline.stages import layers_of
+from samerun.parallel.placement import MeshPlacement
 from samerun.parallel.protocol import Context, Layout
-from samerun.parallel.single import Single
 from samerun.task import Task
 from samerun.tensors.meta import LazyModel, planning
 
@@ -89,7 +90,8 @@ class DryStrategy:
 
     def start(self, model: Model) -> Layout:
         """The optimizer is then refused where the real layout would refuse it."""
-        layout, dims = Single(model, self._context), self._context.dims
+        alone, dims = replace(self._context, dims=ParallelDims(), exact=False), self._context.dims
+        layout = MeshLayout(model, MeshPlacement(self._task, alone))
         if dims != ParallelDims(ddp=dims.ddp):
             splits_tensors = dims.fsdp or dims.tp or dims.deepspeed
             layout.trainable = replace(layout.trainable, split="elements" if splits_tensors else "tensors")

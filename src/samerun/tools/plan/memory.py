@@ -1,4 +1,4 @@
-"""A rank's memory on a layout, from the sizes of a rehearsal."""
+"""A rank's memory on a layout, from the sizes of a dry run."""
 
 import itertools
 from collections.abc import Collection
@@ -39,7 +39,7 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
     stage = config.parallel.deepspeed_stage if dims.deepspeed else 0
     weight_ranks = dims.fsdp or (dims.deepspeed if stage == 3 else 1)
     gradient_ranks = dims.fsdp or (dims.deepspeed if stage >= 2 else 1)
-    optimizer_ranks = dims.fsdp or dims.zero or dims.deepspeed or 1
+    optimizer_ranks = (dims.fsdp or 1) * (dims.zero or 1) * (dims.deepspeed or 1)
     ema_ranks = dims.fsdp or dims.deepspeed or 1
     passes = -(-config.batch.micro_batches // dims.data_ranks)
     tensors = dry_run.local_tensors()
@@ -70,7 +70,9 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
             kept = 2 * max(whole) if config.parallel.reshard_after_forward else sum(whole)
             exchange = gathered(outside) + kept + max(map(in_transit, [outside, *blocks]))
         elif (
-            (dims.ddp or dims.zero) and passes > 1 and not (dims.tp or dims.pp or config.exact or config.batch.is_auto)
+            (dims.ddp or dims.zero)
+            and passes > 1
+            and not (dims.shards_weights or dims.tp or dims.pp or config.exact or config.batch.is_auto)
         ):
             exchange = trainable  # with one pass, the gradients go straight into the buckets
         if config.exact:  # partial sums, and under fsdp the whole tensors that a rank updates

@@ -1,13 +1,46 @@
-"""The task as a chain of layers, each called as `layer(hidden, batch)`."""
+"""The task as a chain of layers, each called as `layer(hidden, batch)`, and this rank's stages of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
-from samerun.engine.step.losses import split_batch
+from samerun.data.batches import split_batch
 from samerun.errors import InputError
+from samerun.model.build import Model
+from samerun.parallel.pipeline.cuts import choose_stages
+from samerun.parallel.pipeline.tensors import StageTensors
+from samerun.parallel.protocol import Context
 from samerun.task import Task
+
+
+class Stages:
+    """Cuts the chain, and leaves only the names and shapes of the other ranks' tensors."""
+
+    def __init__(self, task: Task, model: Model, context: Context, rank: int) -> None:
+        layers = layers_of(task, model.module, model.blocks)
+        self.all = choose_stages(layers, model.blocks, context.dims.pp, context.parallel.stages_per_rank)
+        self.mine = {number: layers[s.first : s.end] for number, s in enumerate(self.all) if s.rank == rank}
+        """The layers of this rank's stages, in order."""
+        self.calls_criterion = task.layers is None
+        """Whether the last layer gives the model's output, not yet the loss."""
+        self.widens_output = context.precision.param_dtype is not None
+        """Under `parallel.param_dtype`, the criterion still gets float32."""
+        self.device = context.world.device
+        self.tensors = StageTensors(model.module, layers, self.all, rank)
+        self.tensors.keep_own(context.world.device)
+        self.roots: dict[int, nn.Module] = {number: nn.ModuleList(own) for number, own in self.mine.items()}
+        """One module for each stage, or one for all if they share a weight, which fsdp can give to only one."""
+        weights = [tensor for root in self.roots.values() for tensor in root.parameters()]
+        if len(set(weights)) < len(weights):
+            self.roots = dict.fromkeys(self.mine, nn.ModuleList(layer for own in self.mine.values() for layer in own))
+        self._shared = {
+            tensor for name, tensor in model.module.named_parameters() if len(self.tensors.stages[name]) > 1
+        }
+
+    def share(self, block: nn.Module) -> bool:
+        """Whether several stages use a weight of this block."""
+        return not self._shared.isdisjoint(block.parameters())
 
 
 def layers_of(task: Task, model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

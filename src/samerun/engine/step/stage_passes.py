@@ -2,51 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from samerun.data.batches import MicroBatch, map_tensors
-from samerun.engine.step.losses import Terms, split_batch
-from samerun.engine.step.passes import Passes, total_of
-from samerun.model.root import Root
-from samerun.parallel.pipeline.boundary import StageBoundary
+from samerun.data.batches import MicroBatch, map_tensors, split_batch
+from samerun.engine.step.losses import Terms, total_of
+from samerun.parallel.pipeline.boundary import RngState, StageBoundary
 from samerun.parallel.pipeline.p2p import Message
-from samerun.parallel.pipeline.rng import RngState
+from samerun.parallel.pipeline.stages import Stages
+from samerun.parallel.protocol import Pass
 
-
-@dataclass(frozen=True)
-class RankStages:
-    """What one rank runs of the chain."""
-
-    layers: dict[int, list[nn.Module]]
-    """By stage, in order."""
-    roots: dict[int, Root]
-    last_stage: int
-    """Of the whole chain."""
-    device: torch.device
-    calls_criterion: bool
-    """Whether the last layer gives the model's output, not yet the loss."""
-    widens_output: bool
-    """Under `parallel.param_dtype`, the criterion still gets fp32."""
+if TYPE_CHECKING:
+    from samerun.engine.step.passes import Passes
 
 
 class StagePasses:
     """Each pass takes the message from the stage before it, if any, and gives the one for the stage after it."""
 
-    def __init__(self, part: RankStages, passes: Passes, micro: MicroBatch) -> None:
+    def __init__(self, stages: Stages, passes: "Passes", micro: MicroBatch) -> None:
         self.micro = micro
         self.terms: Terms = {}
-        self._part, self._passes, self._objective = part, passes, passes.objective
+        self._stages, self._passes, self._objective = stages, passes, passes.objective
         self._batch: Any = None
         self._graphs: dict[int, tuple[Tensor, StageBoundary]] = {}
         self._second_halves: dict[int, Callable[[], None] | None] = {}
 
-    def forward(self, stage: int, arrived: Message | None) -> Message | None:
-        part, boundary, leaving = self._part, StageBoundary(self._part.device), None
-        if stage == min(part.layers):
+    def forward(self, stage: int, arrived: Message | None, through: Pass) -> Message | None:
+        stages, boundary, leaving = self._stages, StageBoundary(self._stages.device), None
+        is_last = stage == len(stages.all) - 1
+        if stage == min(stages.mine):
             self._batch = self._objective.place(self.micro)
             self._objective.notify("before_forward", self.micro, batch=self._batch)
 
@@ -57,38 +42,38 @@ class StagePasses:
             tolerating = nullcontext() if objective.readings is None else objective.tolerating()
             with tolerating, objective.drawing(self.micro), objective.autocast(), objective.watching(self.micro):
                 value = self._resume(boundary.enter(arrived) if arrived else None)
-                for layer in part.layers[stage]:
+                for layer in stages.mine[stage]:
                     value = objective.call_loss(layer, value, self._batch)
-                if stage == part.last_stage:
+                if is_last:
                     self.terms = self._finish(value)
                 hidden = value
-            if stage == part.last_stage:
+            if is_last:
                 return total_of(self.terms)
-            leaving = Message.of((hidden, self._objective.seeder.calls, RngState.now(part.device)))
+            leaving = Message.of((hidden, self._objective.seeder.calls, RngState.now(stages.device)))
             return boundary.leave(leaving)
 
         with self._passes.buffers.during(self.micro) if self.micro.step is not None else nullcontext():
-            self._graphs[stage] = part.roots[stage](work), boundary
-        if stage == part.last_stage:
+            self._graphs[stage] = through.forward(work), boundary
+        if is_last:
             self._passes.count(self.micro, self.terms)
-        if stage == max(part.layers):
+        if stage == max(stages.mine):
             self._batch = None
         return leaving
 
-    def backward(self, stage: int, arrived: Message | None, whole: Callable[[Tensor], None] | None) -> Message:
+    def backward(self, stage: int, arrived: Message | None, whole: Callable[[Tensor | None], None] | None) -> Message:
         """`whole` runs a backward pass. Without it, the weights' gradients are left to `backward_to_weights`."""
         scalar, boundary = self._graphs.pop(stage)
         if arrived:
             boundary.output_gradients[:], self.terms = arrived.open()
-        if stage == max(self._part.layers):
+        if stage == max(self._stages.mine):
             self._objective.notify("before_backward", self.micro, terms=self.terms)
         if not arrived:
             scalar = self._passes.scaled(scalar, self.micro)
         # Not so for a frozen first stage, or when the loss used none of this stage's outputs.
         has_gradient = not arrived or any(gradient is not None for gradient in boundary.output_gradients)
         with self._objective.drawing(self.micro):
-            if has_gradient and whole:
-                whole(scalar)
+            if whole:
+                whole(scalar if has_gradient else None)
             elif has_gradient and scalar.requires_grad:
                 self._second_halves[stage] = boundary.backward_to_inputs(scalar)
         self.terms = map_tensors(Tensor.detach, self.terms)
@@ -110,18 +95,18 @@ class StagePasses:
             return None
         hidden, calls, rng_state = arrived.open()
         self._objective.seeder.resume(self._objective.key_of(self.micro), calls)
-        rng_state.restore(self._part.device)
+        rng_state.restore(self._stages.device)
         return hidden
 
     def _finish(self, result: Any) -> Terms:
         objective, batch = self._objective, self._batch
-        if not self._part.calls_criterion:
+        if not self._stages.calls_criterion:
             return objective.finish(self.micro, batch, None, None, lambda _output, _target: result)
         assert objective.criterion is not None
-        if self._part.widens_output:
+        if self._stages.widens_output:
             result = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, result)
         return objective.finish(self.micro, batch, result, split_batch(batch)[2], objective.criterion)
 
     def _end_backward(self, stage: int) -> None:
-        if stage == min(self._part.layers):
+        if stage == min(self._stages.mine):
             self._objective.notify("after_backward", self.micro, terms=self.terms)
