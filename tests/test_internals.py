@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, get_worker_info
 
 from samerun.distributed.world import World
@@ -62,7 +63,6 @@ def private_uses(source):
 
 def test_no_private_name_is_used_outside_internals():
     paths = [path for path in SOURCE.rglob("*.py") if path.parent != SOURCE / "internals"]
-    paths = [path for path in paths if not path.is_relative_to(SOURCE / "parallel")]
     assert not [f"{path}:{line}: {name}" for path in paths for line, name in private_uses(path.read_text())]
 
 
@@ -113,9 +113,9 @@ def test_a_dtensor_tells_where_its_part_starts():
 
 
 def test_saved_tensor_hooks_are_seen():
-    with torch.autograd.graph.save_on_cpu():
-        assert core.has_saved_tensor_hooks()
-    assert not core.has_saved_tensor_hooks()
+    with torch.autograd.graph.saved_tensors_hooks(abs, print):
+        assert core.saved_tensor_hook() is abs
+    assert core.saved_tensor_hook() is None
 
 
 def test_a_backward_pass_tells_whether_it_is_the_last():
@@ -437,13 +437,20 @@ def test_other_data_is_another_storage():
     assert core.storage_id(tensor) != before
 
 
-def test_nodes_are_counted_and_a_callback_ends_the_backward_pass():
-    leaf, events, before = torch.ones((), requires_grad=True), [], core.graph_nodes_so_far()
-    total = leaf * 2
-    assert core.graph_nodes_so_far() == before + 1
-    total.register_hook(lambda _: core.after_backward(lambda: events.append(leaf.grad.item())))
-    total.backward()
-    assert events == [2]
+def test_nodes_are_counted():
+    leaf, before = torch.ones((), requires_grad=True), core.graph_nodes_so_far()
+    leaf.sin().sin()
+    assert core.graph_nodes_so_far() == before + 2
+
+
+def test_a_reentrant_checkpoint_is_told_from_no_grad():
+    answers = [core.is_inside_function()]
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            answers.append(core.is_inside_function())
+    leaf = torch.ones((), requires_grad=True)
+    checkpoint(lambda x: answers.append(core.is_inside_function()) or x * 2, leaf, use_reentrant=True)
+    assert answers == [False, False, False, True]
 
 
 def test_a_transform_is_seen_and_can_be_left():

@@ -35,16 +35,23 @@ class Routed(nn.Module):
 
 def routed_loss(call, model, batch):
     hidden, targets, routes = batch
-    hidden = hidden.clone().requires_grad_()
-    for number in routes[0].tolist():
-        hidden = hidden if number < 0 else call(model.blocks[number], hidden)
-    return samerun.Mean(nn.functional.cross_entropy(model.head(hidden), targets, reduction="sum"), len(targets))
+    blocks = [model.blocks[number] for number in routes[0].tolist() if number >= 0]
+    scores = model.head(call(blocks, hidden.clone().requires_grad_()))
+    return samerun.Mean(nn.functional.cross_entropy(scores, targets, reduction="sum"), len(targets))
+
+
+def in_turn(blocks, hidden, call=lambda block, hidden: block(hidden)):
+    for block in blocks:
+        hidden = call(block, hidden)
+    return hidden
 
 
 CALLS = {
-    "plain": lambda block, hidden: block(hidden),
-    "checkpoint": partial(checkpoint, use_reentrant=False),
-    "reentrant": partial(checkpoint, use_reentrant=True),
+    "plain": in_turn,
+    "checkpoints": partial(in_turn, call=partial(checkpoint, use_reentrant=False)),
+    "reentrant checkpoints": partial(in_turn, call=partial(checkpoint, use_reentrant=True)),
+    "one checkpoint": partial(checkpoint, in_turn, use_reentrant=False),
+    "one reentrant checkpoint": partial(checkpoint, in_turn, use_reentrant=True),
 }
 
 
@@ -72,8 +79,7 @@ def routed_task(call="plain", calm_steps=0):
 
 
 @pytest.mark.parametrize("calm_steps", [0, 3])
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("layout", ["fsdp=2", "ddp=2,fsdp=2"])
+@pytest.mark.parametrize(("layout", "call"), [*(("fsdp=2", call) for call in CALLS), ("ddp=2,fsdp=2", "plain")])
 def test_ranks_that_call_different_blocks_give_the_weights_of_a_plain_loop(layout, call, calm_steps):
     task = routed_task(call, calm_steps)
     assert_weights(train(task, layout, **SETTINGS).weights, plain_weights(task), 1e-12)

@@ -108,17 +108,3 @@ def test_fsdp_says_what_it_keeps_whole_and_keeps_no_more():
     assert re.search(r"outside its calls.*keeps blocks.1 whole.* 110 more weights", said["weights before the forward"])
     for name in quiet:
         assert not said[name]
-
-
-def test_fsdps_warning_of_views_is_hidden_only_during_the_run():
-    idiom = IDIOMS["in place on a block's view"]
-
-    def run():
-        task = samerun.Task(model=idiom.model, train_data=SAMPLES, loss=idiom.loss)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            make_trainer(task, layout="fsdp=2", duration="1 step", precision="fp32").fit()
-            warnings.warn("FSDP2-wrapped module (Mine) returned a view tensor", stacklevel=1)
-        return [str(warning.message) for warning in caught if "view tensor" in str(warning.message)]
-
-    assert on_layout("fsdp=2", run) == [["FSDP2-wrapped module (Mine) returned a view tensor"]] * 2

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from samerun.internals.core import TorchDispatchMode, has_saved_tensor_hooks, is_backward
+from samerun.internals.core import TorchDispatchMode, is_backward, saved_tensor_hook
 
 _PEAK_TERAFLOPS = {
     "B200": 2250,
@@ -82,7 +82,7 @@ class FlopCounter(TorchDispatchMode):
 
 
 def _is_work(operand: Tensor) -> bool:
-    is_recomputed = is_backward() and (torch.is_grad_enabled() or has_saved_tensor_hooks())
+    is_recomputed = is_backward() and (torch.is_grad_enabled() or bool(saved_tensor_hook()))
     return not (is_recomputed or operand.is_nested or operand.is_meta or torch.compiler.is_compiling())
 
 

@@ -1,7 +1,7 @@
 """All that differs between the supported releases of PyTorch, from 2.11, and of Transformers, from 5.17.
 
 `.ci/run` tests both ends of that range. When a floor rises, delete what only the old release needed.
-What differs in Inductor is in `device/inductor.py`, as importing that takes seconds.
+What differs in Inductor is in `inductor.py`, as importing that takes seconds.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 
 def forget_failed_pass(root: Any) -> None:
-    """Leave FSDP as it is between steps."""
+    """Leave FSDP as it is between steps, after `batch.micro: auto` has run out of memory. 2.11 has no public way."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
         return

@@ -77,15 +77,16 @@ def offset_of(distributed: Any) -> tuple[int, ...]:
     return tuple(chunk.offsets)
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether saved-tensor hooks are set, as by activation checkpointing. They can be set in public, but not read."""
-    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+def saved_tensor_hook() -> Callable[[Tensor], object] | None:
+    """The innermost hook that packs saved tensors, of which each checkpoint has its own. Nothing public reads it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
 
 
 def may_hook_saved_tensors() -> bool:
     """Not inside `torch.func`'s transforms, nor where that would displace other hooks."""
     autograd: Any = torch._C._autograd
-    return autograd._saved_tensors_hooks_is_enabled() and not has_saved_tensor_hooks()
+    return autograd._saved_tensors_hooks_is_enabled() and not saved_tensor_hook()
 
 
 def version_of(tensor: Tensor) -> int:
@@ -140,11 +141,6 @@ def graph_nodes_so_far() -> int:
     Of the nodes that are ready, a backward pass runs the newest first, so this foretells the order of its collectives.
     """
     return torch._C._autograd._get_sequence_nr()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call it as the running backward pass ends, before any that is given later. No public hook runs then."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_transformed() -> bool:

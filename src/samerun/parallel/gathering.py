@@ -34,6 +34,7 @@ from samerun.internals.core import (
     is_inside_function,
     is_transformed,
     outside_transforms,
+    saved_tensor_hook,
     tree_leaves,
 )
 from samerun.model.build import Model
@@ -56,15 +57,17 @@ class Use(IntEnum):
     CALL = 1
     REENTRANT_CALL = 2
     """In a reentrant checkpoint, which makes the call again in the backward pass."""
-    READ = 3
-    INNER_BACKWARD = 4
-    UNEVEN_REENTRANCE = 5
+    CALL_IN_LONG_CHECKPOINT = 3
+    """In a checkpoint that has an earlier call too, so that the backward pass needs their units at once."""
+    READ = 4
+    INNER_BACKWARD = 5
+    UNEVEN_RECOMPUTATION = 6
 
 
 _CAUSES = {
     Use.READ: "A block's weights are used outside its calls",
     Use.INNER_BACKWARD: "The loss differentiates the model itself",
-    Use.UNEVEN_REENTRANCE: "A reentrant checkpoint calls blocks in the backward pass",
+    Use.UNEVEN_RECOMPUTATION: "A checkpoint of the model's own calls blocks again in the backward pass",
 }
 
 
@@ -149,6 +152,9 @@ class _Graph(Pass):
     pending: Counter[Unit] = field(default_factory=Counter)
     """How many calls of each unit the backward pass has yet to go through."""
     reentrant: dict[Unit, None] = field(default_factory=dict)
+    checkpoint: object = None
+    """Stands for the checkpoint that the latest call was in, if any."""
+    has_long_checkpoint: bool = False
     entered: dict[Unit, bool] = field(default_factory=dict)
     """The units that the backward pass has come to, and whether it is still in them."""
 
@@ -282,9 +288,10 @@ class Gathering(Backend, ABC):
                 totals.append(work())
             order.end()
             # A rank cannot take part in another's recomputation, so that must need no collective.
-            for unit in graph.reentrant if order.ranks_differ else ():
-                self._make_held(graph, unit, Use.UNEVEN_REENTRANCE)
-            habits.needs_checks |= bool(graph.reentrant) or (self._is_pipeline and order.ranks_differ)
+            recomputed = graph.pending if graph.has_long_checkpoint else graph.reentrant
+            for unit in recomputed if order.ranks_differ else ():
+                self._make_held(graph, unit, Use.UNEVEN_RECOMPUTATION)
+            habits.needs_checks |= bool(recomputed) or (self._is_pipeline and order.ranks_differ)
             return graph.token.clone()
 
         self._graph, graph.order = graph, order
@@ -294,7 +301,7 @@ class Gathering(Backend, ABC):
             with self._writes.watching((), takes_more=True):
                 graph.token = self._run_forward(run)
         finally:
-            graph.order = None
+            graph.order = graph.checkpoint = None
             for unit in self._blocks:
                 unit.show(unit.whole if unit in habits.held else unit.sharded)
         for unit in habits.held:
@@ -317,11 +324,14 @@ class Gathering(Backend, ABC):
         elif graph.opened:
             self.hold(unit, Use.READ)
         elif is_reentrant and not self.follows_reentrance:
-            self.hold(unit, Use.UNEVEN_REENTRANCE)
+            self.hold(unit, Use.UNEVEN_RECOMPUTATION)
         if unit in graph.habits.held:
             return _unchanged
         has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in (*unit.sharded, *_tensors_in(inputs)))
         use = Use.CALL if has_graph else Use.REENTRANT_CALL if is_reentrant else Use.CALL_WITHOUT_GRAD
+        before, graph.checkpoint = graph.checkpoint, saved_tensor_hook()
+        if has_graph and before and before is graph.checkpoint:
+            use = Use.CALL_IN_LONG_CHECKPOINT
         graph.order.request(call := self._pack(unit, use))
         self._begin(graph, call)
         return torch.compiler.disable(partial(self._end_call, graph, unit, graph_nodes_so_far()))
@@ -374,7 +384,8 @@ class Gathering(Backend, ABC):
         graph.pending[unit] += use != Use.CALL_WITHOUT_GRAD
         if use == Use.REENTRANT_CALL:
             graph.reentrant[unit] = None
-        self._open(graph, unit, use == Use.CALL)
+        graph.has_long_checkpoint |= use == Use.CALL_IN_LONG_CHECKPOINT
+        self._open(graph, unit, has_graph=use in (Use.CALL, Use.CALL_IN_LONG_CHECKPOINT))
 
     def _open(self, graph: _Graph, unit: Unit, has_graph: bool) -> None:
         with torch.set_grad_enabled(has_graph):
