@@ -216,8 +216,9 @@ class Fsdp(Gathering):
                     cast_around(root, [m for m in root.modules() if m not in in_blocks], weights, dtype, forwards)
         speaks = mesh.index_along([*DATA_AXES, "tp"])[0] == 0
         super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(DATA_AXES), speaks)
-        self._root: Any = fully_shard(_Holder(children=[unit.holder for unit in self._own]), mesh=self._own[0].mesh)
-        self._root(None, lambda _: None)  # otherwise the first unit to be called would take itself for the root
+        root: Any = fully_shard(_Holder(children=[unit.holder for unit in self._own]), mesh=self._own[0].mesh)
+        root(None, lambda _: None)  # otherwise the first unit to be called would take itself for the root
+        self._root = root
         weakref.finalize(self, _release, [self._root, *self._own]).atexit = False
 
     def divert_gradients(self, take: Take) -> None:

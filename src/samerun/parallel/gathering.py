@@ -310,7 +310,6 @@ class Gathering(Backend, ABC):
             raise OffSchedule
         return totals[0]
 
-    @torch.compiler.disable
     def _begin_call(self, number: int, inputs: Any) -> Callable[[Any], Any]:
         """Gives what is to be called with the block's output, or with None after an error."""
         graph, unit = self._graph, self._blocks[number]
@@ -477,6 +476,8 @@ class Gathering(Backend, ABC):
 
 
 def _around(begin_call: Callable[[Any], Callable[[Any], Any]], forward: Forward) -> Forward:
+    begin_call = torch.compiler.disable(begin_call)
+
     def gathered_forward(*args: Any, **kwargs: Any) -> Any:
         end_call = begin_call((args, kwargs))
         try:
