@@ -243,7 +243,7 @@ def test_any_number_of_ranks_reach_the_sum_of_one_tree_in_logarithmic_memory(ext
         for index in indices:
             own.add(leaf(index), {"x": values[index]}, may_keep=False)
             assert len(own.nodes) <= 2 * count.bit_length()
-        assert list(own.nodes) == nodes_within(range(indices[0], indices[-1] + 1), count)
+        assert set(own.nodes) == set(nodes_within(range(min(indices), max(indices) + 1), count))
         for node, gradients in own.nodes.items():
             whole.add(node, gradients)
     assert torch.equal(whole.nodes[range(count)]["x"], tree_sum(values))

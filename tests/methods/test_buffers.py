@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
-from torchvision.models.resnet import BasicBlock, ResNet
 
 import samerun
 from tests import toys

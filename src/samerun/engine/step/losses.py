@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
+from samerun.device import scalars
 from samerun.device.compiling import compiled_with_run
 from samerun.engine.step.counting import SAMPLES, Addend, count_of
 from samerun.engine.step.measures import Measure
@@ -71,7 +72,12 @@ class LazyTotal:
 
 
 def _lazy_total(value: Any, addends: list[Addend] | None, samples: int) -> LazyTotal | None:
-    if type(value) is not Tensor or not (value.requires_grad and value.is_cpu) or value.ndim or len(addends or ()) > 1:
+    if (
+        type(value) is not Tensor
+        or not (value.requires_grad and scalars.are_plain(value.device))
+        or value.ndim
+        or len(addends or ()) > 1
+    ):
         return None
     key, count = (addends[0].key, _count(addends[0], samples)) if addends else (SAMPLES, samples)
     is_wide = value.dtype in (torch.float32, torch.float64)
