@@ -26,6 +26,8 @@ SOURCE = ROOT / "src/samerun"
 NOT_PYTORCHS = {
     "Python": "_asdict _exit _fields _getframe _make _replace",
     "samerun's hooks": "_last_step _release",
+    "DeepSpeed": "_get_fp32_grad_state_partition _get_fp32_opt_state_partition _hp_mapping _index_in_param_group "
+    "_reassign_or_swap_out_partitioned_parameters",
     "peft": "_active_adapter",
     "torchmetrics": "_enable_compute_groups _groups_checked _reductions _to_sync",
     "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save",

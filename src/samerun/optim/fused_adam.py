@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
+from samerun.device import scalars
 from samerun.internals.core import fused_adam, has_step_hooks, is_profiling
 
 
@@ -49,7 +50,7 @@ class FusedAdam:
             self._step_counts.add_(1)
             for group, own in zip(self._groups, gradients, strict=True):
                 fused_adam(group.options, own, group.states, grad_scale, found_inf)
-            if not found_inf.is_cpu or found_inf.item():
+            if not scalars.are_plain(found_inf.device) or found_inf.item():
                 self._step_counts.sub_(found_inf)
         return True
 

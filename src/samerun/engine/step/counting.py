@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samerun.device import scalars
 from samerun.internals.core import (
     is_transformed,
     keep_from_compiler,
@@ -134,7 +135,7 @@ def count_of(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | fl
     if target.is_floating_point():  # class probabilities
         return target.numel() // target.shape[min(1, target.ndim - 1)]
     # A number is cheaper than a tensor in the sums that follow, and for a few targets a list is quickest.
-    is_on_host = weight is None and target.is_cpu and type(target) is Tensor
+    is_on_host = weight is None and scalars.are_plain(target.device) and type(target) is Tensor
     if is_on_host and target.ndim == 1 and len(target) <= _MOST_LISTED_TARGETS:
         return len(labels := target.tolist()) - labels.count(ignored)
     counts = target != ignored

@@ -2,25 +2,38 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from samerun.data.batches import MicroBatch, map_tensors, split_batch
+from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.losses import Terms, total_of
+from samerun.engine.step.objective import Objective
 from samerun.parallel.pipeline.boundary import RngState, StageBoundary
 from samerun.parallel.pipeline.p2p import Message
 from samerun.parallel.pipeline.stages import Stages
 from samerun.parallel.protocol import Pass
 
-if TYPE_CHECKING:
-    from samerun.engine.step.passes import Passes
+
+class Passes(Protocol):
+    """What is needed here of the class in passes.py."""
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def buffers(self) -> BufferUpdates: ...
+
+    def count(self, micro: MicroBatch, terms: Terms) -> None: ...
+
+    def scaled(self, total: Tensor, micro: MicroBatch) -> Tensor: ...
 
 
 class StagePasses:
     """Each pass takes the message from the stage before it, if any, and gives the one for the stage after it."""
 
-    def __init__(self, stages: Stages, passes: "Passes", micro: MicroBatch) -> None:
+    def __init__(self, stages: Stages, passes: Passes, micro: MicroBatch) -> None:
         self.micro = micro
         self.terms: Terms = {}
         self._stages, self._passes, self._objective = stages, passes, passes.objective
