@@ -22,6 +22,7 @@ from tests.runs import make_trainer, tensor_scalars
 LAYOUTS = {
     **{layout: (layout, {}) for layout in ("single", "ddp=2", "zero=2", "fsdp=2", "tp=2", "pp=2")},
     **{layout: (layout, {}) for layout in ("ddp=2,zero=2", "ddp=2,fsdp=2", "fsdp=2,tp=2", "fsdp=2,pp=2", "tp=2,pp=2")},
+    **{layout: (layout, {}) for layout in ("zero=2,tp=2", "zero=2,pp=2")},
     "fsdp=2 recomputed": ("fsdp=2", {"activation_checkpointing": True}),
     "fsdp=2 kept whole": ("fsdp=2", {"reshard_after_forward": False}),
     "fsdp=2 offloaded": ("fsdp=2", {"cpu_offload": True}),

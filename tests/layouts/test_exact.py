@@ -247,3 +247,12 @@ def test_any_number_of_ranks_reach_the_sum_of_one_tree_in_logarithmic_memory(ext
         for node, gradients in own.nodes.items():
             whole.add(node, gradients)
     assert torch.equal(whole.nodes[range(count)]["x"], tree_sum(values))
+
+
+def test_a_schedule_free_optimizer_gives_identical_bits_under_fsdp(tmp_path):
+    from schedulefree import AdamWScheduleFree
+
+    task = replace(TASK, optimizer=partial(AdamWScheduleFree, lr=0.02))
+    settings = SHORT | {"optimizer": {}, "eval": {"every": "1 step"}}
+    train(task, "fsdp=2", run_dir=tmp_path, stop_after="2 steps", **settings)
+    assert_same_run(train(task, "fsdp=2", run_dir=tmp_path, **settings), train(task, **settings))
