@@ -87,7 +87,6 @@ def test_factors_come_in_any_order(sizes, random):
         ({"layout": "ddp=0"}, "with a size from 1"),
         ({"layout": "ddp=2,ddp=2"}, "names ddp twice"),
         ({"layout": "deepspeed=2,tp=2"}, "combines with no other factor"),
-        ({"layout": "deepspeed=2,pp=2"}, "deepspeed combines with no other factor"),
         ({"schedule": {"hold": 0.1}}, "schedule.hold has no effect on the schedule constant"),
         ({"clip": {"mode": "agc"}}, "clip.mode has no effect without clip.value"),
         ({"resume": {"path": "s4://bucket/run"}}, "fsspec knows no s4://"),

@@ -24,7 +24,7 @@ from samerun.model.blocks import find_blocks, wrap_blocks
 from samerun.model.catalog import Catalog, structure_of
 from samerun.model.forwards import Forwards
 from samerun.model.initializers import Initialize
-from samerun.model.inputs import part_inputs
+from samerun.model.inputs import view_inputs
 from samerun.model.meta import MetaParameters, from_meta
 from samerun.model.random.operators import PerSampleRng, unfuse_recurrent_dropout
 from samerun.model.random.seeder import BlockSeeder
@@ -94,7 +94,7 @@ def build_model(task: Task, config: Config, precision: Precision, placement: Pla
             model.forwards.wrap(module, model.compiler.wrapper_for(module))
         fraction = float(config.parallel.activation_checkpointing)
         wrap_blocks(model.blocks, fraction, model.seeder, model.attributes, model.forwards)
-        part_inputs(model.blocks if config.exact else (), model.forwards)
+        view_inputs(model.blocks if config.exact else (), model.forwards)
         placement.shard(model)
         extras.transfer(model.module)
     return model

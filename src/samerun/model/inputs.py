@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from samerun.model.forwards import Forward, Forwards
 
 
-def part_inputs(blocks: Sequence[nn.Module], forwards: Forwards) -> None:
+def view_inputs(blocks: Sequence[nn.Module], forwards: Forwards) -> None:
     for block in blocks:
         forwards.wrap(block, _with_own_inputs)
 
 
 def _with_own_inputs(forward: Forward) -> Forward:
-    def parted_forward(*args: Any, **kwargs: Any) -> Any:
+    def forward_on_views(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as undo:
             args, kwargs = _own((args, kwargs), undo)
             return forward(*args, **kwargs)
 
-    return parted_forward
+    return forward_on_views
 
 
 def _own(value: Any, undo: ExitStack) -> Any:

@@ -50,7 +50,7 @@ class Updater:
         self.settings, self.trainable, self.groups, self.loss_scale = settings, trainable, groups, loss_scale
         decay_end = settings.schedule.weight_decay_end
         builder = self.builder = Builder(settings.optimizer, clock.batch_size, decay_end, task.optimizer, groups)
-        # A kernel may round the last few values of a tensor otherwise than the rest, so a part would not do.
+        # A kernel may round the last few values of a tensor differently from the rest, so exact updates whole tensors.
         is_all_whole = trainable.is_exact and trainable.split == "elements"
         needs_whole = needs_whole_tensors(builder, trainable) or is_all_whole
         self._owners = trainable.owners(trainable, needs_whole)
@@ -98,7 +98,7 @@ class Updater:
 
     @torch.no_grad()
     def require_gradients(self, count: Scalar) -> None:
-        """All ranks call it. It waits for the device."""
+        """All ranks call it. It costs a GPU sync."""
         trainable = self.trainable
         if count > 0 and not trainable.total(torch.tensor(len(trainable.gradients()))):
             raise InputError(
@@ -144,7 +144,7 @@ class Updater:
                 self.trainable.parameters[name].grad = None
 
     def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, after_clip: Callable[[], None]) -> None:
-        if not self._optimizer_skips and skipped:  # the one read of the device that it costs to have no fused kernel
+        if not self._optimizer_skips and skipped:  # without a fused kernel, this is a GPU sync
             after_clip()
             return
         grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None

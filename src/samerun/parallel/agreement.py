@@ -14,7 +14,7 @@ from samerun.model.catalog import place_of
 Fingerprint = dict[str, list[Any]]
 
 
-def take_first_ranks(model: nn.Module, names: Iterable[str], ranks: CpuGroup) -> None:
+def broadcast_from_rank_0(model: nn.Module, names: Iterable[str], ranks: CpuGroup) -> None:
     """For tensors that each rank has made for itself, perhaps unseeded, and still holds whole."""
     for tensor in (getattr(*place_of(model, name)).detach() for name in names):
         first = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

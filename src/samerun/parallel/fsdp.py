@@ -27,10 +27,11 @@ from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.model.forwards import Forwards
-from samerun.parallel.gathering import Gathering, Hook, Unit
+from samerun.parallel.gathering import Gathering
 from samerun.parallel.half_gather import HalfGather
 from samerun.parallel.protocol import Context, Passes, Roots, backward_from
 from samerun.parallel.reducer import Take
+from samerun.parallel.unit import Hook, Unit
 
 
 class _Holder(nn.Module):
@@ -214,8 +215,8 @@ class Fsdp(Gathering):
                     forwards.wrap(unit.module, partial(casting, dtype, None))
                 for root in {unit.module for unit in rests.values()}:
                     cast_around(root, [m for m in root.modules() if m not in in_blocks], weights, dtype, forwards)
-        speaks = mesh.index_along([*DATA_AXES, "tp"])[0] == 0
-        super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(DATA_AXES), speaks)
+        warns = mesh.index_along([*DATA_AXES, "tp"])[0] == 0
+        super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(DATA_AXES), warns)
         root: Any = fully_shard(_Holder(children=[unit.holder for unit in self._own]), mesh=self._own[0].mesh)
         root(None, lambda _: None)  # otherwise the first unit to be called would take itself for the root
         self._root = root

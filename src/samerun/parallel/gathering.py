@@ -41,13 +41,11 @@ from samerun.model.build import Model
 from samerun.model.casts import without_cached_casts
 from samerun.model.catalog import modules_with_extra_state
 from samerun.model.forwards import Forward
-from samerun.model.writes import Place
 from samerun.parallel.call_order import CallOrder, OffSchedule
 from samerun.parallel.protocol import Context, Pass, Passes, PassesCutShort, Roots, Work
 from samerun.parallel.reducer import Backend
+from samerun.parallel.unit import Unit
 from samerun.tensors.proxies import Proxy
-
-Hook = Callable[[Tensor], None]
 
 
 class Use(IntEnum):
@@ -71,63 +69,8 @@ _CAUSES = {
 }
 
 
-class Unit(ABC):
-    """Parameters that are gathered together. The model's modules show one of three tensors for each."""
-
-    def __init__(self, name: str, module: torch.nn.Module, places: list[Place]) -> None:
-        self.name, self.module, self.places = name, module, places
-        self.sharded: list[Tensor] = [slots[key] for _, slots, key in places]
-        """Between passes."""
-        self.whole = self.sharded
-        """While it is gathered."""
-        self.proxies: Sequence[Tensor] = self.sharded
-        """In a forward, while it is not."""
-        self.is_autocast = True
-        """Whether all its calls so far have run under the run's autocast."""
-
-    def show(self, tensors: Sequence[Tensor]) -> None:
-        """A tensor that the user has put in a parameter's place, as `functional_call` does, stays there."""
-        for (_, slots, key), tensor, *ours in zip(
-            self.places, tensors, self.sharded, self.whole, self.proxies, strict=True
-        ):
-            if (shown := slots[key]) is ours[0] or shown is ours[1] or shown is ours[2]:
-                slots[key] = tensor
-
-    def keep_flags(self) -> None:
-        """The loss may have frozen or unfrozen the whole parameters, which the next gather would undo."""
-        for sharded, whole in zip(self.sharded, self.whole, strict=True):
-            if sharded.requires_grad != whole.requires_grad:
-                sharded.requires_grad_(whole.requires_grad)
-
-    @abstractmethod
-    def gather(self) -> None: ...
-
-    @abstractmethod
-    def free(self) -> None: ...
-
-    @abstractmethod
-    def open(self, token: Tensor) -> Tensor:
-        """Gather. The backward pass reduces and frees the unit right after the node of the token that this gives."""
-
-    @abstractmethod
-    def close(self, token: Tensor, on_backward: Hook) -> Tensor:
-        """Free. The backward pass gathers the unit at the node of the token that this gives, after `on_backward`."""
-
-    @abstractmethod
-    def hold(self) -> None:
-        """Gather, and neither free nor reduce before the micro-batch ends."""
-
-    @abstractmethod
-    def enter_backward(self, following: "Unit | None") -> None:
-        """`following` is the next unit that the backward pass will need."""
-
-    @abstractmethod
-    def leave_backward(self, reduces: bool, is_last: bool) -> None:
-        """`reduces` says that the micro-batch's gradients are complete. It is not called for a unit that is held."""
-
-
 @dataclass
-class _Habits:
+class _CallPattern:
     """What has been learned of one kind of forward on one stage."""
 
     held: dict[Unit, None]
@@ -140,7 +83,7 @@ class _Graph(Pass):
     """One micro-batch on one stage. A pipeline has several under way."""
 
     gathering: "Gathering"
-    habits: _Habits
+    pattern: _CallPattern
     is_last: bool
     token: Tensor
     order: CallOrder | None = None
@@ -171,16 +114,16 @@ class Gathering(Backend, ABC):
     """Whether the library can gather a unit for a call that is made in the backward pass."""
 
     def __init__(
-        self, rests: dict[int, Unit], blocks: list[Unit], model: Model, context: Context, ranks: CpuGroup, speaks: bool
+        self, rests: dict[int, Unit], blocks: list[Unit], model: Model, context: Context, ranks: CpuGroup, warns: bool
     ) -> None:
         """`rests` has, for each of this rank's stages, what is in no block. `ranks` are the data ranks."""
         self._rests, self._blocks, self._units = rests, blocks, [*dict.fromkeys(rests.values()), *blocks]
-        self._writes, self._ranks, self._speaks = model.writes, ranks, speaks
+        self._writes, self._ranks, self._warns = model.writes, ranks, warns
         self._device, self._dtype = context.world.device, context.precision.dtype
         self._is_pipeline, self._error_sync = bool(context.dims.pp), context.world.error_sync
         # Extra state is not rolled back, and the other ranks would wait in BatchNorm's own collectives.
         self._can_redo = not (context.parallel.sync_batchnorm or any(modules_with_extra_state(model.module)))
-        self._habits: dict[tuple[str, int], _Habits] = {}
+        self._patterns: dict[tuple[str, int], _CallPattern] = {}
         self._settled: set[str] = set()
         """The kinds of pass whose schedule is followed without checks."""
         self._kind, self._is_checked = "", True
@@ -219,8 +162,8 @@ class Gathering(Backend, ABC):
             raise PassesCutShort
 
     def new_pass(self, is_last: bool = False, stage: int = 0) -> Pass:
-        habits = self._habits.setdefault((self._kind, stage), _Habits({self._rests[stage]: None}))
-        return _Graph(self, habits, is_last, self._new_token())
+        pattern = self._patterns.setdefault((self._kind, stage), _CallPattern({self._rests[stage]: None}))
+        return _Graph(self, pattern, is_last, self._new_token())
 
     def run(self, passes: Passes, micro: MicroBatch, is_last: bool) -> None:
         through = self.new_pass(is_last)
@@ -263,26 +206,26 @@ class Gathering(Backend, ABC):
             self._causes |= dict.fromkeys(units)
             size = sum(math.prod(proxy.shape) for unit in units for proxy in unit.proxies)
             warn(
-                int(not self._speaks),
+                int(not self._warns),
                 f"{_CAUSES[use]}, so {self.name} keeps {listing((unit.name for unit in units), 3)} whole for all of "
                 f"each micro-batch. It is the same run, but each rank then holds up to {size:,} more weights, and "
                 "their gradients.",
             )
 
     def _has_idle_blocks(self, kind: str) -> bool:
-        own = [habits for (other, _), habits in self._habits.items() if other == kind]
-        return len({_unpack(call)[0] for habits in own for call in habits.schedule}) < len(self._blocks)
+        own = [pattern for (other, _), pattern in self._patterns.items() if other == kind]
+        return len({_unpack(call)[0] for pattern in own for call in pattern.schedule}) < len(self._blocks)
 
     # The forward
 
     def forward(self, graph: _Graph, work: Work) -> Tensor:
-        habits, totals = graph.habits, []
-        is_checked = self._is_checked or habits.needs_checks
+        pattern, totals = graph.pattern, []
+        is_checked = self._is_checked or pattern.needs_checks
         # A pipeline's stage cannot be cut short, as the next one waits for its output.
-        order = CallOrder(habits.schedule, self._ranks, partial(self._serve, graph), is_checked, not self._is_pipeline)
+        order = CallOrder(pattern.schedule, self._ranks, partial(self._serve, graph), is_checked, not self._is_pipeline)
 
         def run() -> Tensor:
-            for unit in habits.held:
+            for unit in pattern.held:
                 self._gather_held(unit)
             with suppress(OffSchedule):
                 totals.append(work())
@@ -291,7 +234,7 @@ class Gathering(Backend, ABC):
             recomputed = graph.pending if graph.has_long_checkpoint else graph.reentrant
             for unit in recomputed if order.ranks_differ else ():
                 self._make_held(graph, unit, Use.UNEVEN_RECOMPUTATION)
-            habits.needs_checks |= bool(recomputed) or (self._is_pipeline and order.ranks_differ)
+            pattern.needs_checks |= bool(recomputed) or (self._is_pipeline and order.ranks_differ)
             return graph.token.clone()
 
         self._graph, graph.order = graph, order
@@ -303,8 +246,8 @@ class Gathering(Backend, ABC):
         finally:
             graph.order = graph.checkpoint = None
             for unit in self._blocks:
-                unit.show(unit.whole if unit in habits.held else unit.sharded)
-        for unit in habits.held:
+                unit.show(unit.whole if unit in pattern.held else unit.sharded)
+        for unit in pattern.held:
             unit.keep_flags()
         if not totals:
             raise OffSchedule
@@ -324,7 +267,7 @@ class Gathering(Backend, ABC):
             self.hold(unit, Use.READ)
         elif is_reentrant and not self.follows_reentrance:
             self.hold(unit, Use.UNEVEN_RECOMPUTATION)
-        if unit in graph.habits.held:
+        if unit in graph.pattern.held:
             return _unchanged
         has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in (*unit.sharded, *_tensors_in(inputs)))
         use = Use.CALL if has_graph else Use.REENTRANT_CALL if is_reentrant else Use.CALL_WITHOUT_GRAD
@@ -357,7 +300,7 @@ class Gathering(Backend, ABC):
     def hold(self, unit: Unit, use: Use) -> None:
         """Does nothing outside a forward."""
         graph = self._graph
-        if graph is None or graph.order is None or unit in graph.habits.held:
+        if graph is None or graph.order is None or unit in graph.pattern.held:
             return
         with outside_transforms():
             if graph.opened:  # on the other ranks that call may be over, so it ends here too, and its unit is held
@@ -374,7 +317,7 @@ class Gathering(Backend, ABC):
     def _begin(self, graph: _Graph, call: int) -> None:
         """All ranks do this for the same calls, in the same order."""
         number, use, is_autocast = _unpack(call)
-        if (unit := self._blocks[number]) in graph.habits.held:
+        if (unit := self._blocks[number]) in graph.pattern.held:
             return
         if use >= Use.READ:
             self._make_held(graph, unit, use)
@@ -408,7 +351,7 @@ class Gathering(Backend, ABC):
         unit.show(unit.proxies if graph.order else unit.sharded)
 
     def _make_held(self, graph: _Graph, unit: Unit, use: Use) -> None:
-        graph.habits.held[unit] = None
+        graph.pattern.held[unit] = None
         self._causes.setdefault(unit, use)
         self._gather_held(unit)
 
@@ -429,7 +372,7 @@ class Gathering(Backend, ABC):
     # The backward pass
 
     def backward(self, graph: _Graph, total: Tensor | None, roots: Roots) -> None:
-        self._graph, held = graph, graph.habits.held
+        self._graph, held = graph, graph.pattern.held
         for unit in held:  # in a pipeline, another micro-batch's backward pass may have freed them
             self._gather_held(unit)
         if total is not None and total.requires_grad:
@@ -450,7 +393,7 @@ class Gathering(Backend, ABC):
 
     def _leave_backward(self, graph: _Graph, unit: Unit) -> None:
         graph.entered[unit] = False
-        if unit not in graph.habits.held:
+        if unit not in graph.pattern.held:
             # Only the last reduces, so the order of sums does not depend on the calls that other ranks have made.
             graph.pending[unit] -= 1
             unit.leave_backward(not graph.pending[unit], graph.is_last)
@@ -458,7 +401,7 @@ class Gathering(Backend, ABC):
 
     def _begin_call_in_backward(self, graph: _Graph | None, unit: Unit) -> Callable[[Any], Any]:
         """For a checkpoint of the user's. That of a single block needs nothing, unless it is reentrant."""
-        if graph and (unit in graph.habits.held or graph.entered.get(unit)):
+        if graph and (unit in graph.pattern.held or graph.entered.get(unit)):
             return _unchanged
         if not (graph and unit in graph.reentrant and unit not in graph.entered and torch.is_grad_enabled()):
             unit.gather()  # and it stays so until its own turn, or the end of the backward pass

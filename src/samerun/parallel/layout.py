@@ -155,7 +155,7 @@ class MeshLayout:
             return Backend()
         # Under DDP the ranks wait for each other in the last backward pass, which so could not fail and be redone.
         if context.exact or context.redoes_passes:
-            agreement.take_first_ranks(model.module, model.catalog.entries, context.world.cpu_group)
+            agreement.broadcast_from_rank_0(model.module, model.catalog.entries, context.world.cpu_group)
             return Backend()
         from samerun.parallel.ddp import Ddp
 

@@ -21,7 +21,7 @@ from samerun.distributed.world import World
 from samerun.optim.trainable import EveryCopy, Owners, Trainable
 from samerun.tensors.shards import Shard, region
 
-_VALUES_A_RANK, _FEWEST_EXCHANGES = 2**22, 4
+_VALUES_PER_RANK, _FEWEST_EXCHANGES = 2**22, 4
 """These bound the memory that one exchange needs."""
 
 CopyNumbers = Mapping[str, tuple[int, int]]
@@ -53,7 +53,7 @@ class ShardOwners:
 
     def __init__(self, held: Mapping[str, Shard], mesh: Mesh, copies: CopyNumbers) -> None:
         self._group, places = mesh.group(["zero"]), range(mesh.sizes["zero"])
-        owners = _deal({name: shard.local.numel() for name, shard in held.items()}, len(places))
+        owners = _balance({name: shard.local.numel() for name, shard in held.items()}, len(places))
         self._owned = [[held[name].local for name in owners if owners[name] == place] for place in places]
         self.stepped = {
             name: replace(shard, copy=copies[name][0], copies=copies[name][1])
@@ -76,7 +76,7 @@ class WholeTensorOwners:
     def __init__(self, trainable: Trainable, world: World, on_change: Callable[[], None]) -> None:
         self._held, self._device, self._world, self._on_change = trainable.held, trainable.device, world, on_change
         self._sizes = {name: math.prod(shape) for name, shape in trainable.shapes.items()}
-        self._owners = _deal(self._sizes, world.size)
+        self._owners = _balance(self._sizes, world.size)
         mine = {
             name: (shard.copy == 0, shard.local.dtype, [region(offset, box.shape) for offset, box in shard.boxes()])
             for name, shard in self._held.items()
@@ -122,7 +122,7 @@ class WholeTensorOwners:
             self._exchange(bucket, lambda tensor: tensor, to_owners)
 
     def _buckets(self, names: Iterable[str]) -> Iterator[list[str]]:
-        most = min(_VALUES_A_RANK * self._world.size, sum(self._sizes.values()) / _FEWEST_EXCHANGES)
+        most = min(_VALUES_PER_RANK * self._world.size, sum(self._sizes.values()) / _FEWEST_EXCHANGES)
         bucket, values = [], 0
         for name in names:
             bucket.append(name)
@@ -154,7 +154,7 @@ class WholeTensorOwners:
             box.copy_(values.clone().view(box.dtype).view(box.shape))  # a clone is aligned
 
 
-def _deal(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+def _balance(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     loads, owners = [0] * ranks, {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         owners[name] = loads.index(min(loads))

@@ -82,7 +82,7 @@ class MeshPlacement:
         if self.is_whole:
             return [model.module]
         if isinstance(self.task.model, nn.Module):
-            agreement.take_first_ranks(model.module, entries, self.context.world.cpu_group)
+            agreement.broadcast_from_rank_0(model.module, entries, self.context.world.cpu_group)
         self._fingerprint = agreement.fingerprint(model.module, entries)
         sizes = {name: math.prod(entry.shape) for name, entry in entries.items()}
         self._is_meta = sum(sizes.get(name, 0) for name in model.meta_parameters.names) > 0.9 * sum(sizes.values())

@@ -18,7 +18,7 @@ from samerun.errors import InputError, listing, suggest
 from samerun.internals.core import tree_leaves
 from samerun.model.build import Model
 from samerun.model.catalog import place_of
-from samerun.parallel.tp_dropout import SplitDraws
+from samerun.parallel.tp_dropout import SplitDropout
 from samerun.tensors.shards import Shard
 
 PlanOf = Callable[[nn.Module], Mapping[str, Any]]
@@ -33,8 +33,8 @@ class Plan:
         self._model, self._catalog, self._mesh = model.module, model.catalog, mesh
         self._styles = _styles_by_name(plan_of, model.module)
         _require_divisible(model.module, self._styles, mesh.size())
-        self._draws = SplitDraws(model.module, {} if model.has_old_defaults else self._styles, is_compiled)
-        self._draws.wrap(mesh, model.forwards)
+        self._dropout = SplitDropout(model.module, {} if model.has_old_defaults else self._styles, is_compiled)
+        self._dropout.wrap(mesh, model.forwards)
 
     def apply(self, part: nn.Module, leaving: Sequence[nn.Module] = ()) -> None:
         """Split the layers in `part`, but for those in `leaving`, which must share no weight with the rest."""
@@ -44,7 +44,7 @@ class Plan:
             # Every rank has built the same weights, so each just keeps its part.
             parallelize_module(model.get_submodule(name), self._mesh, self._styles.pop(name), src_data_rank=None)
             model.get_submodule(name).register_forward_hook(partial(_refuse_second_derivatives, name))
-            self._draws.mark_output(name)
+            self._dropout.mark_output(name)
         for alias, name in catalog.aliases.items():
             if catalog.entries[name].is_parameter and place_of(model, name)[0] in modules:
                 _tie_again(model, name, alias)

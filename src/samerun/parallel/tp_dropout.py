@@ -1,8 +1,8 @@
 """Dropout and noise on activations that `tp` splits, such as attention weights.
 
-Between a layer that splits its output and one that joins it, each rank has a plain tensor with its part, and all
-ranks have the same generator. So each would draw the same mask. Instead it draws for the whole, as one process does,
-and keeps its part. The compiler cannot trace the marks by which parts are told, so such a module is not compiled.
+Between a column-wise and a row-wise layer, each rank has its shard as a plain tensor, and all ranks have the same
+generator. So each would get the same mask. Instead it generates the whole mask, as one process does, and keeps its
+shard. Shards are recognised by an attribute that the compiler cannot trace, so such a module is not compiled.
 """
 
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 _HEADS = -3
 
 
-class SplitDraws:
+class SplitDropout:
     def __init__(self, model: nn.Module, styles: Mapping[str, ParallelStyle], is_compiled: bool) -> None:
         self._model, self._styles = model, dict(styles)
         joining = [name for name, style in styles.items() if isinstance(style, RowwiseParallel)]
@@ -48,7 +48,9 @@ class SplitDraws:
 
     def wrap(self, mesh: DeviceMesh, forwards: Forwards) -> None:
         for region in self._regions:
-            forwards.wrap(self._model.get_submodule(region), partial(_following, mesh.get_local_rank(), mesh.size()))
+            forwards.wrap(
+                self._model.get_submodule(region), partial(_tracking_shards, mesh.get_local_rank(), mesh.size())
+            )
 
     def mark_output(self, name: str) -> None:
         """Call it once the layer's style is applied."""
@@ -57,8 +59,8 @@ class SplitDraws:
             self._model.get_submodule(name).register_forward_hook(partial(_mark, _local_split(self._styles[name])))
 
 
-class _Following(TorchFunctionMode):
-    """Whatever is computed from a rank's part is a part too."""
+class _TrackingShards(TorchFunctionMode):
+    """Whatever is computed from a shard is marked as one too."""
 
     def __init__(self, rank: int, ranks: int) -> None:
         super().__init__()
@@ -70,7 +72,7 @@ class _Following(TorchFunctionMode):
             return func(*args, **kwargs)
         given = _tensors_in([*args[:1]] if func in _CASTS else [*args, *kwargs.values()])
         marks = [getattr(tensor, _MARK) for tensor in given if getattr(tensor, _MARK, None) is not None]
-        if not marks or any(isinstance(tensor, DTensor) for tensor in given):  # which has its own way to draw
+        if not marks or any(isinstance(tensor, DTensor) for tensor in given):  # model/random/dtensors.py handles those
             return func(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
             result = self._attend(dict(zip(_ATTENTION, args, strict=False)) | kwargs)
@@ -112,12 +114,12 @@ class _Following(TorchFunctionMode):
         return whole.chunk(self._ranks, dim)[self._rank].clone(memory_format=torch.contiguous_format)
 
 
-def _following(rank: int, ranks: int, forward: Forward) -> Forward:
-    def followed_forward(*args: Any, **kwargs: Any) -> Any:
-        with _Following(rank, ranks):
+def _tracking_shards(rank: int, ranks: int, forward: Forward) -> Forward:
+    def tracked_forward(*args: Any, **kwargs: Any) -> Any:
+        with _TrackingShards(rank, ranks):
             return forward(*args, **kwargs)
 
-    return cast(Forward, torch.compiler.disable(followed_forward))
+    return cast(Forward, torch.compiler.disable(tracked_forward))
 
 
 def _mark(dim: int | None, _module: nn.Module, _inputs: object, output: object) -> None:

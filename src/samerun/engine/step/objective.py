@@ -124,7 +124,7 @@ class Objective:
         key = key if self._is_per_sample else (*key, micro.index)
         return key if self.phase is None else (*key, "phase", self.phase)
 
-    def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
+    def per_sample_rng(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Sets up per-sample random numbers. Also around a backward pass, for activation checkpointing."""
         self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
         if not self._is_per_sample:
@@ -153,7 +153,7 @@ class Objective:
         batch = self.place(micro)
         if self.listener:
             self.notify("before_forward", micro, batch=batch)
-        with self.drawing(micro), self.autocast(), self.watching(micro):
+        with self.per_sample_rng(micro), self.autocast(), self.watching(micro):
             self.seeder.begin(self.key_of(micro))
             if self._loss:
                 result = self.call_loss(self._loss, model, batch)

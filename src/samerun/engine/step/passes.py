@@ -58,14 +58,14 @@ class Passes:
                 return
             total, terms = self.forward(micro, through)
             self.objective.notify("before_backward", micro, terms=terms)
-            with self.objective.drawing(micro):
+            with self.objective.per_sample_rng(micro):
                 through.backward(self.scaled(total, micro))
             self.objective.notify("after_backward", micro, terms=terms)
 
     def _without_extras(self, micro: MicroBatch) -> None:
         """The same passes in fewer calls and operators, which a small model's speed depends on."""
         self.count(micro, terms := self.objective.terms(self.module, micro))
-        with self.objective.drawing(micro):
+        with self.objective.per_sample_rng(micro):
             if isinstance(terms["loss"], LazyTotal):
                 terms["loss"].backward()
             else:

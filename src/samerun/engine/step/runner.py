@@ -169,7 +169,7 @@ class StepRunner:
 
         def predict(micro: MicroBatch) -> Any:
             batch = objective.place(micro)
-            with objective.drawing(micro), objective.autocast():
+            with objective.per_sample_rng(micro), objective.autocast():
                 seeder.begin(("predict",) if seeder.is_per_sample else ("predict", micro.index))
                 result = map_tensors(_on_host, function(self._model.module, batch))
             undo_buffers()

@@ -53,7 +53,7 @@ class StagePasses:
             objective, hidden = self._objective, None
             # After a trial has failed on one stage, the next gets nothing, and fails too.
             tolerating = nullcontext() if objective.readings is None else objective.tolerating()
-            with tolerating, objective.drawing(self.micro), objective.autocast(), objective.watching(self.micro):
+            with tolerating, objective.per_sample_rng(self.micro), objective.autocast(), objective.watching(self.micro):
                 value = self._resume(boundary.enter(arrived) if arrived else None)
                 for layer in stages.mine[stage]:
                     value = objective.call_loss(layer, value, self._batch)
@@ -84,7 +84,7 @@ class StagePasses:
             scalar = self._passes.scaled(scalar, self.micro)
         # Not so for a frozen first stage, or when the loss used none of this stage's outputs.
         has_gradient = not arrived or any(gradient is not None for gradient in boundary.output_gradients)
-        with self._objective.drawing(self.micro):
+        with self._objective.per_sample_rng(self.micro):
             if whole:
                 whole(scalar if has_gradient else None)
             elif has_gradient and scalar.requires_grad:
@@ -97,7 +97,7 @@ class StagePasses:
 
     def backward_to_weights(self, stage: int) -> None:
         if second_half := self._second_halves.pop(stage, None):
-            with self._objective.drawing(self.micro):
+            with self._objective.per_sample_rng(self.micro):
                 second_half()
         self._end_backward(stage)
 

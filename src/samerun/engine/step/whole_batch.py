@@ -179,7 +179,7 @@ class _Embedding(Objective):
         return {"loss": Mean(0.0, 0.0)}
 
     def embed(self, model: nn.Module, micro: MicroBatch, batch: Any) -> tuple[Any, list[Tensor]]:
-        with self.drawing(micro), self.autocast():
+        with self.per_sample_rng(micro), self.autocast():
             self.seeder.begin(self.key_of(micro))
             nest = self._embed(model, batch)
         self.seeder.check_rng_use()
@@ -211,7 +211,7 @@ class _Scoring(Objective):
     def key_of(self, micro: MicroBatch) -> tuple[int | str, ...]:
         return "evaluate", micro.index, "whole batch"
 
-    def drawing(self, micro: MicroBatch) -> AbstractContextManager[object]:
+    def per_sample_rng(self, micro: MicroBatch) -> AbstractContextManager[object]:
         return self.seeder.per_sample(Samples(0, micro.size))
 
 

@@ -17,8 +17,9 @@ from samerun.model.build import Model
 from samerun.model.forwards import Forward
 from samerun.model.writes import Place, places_of
 from samerun.parallel.deepspeed.engine import Engine, Holder, whole_shape
-from samerun.parallel.gathering import Gathering, Hook, Unit, Use
+from samerun.parallel.gathering import Gathering, Use
 from samerun.parallel.protocol import Context, Roots
+from samerun.parallel.unit import Hook, Unit
 
 
 def split_by_block(
@@ -87,7 +88,7 @@ class Stage3(Gathering):
         for unit in units:
             model.forwards.wrap(unit.module, partial(Stage3._saving_no_weights, weakref.proxy(self)))
         rests: dict[int, Unit] = {0: _Unit("", module, places[rest], rest, engine)}
-        super().__init__(rests, units, model, context, world.cpu_group, speaks=world.rank == 0)
+        super().__init__(rests, units, model, context, world.cpu_group, warns=world.rank == 0)
 
     def _run_forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self._engine.forward(work)

@@ -75,7 +75,7 @@ class DeepSpeed:
         engine = self._engine = Engine(parameters, rest, list(units.values()), context.parallel, world)
         weakref.finalize(self, engine.close).atexit = False
         module.to(world.device)
-        agreement.take_first_ranks(module, dict(module.named_buffers()), world.cpu_group)
+        agreement.broadcast_from_rank_0(module, dict(module.named_buffers()), world.cpu_group)
 
         replica, shards = (world.rank, world.size), {}
         for name in catalog.parameters:

@@ -1,4 +1,4 @@
-"""Which of a pipeline's ranks hold which tensors of the model, and keeping their copies alike."""
+"""Which of a pipeline's ranks hold which tensors of the model, and how their copies are kept equal."""
 
 import zlib
 from collections import defaultdict
@@ -60,7 +60,7 @@ class StageTensors:
 
     def guard_foreign(self) -> None:
         """Call once tp, which needs plain tensors, has gone over the model."""
-        self._empty_foreign(_Absent)
+        self._empty_foreign(_OnOtherStage)
 
     def follow_model(self) -> None:
         """After tensors were replaced in the model's modules: a layer may have one as its own attribute."""
@@ -107,7 +107,7 @@ class StageTensors:
             _assign(places, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty)
 
 
-class _Absent(Tensor):
+class _OnOtherStage(Tensor):
     """Another rank's tensor. A plain meta tensor would not do: a product with one silently gives garbage."""
 
     @classmethod
@@ -117,7 +117,7 @@ class _Absent(Tensor):
 
 
 def _require_meta(tensor: Tensor) -> Tensor:
-    if not (isinstance(tensor, _Absent) or tensor.is_meta):
+    if not (isinstance(tensor, _OnOtherStage) or tensor.is_meta):
         raise InputError(
             "A weight or buffer was used that, under pp, only another stage's rank holds.\n"
             "Give each of Task.layers all the modules and parameters that it uses as its attributes.",
