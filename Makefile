@@ -41,9 +41,9 @@ test-browser: $(VENV)/.installed-dev
 # What depends on the releases of PyTorch and Transformers.
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/$(PYTEST) -m '(not slow or oldest) and $(OFFLINE)' \
-		tests/layouts tests/gpu tests/test_same_run.py tests/test_internals.py tests/test_releases.py \
+		tests/parallel tests/gpu tests/test_same_run.py tests/test_internals.py tests/test_releases.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/checkpoint/test_export.py \
-		tests/data/test_feeding.py tests/draws/test_operators.py \
+		tests/data/test_batches.py tests/randomness/test_operators.py \
 		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 

@@ -23,7 +23,7 @@ LAYOUTS = [
     "tp=2",
     "fsdp=2,tp=2",
 ]
-"""Those that compute in float64. tests/layouts has the rest."""
+"""Those that compute in float64. tests/parallel has the rest."""
 
 RECIPE = {
     "duration": "10 steps",  # the third epoch begins in the ninth

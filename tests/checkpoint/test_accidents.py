@@ -19,7 +19,7 @@ from tests import toys
 from tests.checkpoint.cases import assert_same_folder, contents, fit, state_of, steps_in, trainer_in
 from tests.checkpoint.test_saving import before_each_write
 from tests.commands import Command
-from tests.loop import staged
+from tests.engine import staged
 from tests.ranks import Job
 from tests.runs import logged, make_trainer
 

@@ -22,7 +22,7 @@ from samerun.storage import lock, objects
 from tests import toys
 from tests.checkpoint.cases import assert_same_folder, fit, state_of, trainer_in
 from tests.commands import TORCHRUN, Command, wait_until
-from tests.loop import staged
+from tests.engine import staged
 from tests.ranks import Job, on_ranks
 from tests.runs import assert_weights, logged, on_layout
 

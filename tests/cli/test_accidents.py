@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.commands import Command
-from tests.loop.staged import STEP, Stage, unbroken
+from tests.engine.staged import STEP, Stage, unbroken
 
 
 def into_closed_pipe():

@@ -17,7 +17,7 @@ from samerun.distributed.launch import Launch
 from samerun.distributed.rendezvous import address
 from tests.checkpoint.cases import wait_for_shared_folder
 from tests.commands import ROOT, TORCHRUN, Command, wait_until
-from tests.loop.staged import STEP, Stage, unbroken
+from tests.engine.staged import STEP, Stage, unbroken
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
 TASK = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.commands import ROOT, TORCHRUN, Command, wait_until
-from tests.loop import staged
-from tests.loop.staged import STEP, Stage, unbroken
+from tests.engine import staged
+from tests.engine.staged import STEP, Stage, unbroken
 
 WORKERS = "data.workers=1"
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samerun
-from tests.data.test_feeding import Indexed, Stream, loader, rows, sample, seen_here, task_of
+from tests.data.test_batches import Indexed, Stream, loader, rows, sample, seen_here, task_of
 from tests.runs import make_trainer, on_layout
 
 

@@ -6,8 +6,8 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import samerun
 from tests import toys
-from tests.data.test_feeding import Indexed, sample, task_of
-from tests.layouts import pipeline_toys
+from tests.data.test_batches import Indexed, sample, task_of
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, assert_weights, logged, make_trainer, train
 
 SKIP = {"duration": "6 steps", "data": {"on_error": "skip"}}

@@ -22,7 +22,7 @@ from samerun.data.lanes import Cursor, Lane
 from samerun.data.loading import Loader
 from samerun.data.order import DataRank
 from samerun.data.sources import describe
-from tests.data.test_feeding import Indexed, Seen, StateInIterator, Stream, indices, rows, sample, seen_here, task_of
+from tests.data.test_batches import Indexed, Seen, StateInIterator, Stream, indices, rows, sample, seen_here, task_of
 from tests.runs import make_trainer, on_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*WebDataset")

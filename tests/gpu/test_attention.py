@@ -14,7 +14,7 @@ from samerun.device.compiling import Compiler, always_compiled
 from samerun.internals.core import without_donated_buffers
 from samerun.text import attention
 from tests.gpu import DEVICE
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.ranks import on_ranks
 from tests.runs import make_trainer, train
 

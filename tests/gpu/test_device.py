@@ -24,7 +24,7 @@ from samerun.distributed.world import World
 from samerun.tensors.shards import Shard as Part
 from tests import toys
 from tests.gpu import DEVICE
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.ranks import Job, on_ranks
 from tests.runs import assert_same_run, make_trainer, train
 

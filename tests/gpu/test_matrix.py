@@ -15,7 +15,7 @@ from samerun.config.layout import ParallelDims
 from samerun.parallel import fsdp
 from tests import toys
 from tests.gpu import DEVICE
-from tests.layouts.pipeline_toys import Layer, chained, token_loss
+from tests.parallel.pipeline_toys import Layer, chained, token_loss
 from tests.ranks import on_kept_ranks, on_ranks
 from tests.runs import make_trainer, tensor_scalars
 

@@ -95,7 +95,7 @@ def test_auto_stays_within_the_devices_real_memory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["single", "ddp=2", "zero=2", "fsdp=2"])
 def test_host_does_not_wait_for_the_device_between_flushes(layout):
-    """On a CPU, tests/layouts/test_operations.py counts the reads."""
+    """On a CPU, tests/parallel/test_operations.py counts the reads."""
 
     def run():
         settings = RECIPE | {"precision": "bf16", "duration": "20 steps"}

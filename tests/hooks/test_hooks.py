@@ -12,8 +12,8 @@ from samerun.config.schema import Log
 from samerun.hooks.dispatch import Hooks
 from samerun.optim.schedules import Plateau
 from tests import toys
+from tests.optim.probes import net_task, tiny_task
 from tests.runs import assert_same_run, logged, make_trainer, on_layout, train
-from tests.update.probes import net_task, tiny_task
 
 MICRO_POINTS = "before_forward", "after_forward", "before_loss", "after_loss", "before_backward", "after_backward"
 RUN_POINTS = "on_start", "after_step", "after_eval", "after_save", "on_end"

@@ -13,8 +13,8 @@ import torch
 
 import samerun
 from tests import toys
+from tests.optim.probes import net_task
 from tests.runs import DEFAULTS, compiling_with, on_layout
-from tests.update.probes import net_task
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 

@@ -16,8 +16,8 @@ from samerun.cli.report import report
 from samerun.cli.train import train_from
 from samerun.config.files import ConfigSource
 from tests.commands import Command, wait_until
+from tests.optim.probes import tiny_task
 from tests.runs import logged, make_trainer
-from tests.update.probes import tiny_task
 
 TASK = """
 import os, signal, time

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import samerun
+from tests.optim.probes import logged_values
 from tests.runs import make_trainer
-from tests.update.probes import logged_values
 
 
 def cases(file):

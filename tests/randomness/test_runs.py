@@ -15,8 +15,8 @@ from torch.nn import functional
 import samerun
 from examples import diffusion
 from tests import toys
-from tests.layouts import pipeline_toys
 from tests.methods.subjects import Clip, Gan
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, make_trainer, train
 
 SETTINGS = {"randomness": "sample", "duration": "4 steps", "optimizer": {"name": "sgd", "lr": 0.05}}

@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import samerun
 from tests import toys
-from tests.layouts import pipeline_toys
 from tests.methods.subjects import Clip, Gan
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, make_trainer, on_layout, train
 
 TEST_SET = toys.Sequences(23, seed=5)

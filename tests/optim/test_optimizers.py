@@ -13,9 +13,9 @@ from samerun.optim.splitting import needs_whole_tensors
 from samerun.optim.trainable import Trainable
 from samerun.tensors.shards import Shard
 from tests import toys
-from tests.layouts import pipeline_toys
+from tests.optim.probes import Net, net_task, tiny_task
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
-from tests.update.probes import Net, net_task, tiny_task
 
 NAMES = "sgd adam adamc nadam adagrad lion lamb lars adan laprop adafactor adafactorbv lookahead_sgd lookahead_adamw"
 

@@ -13,7 +13,7 @@ import samerun
 from samerun.data.order import DataRank
 from samerun.parallel.sum_tree import TreeSum, leaf, nodes_within
 from tests import toys
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.runs import allocated_peak, assert_same_run, assert_weights, logged, make_trainer, on_layout, train
 
 SETTINGS = {

@@ -7,8 +7,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from samerun.optim.fused_adam import FusedAdam
+from tests.optim.probes import net_task
 from tests.runs import train
-from tests.update.probes import net_task
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])

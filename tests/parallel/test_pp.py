@@ -16,8 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 import samerun
 from samerun.tasks import image_classifier, language_model
 from tests import toys
-from tests.layouts import pipeline_toys
-from tests.layouts.pipeline_toys import Layer, awkward_task, tied_task
+from tests.parallel import pipeline_toys
+from tests.parallel.pipeline_toys import Layer, awkward_task, tied_task
 from tests.runs import Recorder, Result, assert_same_run, assert_weights, make_trainer, on_layout, train
 
 SCHEDULES = "1f1b", "gpipe", "interleaved", "zero-bubble"

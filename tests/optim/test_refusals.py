@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 import samerun
+from tests.optim.probes import net_task
 from tests.runs import make_trainer
-from tests.update.probes import net_task
 
 
 def flat(groups):

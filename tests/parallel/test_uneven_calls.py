@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import samerun
 from samerun.parallel.call_order import merged
 from tests import toys
-from tests.layouts import test_activation_checkpointing as tiny
+from tests.parallel import test_activation_checkpointing as tiny
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
 
 SETTINGS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import toys
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
 
 LAYOUTS = ["zero=2,tp=2", "zero=2,pp=2", "zero=2,fsdp=2"]

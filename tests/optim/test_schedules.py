@@ -13,7 +13,7 @@ import samerun
 from samerun.config import recipe
 from samerun.config.duration import Clock
 from samerun.optim.schedules import make_curve
-from tests.update.probes import logged_values, tiny_task
+from tests.optim.probes import logged_values, tiny_task
 
 FALLING = ["cosine", "linear", "exponential", "cos", "lin", "lin0", "lin00", "lin0.3", "exp"]
 TIMM = ["constant", "cosine", "tanh", "poly", "step", "multistep", "wsd", "rsqrt"]

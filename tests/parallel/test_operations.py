@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import toys
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.runs import make_trainer, on_layout, tensor_scalars
 
 GUARDED = {"clip": {"value": 1.0}, "ema": {"decay": 0.9}, "schedule": {"name": "cosine"}, "precision": "fp32"}

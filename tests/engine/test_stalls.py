@@ -16,7 +16,7 @@ from samerun.data import watchdog
 from tests import toys
 from tests.checkpoint.cases import assert_same_folder, fit, steps_in, trainer_in
 from tests.commands import Command, wait_until
-from tests.loop.test_stopping import alone, held
+from tests.engine.test_stopping import alone, held
 from tests.ranks import Job
 
 HANGS = {

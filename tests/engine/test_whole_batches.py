@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import samerun
 from tests import toys
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.ranks import on_kept_ranks
 from tests.runs import assert_same_run, assert_weights, make_trainer, train
 

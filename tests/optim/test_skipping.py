@@ -8,8 +8,8 @@ from torch.nn import functional
 import samerun
 from samerun.optim.loss_scale import LossScale
 from tests import toys
+from tests.optim.probes import logged_values, net_task, tiny_task
 from tests.runs import assert_weights, logged, make_trainer, on_layout, train
-from tests.update.probes import logged_values, net_task, tiny_task
 
 IN_ORDER = {"batch": {"size": 8, "micro": 4}, "data": {"shuffle": False}}
 

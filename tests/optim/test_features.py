@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.optim import SGD, AdamW, lr_scheduler
 
 from tests import toys
+from tests.optim.probes import Net, net_task
 from tests.runs import assert_same_run, assert_weights, train
-from tests.update.probes import Net, net_task
 
 STEPS, LR, DECAY = 9, 0.05, 0.1
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

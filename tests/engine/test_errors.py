@@ -11,7 +11,7 @@ import samerun
 from samerun.checkpoint.store import Store
 from tests import toys
 from tests.checkpoint.cases import LossSum, assert_same_folder, steps_in
-from tests.layouts import pipeline_toys
+from tests.parallel import pipeline_toys
 from tests.ranks import Job, on_kept_ranks
 from tests.runs import Recorder, logged, make_trainer, on_layout
 

@@ -11,8 +11,8 @@ from torch import nn
 import samerun
 from samerun.device import memory
 from tests import toys
-from tests.layouts import pipeline_toys
 from tests.methods.subjects import Clip, Gan
+from tests.parallel import pipeline_toys
 from tests.runs import assert_same_run, make_trainer, on_layout, train
 
 SETTINGS = {"duration": "4 steps", "optimizer": {"name": "sgd", "lr": 0.05}}
