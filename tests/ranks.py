@@ -76,6 +76,8 @@ def on_ranks(size, function, *args):
 
 def on_kept_ranks(size, function):
     """As `on_ranks`, for a function that leaves its process as it was. The ranks go on to the next one."""
+    for other in [other for other in _POOLS if size != other > 4 or (size > 2 and size != other > 2)]:
+        _POOLS.pop(other).job.kill()  # each rank holds about half a gigabyte
     pool = _POOLS.pop(size, None) or _Pool(size)
     try:
         outcomes = pool.run(function)

@@ -93,9 +93,7 @@ CELLS = {
 
 
 REFUSALS = {
-    "`Task.clip`": "Task.clip",
     "`precision: fp64`": "fp64",
-    "Optimizers that look at all tensors": "looks at all tensors",
     "`Task.phases`": "Task.phases",
     "`Task.batch_loss`": "Task.batch_loss",
     "`exact`": "exact",

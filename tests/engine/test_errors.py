@@ -38,7 +38,6 @@ FAULTS = [
     ("after_eval", 4, 4),
     ("val_data", 6, 6),
 ]
-WITHOUT_OWN_CLIP = "pp=2", "tp=2"  # which refuse Task.clip
 # Step 4 is then evaluated, but saved only for an error.
 SELDOM = {"every": "6 steps", "keep": 1}
 
@@ -104,8 +103,7 @@ class Fault(samerun.Hook):
 
 
 def start(run_dir, layout, fault, *hooks, **more):
-    task = replace(fault.task(), clip=None) if layout in WITHOUT_OWN_CLIP else fault.task()
-    return make_trainer(task, [fault, LossSum(), *hooks], layout=layout, run_dir=run_dir, **SETTINGS | more)
+    return make_trainer(fault.task(), [fault, LossSum(), *hooks], layout=layout, run_dir=run_dir, **SETTINGS | more)
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +124,8 @@ def cases():
     for layout, rank in ("single", 0), ("ddp=2", 1), *slow:
         for place, step, saved in FAULTS:
             is_in_sharded_pass = place.endswith("loss") and layout[:2] in ("fs", "pp", "tp")
-            if not (is_in_sharded_pass or (place == "clip" and layout in WITHOUT_OWN_CLIP)):
+            is_called = place != "clip" or rank == 0 or layout not in ("pp=2", "tp=2")  # where rank 0 clips for all
+            if is_called and not is_in_sharded_pass:
                 marks = [pytest.mark.slow] * ((layout, rank) in slow)
                 yield pytest.param(layout, rank, place, step, saved, marks=marks)
 

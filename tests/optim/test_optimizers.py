@@ -1,6 +1,7 @@
 """Optimizers by name against timm's own, and which of them may be split between ranks."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from timm.optim import create_optimizer_v2
 import samerun
 from samerun.optim.groups import Group
 from samerun.optim.optimizers import Builder
-from samerun.optim.splitting import needs_whole_tensors
+from samerun.optim.splitting import needs_of
 from samerun.optim.trainable import Trainable
 from samerun.tensors.shards import Shard
 from tests import toys
@@ -43,15 +44,26 @@ def test_named_optimizer_is_timms_and_resumes_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_zero_splits_an_optimizer_or_refuses_it(tmp_path):
+def test_an_optimizer_that_looks_at_all_tensors_runs_on_rank_0_and_says_so(tmp_path):
+    class Summary(samerun.Hook):
+        def on_start(self, event):
+            self.text = event.summary
+
+    def run(layout, run_dir, steps):
+        with torch.compiler.set_stance("force_eager"):  # Kron compiles its own functions
+            settings = settings_for("kron") | {"layout": layout, "run_dir": run_dir, "stop_after": f"{steps} steps"}
+            (trainer := make_trainer(net_task(), [summary := Summary()], **settings)).fit()
+        return trainer.weights(), summary.text
+
+    for steps, layout in (2, "zero=2"), (4, "fsdp=2"):
+        weights, summary = on_layout(layout, partial(run, layout, tmp_path, steps))[0]
+        assert f"kron needs all tensors at once, so under {layout} rank 0 updates" in summary
+    assert_weights(weights, run("single", None, 4)[0], 1e-10)
+
+
+@pytest.mark.slow
+def test_zero_splits_optimizers_that_look_at_whole_tensors(tmp_path):
     task = net_task()
-
-    def refusal():
-        refused = pytest.raises(samerun.InputError, match="kron looks at all tensors at once, but zero=2")
-        with refused, torch.compiler.set_stance("force_eager"):  # Kron compiles its own functions
-            make_trainer(task, layout="zero=2", **settings_for("kron"))
-
-    on_layout("zero=2", refusal)
     for name in "lookahead_adan", "adafactor", "lamb":
         settings = settings_for(name)
         train(task, "zero=2", run_dir=tmp_path / name, stop_after="7 steps", **settings)
@@ -65,11 +77,7 @@ def finest_split(task=None, **settings):
     whole = Trainable(shapes, held, "nothing", None, None, torch.device("cpu"), "a layout")
     groups, task = [Group(("matrix",), 1.0, 1.0), Group(("vector",), 1.0, 0.0)], task or tiny_task()
     builder = Builder(config.optimizer, 1, config.schedule.weight_decay_end, task.optimizer, groups)
-    try:
-        return "tensors" if needs_whole_tensors(builder, replace(whole, split="elements")) else "elements"
-    except samerun.InputError as error:
-        assert "would depend on the layout" in str(error)
-        return "nothing"
+    return needs_of(builder, replace(whole, split="elements"))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +106,7 @@ def test_optimizer_that_needs_whole_tensors_gives_one_processs_run_where_they_ar
 @pytest.mark.parametrize(
     ("name", "finest"),
     [
-        *[(name, "elements") for name in ("sgd", "adam", "lion", "nadamw", "rmsproptf", "lookahead_sgd")],
+        *[(name, "shards") for name in ("sgd", "adam", "lion", "nadamw", "rmsproptf", "lookahead_sgd")],
         *[(name, "tensors") for name in ("lars", "muon", "adafactor", "adamp", "sgdp", "cadamw", "lamb")],
     ],
 )
@@ -107,7 +115,7 @@ def test_optimizer_is_split_no_finer_than_it_looks(name, finest):
 
 
 def test_splitting_follows_the_optimizers_arguments():
-    assert finest_split(optimizer={"name": "lars"}) == "elements"
+    assert finest_split(optimizer={"name": "lars"}) == "shards"
     assert finest_split(optimizer={"name": "lars"}, schedule={"weight_decay_end": 0.1}) == "tensors"
     assert finest_split(tiny_task(optimizer=torch.optim.Adafactor)) == "tensors"
-    assert finest_split(tiny_task(optimizer=torch.optim.RMSprop)) == "elements"
+    assert finest_split(tiny_task(optimizer=torch.optim.RMSprop)) == "shards"

@@ -262,7 +262,6 @@ def job(size, folder):
             patch.setitem(sys.modules, "deepspeed", None)
             results["no extra"] = refusal(random_task())
         results["fp64"] = refusal(random_task(), precision="fp64")
-        results["own clip"] = refusal(random_task(clip=lambda parameters: None))
         results["error"] = after_an_error()
     if size == 2:
         results["hops"] = [hop(1, folder, 2), hop(3, folder, 3)]
@@ -373,7 +372,6 @@ def test_deepspeed_leaves_the_process_as_it_was(ranks, folder):
     [
         ("no extra", "needs the deepspeed extra"),
         ("fp64", "precision is fp64, but DeepSpeed keeps weights and sums gradients in float32"),
-        ("own clip", "Task.clip needs every gradient at once"),
         ("error", "Make a new Trainer"),
     ],
 )

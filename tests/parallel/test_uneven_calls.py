@@ -1,5 +1,6 @@
 """Under fsdp, ranks may call different blocks, and the user's model shows no sign of being sharded."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -109,6 +110,18 @@ def test_a_resume_gives_the_bits_of_the_unbroken_run(tmp_path):
     task, rounded = routed_task(), SETTINGS | {"precision": "bf16"}
     train(task, "fsdp=2", run_dir=tmp_path, stop_after="3 steps", **rounded)
     assert_same_run(train(task, "fsdp=2", run_dir=tmp_path, **rounded), train(task, "fsdp=2", **rounded))
+
+
+def test_with_param_dtype_a_parameter_may_lack_a_gradient():
+    def build():
+        model = Routed()
+        model.unused, model.blocks[0].unused = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+        return model
+
+    task, settings = replace(routed_task(), model=build), SETTINGS | {"precision": "fp32"}
+    run = train(task, "fsdp=2", parallel={"param_dtype": "bf16"}, **settings)
+    assert_weights(run.weights, train(task, **settings).weights, 5e-3)
+    assert run.weights["unused"].tolist() == run.weights["blocks.0.unused"].tolist() == [1] * 4
 
 
 def test_passes_that_are_run_again_leave_no_trace():

@@ -133,6 +133,7 @@ class Run:
             caveats.append(Caveat(CaveatKind.ROUNDING, text))
         if config.tf32 and not is_gpu:
             caveats.append(Caveat(CaveatKind.ROUNDING, "tf32 acts only on GPUs, so it changes nothing in this run."))
+        caveats += [caveat for phase in self.phases for caveat in phase.updater.caveats]
         return caveats + self.placed.layout.caveats + self.numerics.caveats(origin.manifest)
 
     @property

@@ -41,13 +41,7 @@ def make_clip(
     if own:
         if limit is not None:
             raise InputError("clip.value has no effect, as Task.clip does the clipping. Remove one.", "clip.value")
-        if parameters is None:
-            raise InputError(
-                f"Task.clip needs every gradient at once, which no rank has under {trainable.layout}.\n"
-                "Use clip.mode and clip.value, or another layout.",
-                "layout",
-            )
-        return lambda: own(list(parameters.values()))
+        return lambda: own(list(parameters.values())) if parameters else None
     if limit is None or settings.mode == "norm":
         return None
     if settings.mode == "value":

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from samerun.errors import InputError
 from samerun.optim.optimizers import Builder
-from samerun.optim.trainable import Trainable
+from samerun.optim.trainable import Needs, Trainable
 
 _ELEMENTWISE = "adamw", "adam"
 _GRADIENT_SIZES = 1.0, 1e-3, 1e-3, 30.0, 1.0, 0.1, 1.0
@@ -20,17 +19,14 @@ _SIDES = 32, 160
 """Adafactor factors only dimensions of 128 or more. Kron takes gigabytes at that size, so it must fail before."""
 
 
-def needs_whole_tensors(builder: Builder, trainable: Trainable) -> bool:
-    """Whether the layout splits tensors that the optimizer must see whole. One that needs more is refused."""
+def needs_of(builder: Builder, trainable: Trainable) -> Needs:
+    """It is "shards" if the optimizer can do with what the layout gives each rank."""
     if trainable.split == "nothing" or builder.name in _ELEMENTWISE:
-        return False
+        return "shards"
     if not all(_can_split("tensors", side, builder, trainable) for side in _SIDES):
-        raise InputError(
-            f"{builder.label} looks at all tensors at once, but {trainable.layout} gives each rank only a part, so the "
-            "result would depend on the layout.\nUse ddp, or another optimizer.",
-            "optimizer.name",
-        )
-    return trainable.split == "elements" and not all(_can_split("elements", s, builder, trainable) for s in _SIDES)
+        return "model"
+    is_enough = trainable.split == "tensors" or all(_can_split("elements", s, builder, trainable) for s in _SIDES)
+    return "shards" if is_enough else "tensors"
 
 
 def _can_split(split: str, side: int, builder: Builder, trainable: Trainable) -> bool:

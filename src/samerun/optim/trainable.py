@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from samerun.tensors.shards import Shard
 
+Needs = Literal["shards", "tensors", "model"]
+"""The least that one rank must hold to update it: any shard, a whole tensor, or all trainable tensors."""
+
 
 class Owners(Protocol):
     """The ranks that update each parameter. All ranks enter its contexts, and afterwards all copies are up to date."""
@@ -56,8 +59,8 @@ class Trainable:
     device: torch.device
     """Where the held shards are."""
     layout: str
-    owners: Callable[["Trainable", bool], Owners] = lambda trainable, _needs_whole: EveryCopy(trainable.held)
-    """Chooses them, given whether the update needs whole tensors."""
+    owners: Callable[["Trainable", Needs], Owners] = lambda trainable, _needs: EveryCopy(trainable.held)
+    """Chooses them, given what the update needs."""
     is_exact: bool = False
     """Whether the update must give the same bits however the tensors are dealt or split."""
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from samerun.config.duration import Clock
 from samerun.config.phases import Recipe
 from samerun.device import scalars
+from samerun.device.caveats import Caveat, CaveatKind
 from samerun.device.scalars import Scalar
 from samerun.errors import InputError
 from samerun.optim.clipping import global_norm, make_clip
@@ -21,8 +22,8 @@ from samerun.optim.groups import Group
 from samerun.optim.loss_scale import LossScale
 from samerun.optim.optimizers import Builder, describe, has_eval_point, takes_scale_and_skip
 from samerun.optim.schedules import Schedule
-from samerun.optim.splitting import needs_whole_tensors
-from samerun.optim.trainable import Trainable
+from samerun.optim.splitting import needs_of
+from samerun.optim.trainable import Needs, Trainable
 from samerun.task import Task
 
 
@@ -51,15 +52,26 @@ class Updater:
         decay_end = settings.schedule.weight_decay_end
         builder = self.builder = Builder(settings.optimizer, clock.batch_size, decay_end, task.optimizer, groups)
         # A kernel may round the last few values of a tensor differently from the rest, so exact updates whole tensors.
-        is_all_whole = trainable.is_exact and trainable.split == "elements"
-        needs_whole = needs_whole_tensors(builder, trainable) or is_all_whole
-        self._owners = trainable.owners(trainable, needs_whole)
+        is_exact_and_sharded = trainable.is_exact and trainable.split == "elements"
+        clips_on_owner = task.clip is not None and trainable.parameters is None
+        needs = "model" if clips_on_owner else needs_of(builder, trainable)
+        self.needs: Needs = "tensors" if needs == "shards" and is_exact_and_sharded else needs
+        self._owners = trainable.owners(trainable, self.needs)
         self.stepped = self._owners.stepped
         """What this rank's optimizer steps."""
-        self._is_all_whole = is_all_whole
-        self._working = replace(trainable, held=self.stepped) if is_all_whole else trainable
-        """What the norm and clipping work on."""
-        self.optimizer = builder.build({name: shard.local for name, shard in self.stepped.items()})
+        self._gathers_first = is_exact_and_sharded or clips_on_owner
+        """Whether the norm and clipping work on the owners' whole tensors too."""
+        tensors: Any = {name: shard.local for name, shard in self.stepped.items()}
+        self._working = replace(trainable, held=self.stepped, parameters=tensors) if self._gathers_first else trainable
+        self.caveats: list[Caveat] = []
+        if self.needs == "model":
+            text = (
+                f"{'Task.clip' if clips_on_owner else builder.label} needs all tensors at once, so under "
+                f"{trainable.layout} rank 0 updates all {sum(map(math.prod, trainable.shapes.values())):,} weights. "
+                "It holds a copy of them, their gradients and all optimizer state."
+            )
+            self.caveats.append(Caveat(CaveatKind.COST, text))
+        self.optimizer = builder.build(tensors)
         # What a task's own optimizer is cannot be told from the settings, but a resume must not change it.
         peaks = sorted({(group.get("lr"), group.get("weight_decay", 0)) for group in self.optimizer.param_groups})
         own = f"{describe(self.optimizer)} with (lr, weight decay) {peaks}"
@@ -81,7 +93,7 @@ class Updater:
         self._has_own_clip = task.clip is not None
         self._clip = make_clip(settings.clip, task.clip, self._working, final_layer)
         # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
-        gathers_late = needs_whole and not is_all_whole
+        gathers_late = self.needs != "shards" and not self._gathers_first
         self._optimizer_skips = takes_scale_and_skip(self.optimizer) and not (task.clip or gathers_late)
         # The fused kernels take their divisor in float32, which is too coarse for float64 gradients.
         self._optimizer_divides = (
@@ -113,7 +125,7 @@ class Updater:
         With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
         """
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
-        with self._owners.updating(frees_gradients=True) if self._is_all_whole else nullcontext():
+        with self._owners.updating(frees_gradients=True) if self._gathers_first else nullcontext():
             return self._apply(step, loss, count, after_clip if self._has_own_clip else lambda: None)
 
     def _apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None]) -> Outcome:
@@ -160,6 +172,7 @@ class Updater:
         optimizer: Any = self.optimizer
         if self._optimizer_skips:
             optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
-        with nullcontext() if self._is_all_whole else self._owners.updating():
-            if not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
+        with nullcontext() if self._gathers_first else self._owners.updating():
+            is_idle = self.needs == "model" and not self.stepped  # such an optimizer may fail without parameters
+            if not is_idle and not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
                 optimizer.step()

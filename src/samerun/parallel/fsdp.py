@@ -69,6 +69,8 @@ class FsdpUnit(Unit):
             parameter_slots(member)[key] = sharded
         super().__init__(name, module, [(names[tensor], parameter_slots(m), key) for m, key, tensor in found])
         self.reshards, self.is_held = True, False
+        self.is_cast = options["mp_policy"].param_dtype is not None
+        """Then FSDP widens the gradients that wait for their reduction. None may come later, in the narrow type."""
         self.take: Take | None = None
         self.used: set[str] = set()
         self.trainable = {name: t for (name, _, _), t in zip(self.places, self.sharded, strict=True) if t.requires_grad}
@@ -112,10 +114,14 @@ class FsdpUnit(Unit):
         self.holder.set_requires_all_reduce(reduces and is_last)  # replicas are summed once a step
         if reduces and self.take:
             self.take(self.trainable)
-        elif reduces:
-            for whole in self.trainable.values():
-                if whole.grad is None and whole.requires_grad:  # the other ranks may have one
-                    whole.grad = torch.zeros_like(whole)
+        elif reduces or self.is_cast:
+            self.fill_gradients()
+
+    def fill_gradients(self) -> None:
+        """With zeros, as the other ranks may have a gradient that this one lacks."""
+        for whole in self.trainable.values():
+            if whole.grad is None and whole.requires_grad:
+                whole.grad = torch.zeros_like(whole)
 
     def _current(self) -> list[Tensor]:
         distinct = list(parameter_slots(self.holder).values())
@@ -127,7 +133,7 @@ class FsdpUnit(Unit):
             self.whole = self._current()
             pairs = {name: pair for (name, _, _), *pair in zip(self.places, self.sharded, self.whole, strict=True)}
             for name, (sharded, whole) in pairs.items():
-                for key in vars(sharded).keys() - vars(whole).keys() - {"_local_tensor", "_spec"}:
+                for key in vars(sharded).keys() - vars(whole).keys():
                     setattr(whole, key, getattr(sharded, key))
                 if name in self.trainable:
                     self.trainable[name], whole.requires_grad = whole, True
@@ -273,6 +279,9 @@ class Fsdp(Gathering):
             token.register_hook(lambda _: unit.leave_backward(True, is_last))
             return token.clone()
 
+        for held in self._graph.pattern.held if self._graph else ():
+            if isinstance(held, FsdpUnit) and held.is_cast:
+                held.fill_gradients()
         backward_from(roots)
         # FSDP reduces only in a backward pass, so the remaining units get one that has nothing but a token.
         with torch.enable_grad():

@@ -2,6 +2,7 @@
 
 There are owners under `zero`, and wherever the update needs a whole tensor that the layout splits, as Muon and `exact`
 do. Each tensor goes to the rank that has least so far, largest first.
+If the update needs all at once, all go to rank 0.
 """
 
 import math
@@ -18,7 +19,7 @@ from torch import Tensor
 from samerun.distributed.buckets import in_buckets
 from samerun.distributed.mesh import Mesh
 from samerun.distributed.world import World
-from samerun.optim.trainable import EveryCopy, Owners, Trainable
+from samerun.optim.trainable import EveryCopy, Needs, Owners, Trainable
 from samerun.tensors.shards import Shard, region
 
 _VALUES_PER_RANK, _FEWEST_EXCHANGES = 2**22, 4
@@ -34,11 +35,11 @@ def choose_owners(
     zero_copies: CopyNumbers | None,
     on_change: Callable[[], None],
     trainable: Trainable,
-    needs_whole: bool,
+    needs: Needs,
 ) -> Owners:
     """`zero_copies` is given under `zero`. `on_change` brings a backend's working copies up to date with the shards."""
-    if needs_whole:
-        return WholeTensorOwners(trainable, world, on_change)
+    if needs != "shards":
+        return WholeTensorOwners(trainable, world, on_change, owners=1 if needs == "model" else world.size)
     if zero_copies is not None:
         return ShardOwners(trainable.held, mesh, zero_copies)
     return EveryCopy(trainable.held, on_change)
@@ -73,10 +74,11 @@ class ShardOwners:
 class WholeTensorOwners:
     """For each step an owner is sent the shards of the weights and of the gradient, and sends the new weights back."""
 
-    def __init__(self, trainable: Trainable, world: World, on_change: Callable[[], None]) -> None:
+    def __init__(self, trainable: Trainable, world: World, on_change: Callable[[], None], owners: int) -> None:
+        """The first `owners` ranks share the tensors."""
         self._held, self._device, self._world, self._on_change = trainable.held, trainable.device, world, on_change
         self._sizes = {name: math.prod(shape) for name, shape in trainable.shapes.items()}
-        self._owners = _balance(self._sizes, world.size)
+        self._owners = _balance(self._sizes, owners)
         mine = {
             name: (shard.copy == 0, shard.local.dtype, [region(offset, box.shape) for offset, box in shard.boxes()])
             for name, shard in self._held.items()

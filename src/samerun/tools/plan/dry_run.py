@@ -26,6 +26,7 @@ from samerun.model import step_context
 from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
+from samerun.optim.trainable import Trainable
 from samerun.parallel import tp
 from samerun.parallel.layout import MeshLayout
 from samerun.parallel.pipeline.cuts import Stage, choose_stages
@@ -89,12 +90,15 @@ class DryStrategy:
             cast_again_in_backward(model.module, model.blocks, model.forwards)
 
     def start(self, model: Model) -> Layout:
-        """The optimizer is then refused where the real layout would refuse it."""
+        """The update then needs what it would need on the real layout."""
         alone, dims = replace(self._context, dims=ParallelDims(), exact=False), self._context.dims
         layout = MeshLayout(model, MeshPlacement(self._task, alone))
         if dims != ParallelDims(ddp=dims.ddp):
             splits_tensors = dims.fsdp or dims.tp or dims.deepspeed
-            layout.trainable = replace(layout.trainable, split="elements" if splits_tensors else "tensors")
+            split: Any = "elements" if splits_tensors else "tensors"
+            can_clip = not (dims.tp or dims.pp or dims.deepspeed or (dims.fsdp and self._context.exact))
+            parameters, owners = layout.trainable.parameters if can_clip else None, Trainable.owners
+            layout.trainable = replace(layout.trainable, split=split, parameters=parameters, owners=owners)
         return layout
 
 

@@ -1,6 +1,7 @@
 """A rank's memory on a layout, from the sizes of a dry run."""
 
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
@@ -43,7 +44,14 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
     ema_ranks = dims.fsdp or dims.deepspeed or 1
     passes = -(-config.batch.micro_batches // dims.data_ranks)
     tensors = dry_run.local_tensors()
-    shares = [(phase.updater.trainable.shapes, _state_per_weight(phase.updater)) for phase in dry_run.run.phases]
+    updaters = [(phase.updater, _state_per_weight(phase.updater)) for phase in dry_run.run.phases]
+    shares = [(updater.trainable.shapes, share) for updater, share in updaters if updater.needs != "model"]
+    on_rank_0 = sum(  # a copy of the weights, their gradients and their state
+        (2 + share) * math.prod(shape) * catalog.entries[name].dtype.itemsize
+        for updater, share in updaters
+        if updater.needs == "model"
+        for name, shape in updater.trainable.shapes.items()
+    )
     sizes = {name: tensor.numel() * catalog.entries[name].dtype.itemsize for name, tensor in tensors.items()}
     reduced = dry_run.run.runtime.precision.reduce_dtype
 
@@ -86,7 +94,7 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
         return Memory(
             weights // weight_ranks,
             trainable // gradient_ranks,
-            optimizer // optimizer_ranks,
+            optimizer // optimizer_ranks + (0 if place else round(on_rank_0)),
             ema // ema_ranks,
             working,
             exchange,
