@@ -12,7 +12,6 @@ gc.disable()  # imports make no garbage, and looking for it takes a fifth of the
 for name in (
     "pytest",
     "torch._dynamo",
-    "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",

@@ -14,6 +14,7 @@ from samerun.tools.plan.memory import estimate
 from samerun.tools.plan.text import describe_plan
 from tests import toys
 from tests.commands import Command
+from tests.parallel import pipeline_toys
 from tests.runs import DEFAULTS, allocated_peak, make_trainer, on_layout
 from tests.tasks.test_hugging_face import SHAPE, save_model, save_tokenizer
 
@@ -109,16 +110,20 @@ def test_model_that_needs_values_is_planned_without_activations():
     assert "Activations are unknown" in describe_plan(toys.tied_task(loss=loss), samerun.Config(**DEFAULTS))
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"layout": "tp=3"}, "Set tp to one of 1, 2, 4"),
-        ({"layout": "fsdp=2", "optimizer": {"name": "kron"}}, "at once"),
-    ],
-)
-def test_what_training_would_refuse_is_refused(settings, message, gpt):
-    with pytest.raises(samerun.InputError, match=message):
-        planned(gpt, **settings)
+def test_what_training_would_refuse_is_refused(gpt):
+    with pytest.raises(samerun.InputError, match="Set tp to one of 1, 2, 4"):
+        planned(gpt, layout="tp=3")
+
+
+def test_an_update_on_rank_0_counts_with_a_copy_of_all_weights_and_gradients():
+    def optimizer_bytes(layout):
+        task = toys.tied_task(layers=pipeline_toys.tied_layers, clip=print)
+        with start_dry_run(task, samerun.Config(**DEFAULTS | {"layout": layout})) as dry_run:
+            return [memory.optimizer for memory in estimate(dry_run, None)]
+
+    weights = 8 * sum(parameter.numel() for parameter in toys.TiedModel().parameters())
+    assert optimizer_bytes("single") == [2 * weights]
+    assert optimizer_bytes("pp=2") == [4 * weights, 0]
 
 
 def test_constructor_may_compute_with_tensors_that_are_no_parameters():

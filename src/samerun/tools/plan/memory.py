@@ -112,8 +112,9 @@ def _state_per_weight(updater: Updater) -> float:
     """Bytes of optimizer state for each byte of weights, measured on one real matrix."""
     shapes = updater.trainable.shapes
     name = max(shapes, key=lambda name: len(shapes[name]) == 2)
-    weights = torch.ones(256, 256, requires_grad=True)
-    weights.grad = torch.eye(256)
+    side = 32 if updater.needs == "model" else 256  # Kron, which is of that kind, takes gigabytes on a large one
+    weights = torch.ones(side, side, requires_grad=True)
+    weights.grad = torch.eye(side)
     optimizer = updater.builder.build({name: weights})
     optimizer.step()
     state: list[int] = []

@@ -93,7 +93,7 @@ class Tolerance:
         if widest > _AMPLIFIED * typical > 0 and not self.rounding.is_coarse:
             yield (
                 f"In {dtype}, the weights' tolerance of {widest:.1e} is that of {name}; the median tensor's is "
-                f"{typical:.1e}. Adam amplifies rounding where a gradient is near zero."
+                f"{typical:.1e}. Rounding weighs more where a gradient is near zero, most of all with Adam."
             )
 
     def _size(self, key: Key) -> float:
