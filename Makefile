@@ -17,7 +17,7 @@ WITH_WHEELS := PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
 PYTEST := pytest --numprocesses 2 --dist loadfile
 OFFLINE := not pretrained and not browser
 
-.PHONY: demo test test-slow test-all test-oldest test-pretrained test-browser test-gpu
+.PHONY: demo test test-slow test-slow-ci test-all test-oldest test-pretrained test-browser test-gpu
 .PHONY: gpu-wheels benchmark benchmark-gpu benchmark-gpu-small lint
 
 demo: $(VENV)/.installed
@@ -29,8 +29,11 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/$(PYTEST) -m 'slow and $(OFFLINE)'
 
+test-slow-ci: $(VENV)/.installed-dev
+	$(BIN)/$(PYTEST) -m 'slow and not lengthy and $(OFFLINE)'
+
 test-all: $(VENV)/.installed-dev
-	$(BIN)/$(PYTEST) -m '$(OFFLINE)' --durations 20
+	$(BIN)/$(PYTEST) -m '$(OFFLINE)'
 
 test-pretrained: $(VENV)/.installed-dev
 	$(BIN)/pytest -m pretrained
@@ -41,10 +44,10 @@ test-browser: $(VENV)/.installed-dev
 # What depends on the releases of PyTorch and Transformers.
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/$(PYTEST) -m '(not slow or oldest) and $(OFFLINE)' \
-		tests/parallel tests/gpu tests/test_same_run.py tests/test_internals.py tests/test_releases.py \
-		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/checkpoint/test_export.py \
-		tests/data/test_batches.py tests/randomness/test_operators.py \
-		tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
+		$(patsubst %,tests/parallel/test_%.py,fsdp uneven_calls exact tp pp meta model operations) \
+		tests/gpu/test_matrix.py tests/gpu/test_half_gather.py tests/test_internals.py tests/test_releases.py \
+		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/randomness/test_operators.py \
+		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.

@@ -54,7 +54,7 @@ def is_costly(layout):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         layout = item.callspec.params.get("layout") if hasattr(item, "callspec") else None
-        if isinstance(layout, str) and is_costly(layout):
+        if item.get_closest_marker("lengthy") or (isinstance(layout, str) and is_costly(layout)):
             item.add_marker(pytest.mark.slow)
     if ON_GPU and any(item.path.parent.name != "gpu" for item in items):
         raise pytest.UsageError("SAMERUN_TEST_GPU=1 is for tests/gpu alone.")

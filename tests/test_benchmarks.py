@@ -32,7 +32,7 @@ def test_wheels_are_those_that_the_other_machine_lacks(tmp_path, monkeypatch):
     assert [wheel.name.partition("-")[0] for wheel in found] == ["for_its_python", "old", "wanted"]
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_fine_tune_runs_beside_trl_on_the_same_tokens(tmp_path):
     model = save_model(tmp_path / "llama", max_position_embeddings=256)
     options = "--model", model, "--context=256", "--rows=2", "--rounds=2", "--precision=bf16"

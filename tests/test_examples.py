@@ -45,7 +45,7 @@ def test_a_config_learns_and_has_work_for_four_ranks(examples, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["diffusion.yaml", "recipes/pixparse.yaml"])
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_task_of_ones_own_gives_the_same_run_on_two_ranks(examples, tmp_path, name):
     short = "duration=4 steps", "schedule.warmup=1 step", "precision=fp64"
     on_ranks(2, train_from, ConfigSource(examples / name, [f"run_dir={tmp_path / 'two'}", "layout=ddp=2", *short]))

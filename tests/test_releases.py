@@ -35,12 +35,12 @@ def test_a_function_of_pytorchs_that_is_missing_in_a_step(monkeypatch):
         next(steps)
 
 
-def test_a_method_of_fsdps_that_is_missing():
+def test_a_function_of_autograds_that_is_missing():
     def run():
-        del torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._lazy_init
-        make_trainer(toys.tied_task(), layout="fsdp=2")
+        del torch._C._autograd._get_sequence_nr
+        make_trainer(toys.tied_task(), layout="fsdp=2").fit()
 
-    with pytest.raises(samerun.SamerunError, match=r"private name that torch .* lacks: .*_lazy_init"):
+    with pytest.raises(samerun.SamerunError, match=r"private name that torch .* lacks: .*_get_sequence_nr"):
         on_ranks(2, run)
 
 

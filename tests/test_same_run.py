@@ -122,7 +122,7 @@ def test_ddp_resumes_bit_for_bit_with_several_buckets(static_graph, tmp_path):
     def buckets():
         trainer = make_trainer(task, layout="ddp=3", **settings)
         trainer.fit()
-        return len(trainer._placed.layout._ddp.reducer._get_zeros_like_grad_buckets())
+        return len(trainer._placed.layout._backend._ddp.reducer._get_zeros_like_grad_buckets())
 
     task = samerun.Task(model=model, train_data=toys.points(50), criterion=nn.CrossEntropyLoss())
     settings = {"precision": "fp32", "duration": "4 steps", "parallel": {"static_graph": static_graph}}

@@ -129,7 +129,7 @@ def test_divergence_saves_its_step_and_keeps_the_earlier_ones(tmp_path):
     assert all(tensor.isfinite().all() for name, tensor in state_of(tmp_path).items() if name.startswith("weights/"))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_step_that_is_saved_again_survives_a_kill_at_each_write(tmp_path):
     class Failing(samerun.Hook):
         def after_eval(self, event):

@@ -132,7 +132,7 @@ def torchrun(*arguments, mishap):
     return Command(*options, *arguments, module=TORCHRUN, environ={"MISHAP": mishap, "GLOO_SOCKET_IFNAME": "lo"})
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_script_under_torchrun_goes_on_by_itself_after_a_rank_dies(stage):
     with torchrun("--max-restarts=1", "-m", staged.__name__, stage.run_dir, mishap="1 dies") as command:
         assert command.finish() == 0

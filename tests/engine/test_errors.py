@@ -126,7 +126,9 @@ def cases():
             is_in_sharded_pass = place.endswith("loss") and layout[:2] in ("fs", "pp", "tp")
             is_called = place != "clip" or rank == 0 or layout not in ("pp=2", "tp=2")  # where rank 0 clips for all
             if is_called and not is_in_sharded_pass:
-                marks = [pytest.mark.slow] * ((layout, rank) in slow)
+                marks = [pytest.mark.slow if (layout, rank) in slow[:2] else pytest.mark.lengthy] * (
+                    (layout, rank) in slow
+                )
                 yield pytest.param(layout, rank, place, step, saved, marks=marks)
 
 

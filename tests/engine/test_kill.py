@@ -4,7 +4,7 @@ from benchmarks import kill, s3
 from tests.ranks import CONTEXT
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_runs_that_are_broken_at_random_lose_no_step_and_end_like_the_unbroken_ones(tmp_path):
     with s3.server():
         counts = kill.measure(CONTEXT, tmp_path, faults=10, seed=0, most_a_run=2)

@@ -116,6 +116,7 @@ def test_flex_attention_is_lowered_for_an_h100_in_those_shapes():
 @pytest.mark.h100
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["Llama 3 8B", "Gemma 2 2B", "StableLM 2 12B"])
+@pytest.mark.lengthy
 def test_flex_attentions_kernels_build_and_fit_an_h100s_shared_memory(model):
     assert on_ranks(1, code_for_an_h100, model, True)[0]
 

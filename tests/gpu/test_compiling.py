@@ -62,6 +62,7 @@ def case(*values, is_slow=True):
         case("llama", "dpo", {}),
     ],
 )
+@pytest.mark.lengthy
 def test_twelve_layers_compile_as_many_graphs_as_two(kind, job, changes, tmp_path):
     shallow, deep = (
         graphs_of(task_of(tmp_path, kind, layers, job, **changes), eval={"every": "2 steps"}) for layers in (2, 12)
@@ -73,6 +74,7 @@ def test_twelve_layers_compile_as_many_graphs_as_two(kind, job, changes, tmp_pat
 @pytest.mark.h100
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "job"), [("qwen3", "lora"), ("gemma3_text", "full"), ("gemma2", "full")])
+@pytest.mark.lengthy
 def test_blocks_with_flex_attention_are_lowered_for_an_h100_once_for_all_layers_and_steps(kind, job, tmp_path):
     def lower():
         from tests.gpu import h100
@@ -90,7 +92,7 @@ def test_blocks_with_flex_attention_are_lowered_for_an_h100_once_for_all_layers_
     assert len(blocks) in (graphs, graphs + 1)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_twelve_layers_resume_to_the_unbroken_runs_bits_in_a_new_process(tmp_path):
     def launch(**settings):
         settings = RUN | {"eval": {"every": "2 steps", "micro": 64}} | settings

@@ -150,6 +150,7 @@ def joined_with(local_ranks, hosts, gpus):
     ],
     ids=["torchrun", "no LOCAL_RANK", "dealt in turn", "one visible GPU", "two visible GPUs", "a container each"],
 )
+@pytest.mark.lengthy
 def test_each_rank_gets_a_gpu_of_its_own_from_any_launcher(local_ranks, hosts, gpus, expected):
     assert joined_with(local_ranks, hosts, gpus) == expected
 

@@ -51,10 +51,10 @@ def gathered_bytes(task, layout, **settings):
     ("layout", "settings"),
     [
         ("fsdp=2", {}),
-        pytest.param("fsdp=3", {"precision": "fp16"}, marks=pytest.mark.slow),
+        pytest.param("fsdp=3", {"precision": "fp16"}, marks=pytest.mark.lengthy),
         pytest.param("fsdp=2", {"parallel": {"activation_checkpointing": True}}, marks=pytest.mark.slow),
-        pytest.param("fsdp=2,tp=2", {}, marks=pytest.mark.slow),
-        pytest.param("fsdp=2,pp=2", {}, marks=pytest.mark.slow),
+        pytest.param("fsdp=2,tp=2", {}, marks=pytest.mark.lengthy),
+        pytest.param("fsdp=2,pp=2", {}, marks=pytest.mark.lengthy),
     ],
 )
 def test_a_block_is_gathered_in_half_the_bytes(layout, settings, data):

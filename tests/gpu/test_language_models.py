@@ -49,7 +49,7 @@ def test_packed_gpt_changes_as_in_one_process(layout, settings, data):
     assert_near(changes(task, layout, **settings), changes(task, precision="fp64"))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_compiled_llama_with_lora_on_fsdp_changes_as_in_one_process(tmp_path, data):
     folder = save_model(tmp_path / "llama", dtype=torch.bfloat16, **WIDE | {"initializer_range": 0.05})
     task = make_task(model=folder, data=data, context=256, val_share=0, lora={"rank": 4})
@@ -96,7 +96,7 @@ def test_packed_row_has_the_models_own_loss_without_a_square_mask_or_a_read(kind
 
 
 @pytest.mark.parametrize("layout", ["single", "fsdp=2"])
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_experts_run_in_bf16(layout, tmp_path, data):
     """With all experts chosen, so that rounding cannot choose others."""
     shape = WIDE | {"num_local_experts": 2, "num_experts_per_tok": 2, "initializer_range": 0.05}

@@ -76,7 +76,7 @@ HEADS = {
 
 
 @pytest.mark.h100
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_fused_chunk_is_lowered_and_built_for_an_h100_with_the_heads_of_published_models():
     def build(width, vocabulary, tokens, dtype, cap, trains):
         from tests.gpu import h100

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from samerun.config.layout import ParallelDims
-from samerun.parallel import fsdp
 from tests import toys
 from tests.gpu import DEVICE
 from tests.parallel.pipeline_toys import Layer, chained, token_loss
 from tests.ranks import on_kept_ranks, on_ranks
 from tests.runs import make_trainer, tensor_scalars
+from tests.verify.subjects import lose_last_gradients
 
 LAYOUTS = {
     **{layout: (layout, {}) for layout in ("single", "ddp=2", "zero=2", "fsdp=2", "tp=2", "pp=2")},
@@ -144,11 +144,9 @@ def test_each_tensor_changes_as_in_the_plain_loop(case):
     assert not wrong
 
 
-@pytest.mark.parametrize("precision", ["bf16", "own autocast"])
-def test_the_matrix_sees_the_gradients_that_autocasts_cache_would_lose(precision):
+def test_the_matrix_sees_in_bf16_that_one_micro_batchs_gradients_are_lost():
     def run():
-        torch.clear_autocast_cache = lambda: None
-        fsdp.cast_again_in_backward = lambda *_: None  # which keeps linear layers out of the cache
-        return changes("fsdp=2", precision)
+        with lose_last_gradients():
+            return changes("fsdp=2", "bf16")
 
-    assert gaps(on_ranks(2, run)[0], precision)["blocks.1.up.weight"] > 5 * TOLERANCES[precision]
+    assert gaps(on_kept_ranks(2, run)[0], "bf16")["blocks.1.up.weight"] > 5 * TOLERANCES["bf16"]

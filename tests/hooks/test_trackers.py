@@ -179,7 +179,7 @@ def test_a_store_that_comes_back_gets_all_lines(tmp_path):
     assert "now.data.workers" not in in_mlflow(uri)[0].data.tags
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_server_that_never_answers_stops_no_step_and_a_later_launch_sends_all(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         config = write(tmp_path, mlflow={"uri": f"http://127.0.0.1:{server.getsockname()[1]}", "experiment": "mine"})

@@ -24,6 +24,7 @@ def folder(tmp_path_factory):
     return shutil.copytree(ROOT / "examples" / "methods", tmp_path_factory.mktemp("copy") / "methods", ignore=ignore)
 
 
+@pytest.mark.lengthy
 def test_example_is_short_and_learns(folder, tmp_path, name):
     assert len((folder / f"{name}.py").read_text().splitlines()) < 100
     scores = run(folder / f"{name}.yaml", tmp_path)[-1]
@@ -31,6 +32,7 @@ def test_example_is_short_and_learns(folder, tmp_path, name):
     assert not any(line.get("skipped") for line in logged(tmp_path))
 
 
+@pytest.mark.lengthy
 def test_verify_passes_the_example(folder, name):
     assert "*" not in verified(folder / f"{name}.yaml", "--layout=ddp=2", "--layout=fsdp=2", "--steps=4")
 

@@ -59,7 +59,7 @@ def test_method_resumes_from_layout_to_layout(method, tmp_path):
 
 @each_method
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_with_dropout_in_mixed_precision_fsdp_is_near_single_and_resumes_bit_for_bit(method, precision, tmp_path):
     task = method.task(dropout=0.2, **IN_FP32)
     settings = method.settings | {

@@ -198,7 +198,7 @@ def test_the_chain_of_layers_gives_the_models_own_loss(tmp_path, data, kind, pac
     assert_close(hidden.total / hidden.count, expected, atol=1e-12, rtol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_every_family_and_lora_give_the_single_process_weights_on_other_layouts(tmp_path, data):
     folders = {kind: save_model(tmp_path / kind, kind, vocab_size=2100) for kind in KNOWN}
     lora = {"rank": 2, "alpha": 8}
@@ -233,7 +233,7 @@ def test_every_family_and_lora_give_the_single_process_weights_on_other_layouts(
 @pytest.mark.parametrize(
     ("lora", "layouts"), [(None, ["fsdp=2", "tp=2", "pp=2"]), ({"rank": 2, "dropout": 0.1}, ["fsdp=2"])]
 )
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_tiny_llama_passes_verify(tmp_path, llama, data, lora, layouts):
     (tmp_path / "tiny").symlink_to(llama)
     task_args = {"model": "./tiny", "data": data.name, "context": 16, "lora": lora}

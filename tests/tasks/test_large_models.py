@@ -202,7 +202,7 @@ def test_mixture_of_experts_has_transformers_own_loss_and_gradients(tmp_path, da
     assert_close(*({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle)))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_mixture_of_experts_passes_verify_in_bf16(tmp_path, data):
     folder = save_model(tmp_path / "model", "mixtral", output_router_logits=True)
     config = write_config(tmp_path, {"model": folder, "data": data, "context": 16}, precision="bf16")

@@ -58,7 +58,7 @@ def test_20_steps_have_the_losses_of_trls_trainer(tmp_path, task_args, lora):
     assert losses[-1] < losses[0] - 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_it_passes_verify_in_bf16(tmp_path, task_args):
     config = write_config(tmp_path, task_args | {"val_share": 0.2}, precision="bf16")
     verified(config, "--layout=fsdp=2", "--steps=2")

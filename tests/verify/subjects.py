@@ -2,7 +2,9 @@
 
 import copy
 import os
+from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -152,11 +154,27 @@ def deep_and_no_grad_first():
     return replace(no_grad_first(), model=model)
 
 
-class KeepsCachedCasts(samerun.Hook):
-    """Puts a fault of samerun's back."""
+def lose_last_gradients():
+    """Plants a fault in fsdp: the blocks' matrices lose their gradients of a rank's last micro-batch."""
+    from samerun.parallel.fsdp import FsdpUnit
 
+    def leave_backward(unit, reduces, is_last, real=FsdpUnit.leave_backward):
+        for name, whole in unit.trainable.items():
+            if is_last and name.startswith("blocks") and whole.ndim == 2:
+                whole.grad = None
+        real(unit, reduces, is_last)
+
+    return mock.patch.object(FsdpUnit, "leave_backward", leave_backward)
+
+
+class LosesGradientsInBf16(samerun.Hook):
     def on_start(self, event):
-        torch.clear_autocast_cache = lambda: None
+        self._undo = ExitStack()
+        if event.trainer.config.precision == "bf16":
+            self._undo.enter_context(lose_last_gradients())
+
+    def on_end(self, event):
+        self._undo.close()
 
 
 def teaching(alter):

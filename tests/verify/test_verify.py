@@ -136,10 +136,10 @@ TINY_STEPS = "optimizer.lr=1.0e-6", "schedule.warmup=90 steps"
 
 @pytest.mark.parametrize("task", ["no_grad_first", "deep_and_no_grad_first"])
 @pytest.mark.slow
-def test_stale_gradients_from_autocasts_cache_are_found_though_no_weight_shows_them(verify, task):
+def test_gradients_that_are_lost_only_in_bf16_are_found_though_no_weight_shows_them(verify, task):
     arguments = "precision=bf16", *TINY_STEPS, "--layout", "fsdp=2", "--steps", "2"
     assert verify(task, *arguments).code == 0
-    outcome = verify(task, f"hooks={SUBJECTS}:KeepsCachedCasts", *arguments)
+    outcome = verify(task, f"hooks={SUBJECTS}:LosesGradientsInBf16", *arguments)
     assert outcome.code == 1
     assert "FAULT" not in outcome.verdicts("fsdp=2") and outcome.verdicts("fsdp=2", table=1)[2] == "FAULT"
     assert re.search(r"in bf16. First difference: at step 1, the gradient of blocks\S+ is (missing|off)", outcome.text)
@@ -170,7 +170,7 @@ def test_change_that_is_off_by_a_tenth_is_found_beside_float32_parts(verify):
         ("batchnorm", ["parallel.reduce_dtype=bf16"], "in fp32 with parallel.reduce_dtype bf16."),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_sound_run_passes_in_its_own_types(verify, task, settings, title):
     outcome = verify(task, *settings, "--layout=fsdp=2", "--steps=4")
     assert outcome.code == 0
@@ -274,7 +274,7 @@ def test_bad_input_and_refused_layouts_exit_with_2(verify, arguments, message):
     assert message in outcome.err and "Traceback" not in outcome.err
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_another_micro_batch_size_passes_only_with_draws_by_sample(verify):
     outcome = verify("randomness", "precision=fp64", "--micro=4", "--steps=2")
     assert outcome.code == 1

@@ -17,8 +17,8 @@ def without_cached_casts(forward: Forward) -> Forward:
     """For a block whose weights or activations are meant to be freed after its call.
 
     Autocast keeps each weight's 16-bit copy until it is left, which adds up to the whole model. Worse, a later call
-    would use that copy, whose gradient then arrives after the sharded block's have been summed: it would be missing
-    from this step and land in the next. Clearing, unlike `cache_enabled`, also covers the user's own autocast.
+    would use that copy, whose gradient then arrives after the sharded block's have been reduced.
+    Clearing, unlike `cache_enabled`, also covers the user's own autocast.
     """
 
     def uncached_forward(*args: Any, **kwargs: Any) -> Any:
