@@ -130,6 +130,7 @@ def cases():
                     (layout, rank) in slow
                 )
                 yield pytest.param(layout, rank, place, step, saved, marks=marks)
+    yield from (pytest.param("pp=2", 0, *fault, marks=pytest.mark.slow) for fault in FAULTS if fault[0] == "clip")
 
 
 @pytest.mark.parametrize(("layout", "rank", "place", "step", "saved"), list(cases()))
