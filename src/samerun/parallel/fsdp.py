@@ -219,8 +219,8 @@ class Fsdp(Gathering):
             for forwards in (model.forwards, self._casts):
                 for unit in blocks:
                     forwards.wrap(unit.module, partial(casting, dtype, None))
-                for root in {unit.module for unit in rests.values()}:
-                    cast_around(root, [m for m in root.modules() if m not in in_blocks], weights, dtype, forwards)
+                for top in {unit.module for unit in rests.values()}:
+                    cast_around(top, [m for m in top.modules() if m not in in_blocks], weights, dtype, forwards)
         warns = mesh.index_along([*DATA_AXES, "tp"])[0] == 0
         super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(DATA_AXES), warns)
         root: Any = fully_shard(_Holder(children=[unit.holder for unit in self._own]), mesh=self._own[0].mesh)
