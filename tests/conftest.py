@@ -1,5 +1,6 @@
 import gc
 import math
+import multiprocessing
 import os
 import re
 from pathlib import Path
@@ -58,5 +59,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
     if ON_GPU and any(item.path.parent.name != "gpu" for item in items):
         raise pytest.UsageError("SAMERUN_TEST_GPU=1 is for tests/gpu alone.")
+    # A process has one fork server, and a test module that imports a benchmark has set the benchmark's list.
+    multiprocessing.set_forkserver_preload(["tests.preloaded"])
     gc.freeze()  # all is imported by now, and the collector need not look through it again
     gc.enable()

@@ -22,7 +22,6 @@ from samerun.distributed.processes import die_with_parent, exit_with_parent
 from samerun.errors import AnotherRankFailed, InputError
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _POOLS = {}
 _MOST_THREADS = 150
 """Each new mesh makes process groups, whose threads and sockets add up."""
