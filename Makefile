@@ -48,7 +48,7 @@ test-oldest: $(OLDEST_VENV)/.installed
 		tests/gpu/test_matrix.py tests/gpu/test_half_gather.py tests/test_internals.py tests/test_releases.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/randomness/test_operators.py \
 		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
-	$(OLDEST_VENV)/bin/pytest -m pretrained -k smollm
+	$(OLDEST_VENV)/bin/pytest -m pretrained -k in_bf16
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.
 gpu-wheels: $(VENV)/.installed-dev

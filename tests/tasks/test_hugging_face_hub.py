@@ -28,12 +28,12 @@ optimizer: {{lr: 1.0e-4}}
 log: {{every: 1 step}}
 checkpoint: {{every: 2 steps, keep: 1}}
 """
-SMOLLM = """\
+BF16 = f"""\
 task: language-model
-task_args: {model: HuggingFaceTB/SmolLM2-135M-Instruct, data: train.jsonl, val_share: 0, context: 32}
+task_args: {{model: {MODEL}, data: train.jsonl, val_share: 0, context: 32}}
 duration: 3 steps
-batch: {size: 2, micro: 1}
-optimizer: {lr: 1.0e-4}
+batch: {{size: 2, micro: 1}}
+optimizer: {{lr: 1.0e-4}}
 precision: bf16
 """
 CHAT = f"""\
@@ -123,11 +123,11 @@ def test_twenty_steps_match_the_trainer_of_transformers(tmp_path):
 
 
 @pytest.mark.timeout(1200)
-def test_smollm_in_bf16_compiled_on_fsdp_has_the_losses_of_one_process(tmp_path):
+def test_run_in_bf16_compiled_on_fsdp_has_the_losses_of_one_process(tmp_path):
     """The main job, from a config alone, on the docstrings of two of Python's modules."""
     texts = [text for module in (argparse, logging) for value in vars(module).values() if (text := value.__doc__)]
     write_records(tmp_path / "train.jsonl", [{"text": text} for text in dict.fromkeys(texts)])
-    (tmp_path / "run.yaml").write_text(SMOLLM)
+    (tmp_path / "run.yaml").write_text(BF16)
     losses = {}
     for layout, compiles in ("single", "false"), ("fsdp=2", "true"):
         run = tmp_path / compiles
