@@ -112,7 +112,7 @@ def test_slow_evaluation_in_the_callers_loop_is_not_cut_short(tmp_path):
     def run():
         watchdog._SECONDS_OF_PATIENCE = 0.0
         (tmp_path / "armed").touch()
-        trainer, before = trainer_in(tmp_path / "run"), held()
+        before, trainer = held(), trainer_in(tmp_path / "run")
         with pytest.raises(samerun.Stopped):
             for _ in trainer.steps():
                 signal.raise_signal(signal.SIGTERM)

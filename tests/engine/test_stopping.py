@@ -158,8 +158,8 @@ def leave_by(action):
 def test_a_loop_that_ends_early_leaves_nothing_and_can_go_on(tmp_path, leave, in_step, error, is_trainer_kept):
     def run():
         settings = {"data": {"workers": 1}, "checkpoint": {"every": "1 step"}}
+        before = held()  # not later: a new trainer has read a batch, and that loader's thread may still be ending
         trainer = trainer_in(tmp_path / "broken", [At(3, in_step)] if in_step else [], **settings)
-        before = held()
         with pytest.raises(error) if error else nullcontext() as _kept:  # a notebook keeps the traceback too
             leave(trainer)
         wait_until(lambda: held() == before, seconds=60)
