@@ -149,7 +149,7 @@ class Adapting:
 
         def build() -> nn.Module:
             attention.install(llama := self._llama())
-            Lora.parse({"rank": _LORA_RANK}).add_to(llama)
+            Lora.parse({"rank": _LORA_RANK}).add_to(llama, set())
             return llama.train()
 
         return samerun.Task(model=build, train_data=self.data(), loss=causal_loss), {}

@@ -27,7 +27,7 @@ from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.hf.model_files import ModelFiles
-from samerun.hf.pretrained import describe
+from samerun.hf.describing import describe
 from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url

@@ -14,6 +14,7 @@ from samerun.checkpoint.record import Record
 from samerun.errors import InputError
 from samerun.hf import pretrained
 from samerun.hf.building import Builder
+from samerun.hf.describing import skeleton_of
 from samerun.hf.export import write_folder
 from samerun.hf.model_files import replace_model
 from samerun.storage.outputs import RUN_KEY, Output
@@ -53,7 +54,7 @@ def export_weights(
             check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
             write_folder(Builder.of(task_args), tensors, output, dtype, adapter, check, bool(has_init))
     elif described := first.manifest.get("transformers"):  # built by the user's task, or in Python
-        files, model = model_copy.read(record, first.run_dir), pretrained.skeleton_of(described)
+        files, model = model_copy.read(record, first.run_dir), skeleton_of(described)
         with output.folder(replace_model) as folder:
             files.write(folder)
             pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])

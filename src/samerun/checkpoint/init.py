@@ -20,7 +20,8 @@ from samerun.checkpoint.store import Store, find_checkpoint
 from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
-from samerun.hf.pretrained import class_of, to_model_format
+from samerun.hf.describing import class_of
+from samerun.hf.pretrained import to_model_format
 from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.storage import disk, storage_of

@@ -10,7 +10,7 @@ from typing import Any
 from samerun.config.changes import flatten
 from samerun.data.fingerprints import Sums, are_alike
 from samerun.errors import listing
-from samerun.hf.pretrained import public_settings
+from samerun.hf.describing import public_settings
 
 # These keys of a Transformers config do not change what the model computes. A forward sets problem_type.
 _NOT_OF_THE_FUNCTION = "architectures", "dtype", "transformers_version", "use_cache", "problem_type"

@@ -14,7 +14,7 @@ from samerun.data.sources import DataSource
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError
 from samerun.hf.model_files import ModelFiles
-from samerun.hf.pretrained import describe
+from samerun.hf.describing import describe
 from samerun.model.build import Model
 
 _LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samerun.config.arguments import bad_argument
 from samerun.device.precision import declare_linear_layers_cast_only
 from samerun.errors import InputError
-from samerun.hf import attention, families, nf4, parallel, preference
+from samerun.hf import attention, families, parallel, preference
 from samerun.hf.lora import Lora
 from samerun.hf.loss import causal_loss
 from samerun.hf.preference import Dpo
@@ -42,7 +42,7 @@ class Builder:
                 "dpo's reference shares the base, but lora.modules_to_save changes that. Remove one of them.",
                 "task_args.dpo",
             )
-        source = ModelSource(arguments["model"], arguments.get("model_config") or {})
+        source = ModelSource.of(arguments)
         families.check_causal(source.config, source.name)
         if dpo and getattr(source.config, "output_router_logits", False):
             raise bad_argument("dpo", "has no router loss. Set model_config.output_router_logits to false.")
@@ -96,21 +96,15 @@ class Builder:
         if self.source.changes.get("attn_implementation") is None:
             attention.install(model)
         if self.lora:
-            self.lora.add_to(model)
-            if self.lora.quantize:
-                nf4.quantize(model, placeholders)
+            self.lora.add_to(model, placeholders)
         if families.is_known(model):
             declare_linear_layers_cast_only(model)
         # It is loaded in eval mode. A run would leave the frozen parts so, and they would lose their dropout.
         return model.train()
 
     def _stored(self, names: list[str]) -> dict[str, LazyTensor]:
-        weights, stored = self.source.weights(), {}
-        for name in names:
-            module, _, key = (plain := name.replace(".base_layer.", ".")).rpartition(".")
-            is_quantized = key in (nf4.CODES, nf4.SCALES)
-            stored[name] = nf4.quantized(weights[f"{module}.weight"], key) if is_quantized else weights[plain]
-        return stored
+        weights = self.source.weights()
+        return self.lora.stored(weights, names) if self.lora else {name: weights[name] for name in names}
 
 
 def _refuse_pipeline(_model: object) -> NoReturn:

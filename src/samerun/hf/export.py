@@ -13,6 +13,7 @@ from samerun.errors import InputError
 from samerun.hf import pretrained
 from samerun.hf.building import Builder
 from samerun.hf.chats import NO_STOP, Template
+from samerun.hf.describing import describe
 from samerun.hf.model_files import ModelFiles, replace_model
 from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource
@@ -49,7 +50,7 @@ def write_folder(
         with torch.device("meta"):
             model = source.fresh()
         if check:
-            check(source.name, source.files, pretrained.describe(model))
+            check(source.name, source.files, describe(model))
         if lora and adapter:
             if has_init_path or not source.files.commit:  # else the run's base is that commit's
                 _require_own_base(source, stored)

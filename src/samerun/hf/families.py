@@ -9,7 +9,7 @@ from torch import nn
 
 from samerun.config.arguments import bad_argument
 from samerun.errors import InputError, listing
-from samerun.hf.pretrained import class_of
+from samerun.hf.describing import class_of
 
 _PLAIN_HEAD = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gpt2", "gpt_neox", "olmo2", "phi", "phi3", "smollm3"),

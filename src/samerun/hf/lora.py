@@ -57,14 +57,25 @@ class Lora(BaseModel):
         nf4.import_bitsandbytes()  # before peft does
         return lora
 
-    def add_to(self, model: Any) -> None:
-        """Changes the model in place."""
+    def add_to(self, model: Any, placeholders: set[Tensor]) -> None:
+        """Changes the model in place. `placeholders`, its tensors that have no values yet, is kept up to date."""
         from peft import LoraModel
 
         saved = self._find_saved(model)
         LoraModel(model, self._config(model), "default")
         for module in saved.values():  # where peft would train a copy, and keep the original beside it
             module.requires_grad_(True)
+        if self.quantize:
+            nf4.quantize(model, placeholders)
+
+    def stored(self, weights: Mapping[str, LazyTensor], names: list[str]) -> dict[str, LazyTensor]:
+        """The values of the placeholders with these `names`, from the `weights` of the model without adapters."""
+        stored = {}
+        for name in names:
+            module, _, key = (plain := name.replace(".base_layer.", ".")).rpartition(".")
+            is_quantized = key in (nf4.CODES, nf4.SCALES)
+            stored[name] = nf4.quantized(weights[f"{module}.weight"], key) if is_quantized else weights[plain]
+        return stored
 
     def merged(self, model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """A run's tensors under the names of `model`, which has no adapters."""

@@ -15,8 +15,9 @@ from torch import Tensor
 from samerun.config.arguments import bad_argument, check_choice, check_keys
 from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import model_files
+from samerun.hf.describing import public_settings
 from samerun.hf.model_files import ModelFiles
-from samerun.hf.pretrained import public_settings, to_model_format
+from samerun.hf.pretrained import to_model_format
 from samerun.internals import compat
 from samerun.internals.releases import ReleaseError, naming_missing_names
 from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
@@ -56,6 +57,11 @@ class ModelSource:
             raise self._error(
                 "is quantized, and such weights cannot be sharded or saved. Choose its unquantized original."
             )
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "ModelSource":
+        """From the task's arguments."""
+        return cls(arguments["model"], arguments.get("model_config") or {})
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer

@@ -51,6 +51,8 @@ def make_task(
     dropout: float | None = None,
     # Not `Path`, or a config's hub name would be taken for a path beside the file.
     model: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     pretrained: bool | None = None,
     model_config: dict[str, Any] | None = None,
     lora: dict[str, Any] | None = None,
@@ -81,15 +83,17 @@ def make_task(
         heads: Attention heads in each of them. Default: 4.
         dropout: The fraction of each attention's and MLP's output that is dropped in training. Default: 0.
         model: A Hugging Face model's hub name or folder, in place of the small GPT.
+        revision: A hub model's branch, tag or commit. Default: main.
+        chat_template: A file with a chat template, or another model to take the template from.
         pretrained: Whether to start from its weights. Default: true.
         model_config: Changes to its config.json.
-        lora: Train only adapters: `rank`, and optionally `alpha`, `dropout`, `targets`, `modules_to_save` and
-            `quantize`.
+        lora: Train only adapters: their `rank`, or the `path` of a peft adapter. docs/hugging-face.md has the rest.
         dpo: Train on records with `prompt`, `chosen` and `rejected`, by DPO with this `beta`.
         defaults: The run's setting of that name, which the command line passes on.
     """
     shape = given(width=width, depth=depth, heads=heads, dropout=dropout)
     options = given(pretrained=pretrained, model_config=model_config, lora=lora, dpo=dpo)
+    options |= given(revision=revision, chat_template=chat_template)
     if model is None:
         refuse(options, "applies only to a Hugging Face model. Remove it, or set task_args.model.")
     else:
