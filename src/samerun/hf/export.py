@@ -46,6 +46,11 @@ def write_folder(
         )
     stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
     with output.folder(replace_model) as partial:
+        # A processor's files, and those that other programs read a tokenizer from, stay as they are.
+        others = {
+            name: data for name, data in source.files.contents.items() if name not in ("config.json", _GENERATION)
+        }
+        ModelFiles(others, None).write(partial)
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):
             model = source.fresh()
@@ -62,7 +67,9 @@ def write_folder(
             return
         # Merged into a 16-bit base, much of a small update would be rounded away.
         dtype = dtype or pretrained.widest(stored)
-        pretrained.write_model(model, lora.merged(model, stored) if lora else stored, dtype, partial, source.name)
+        optional = source.optional_tensors(model) if builder.is_pretrained else {}
+        merged = lora.merged(model, stored) if lora else stored
+        pretrained.write_model(model, merged, dtype, partial, source.name, optional)
         if generation := source.files.contents.get(_GENERATION):  # a chat model's has the tokens that end a turn
             (partial / _GENERATION).write_bytes(generation)
         else:

@@ -4,7 +4,8 @@ Transformers' own rules convert them, here one group of tensors at a time, so th
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,34 +21,53 @@ _SHARD_BYTES = 5 * 10**9
 Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
-def to_model_format(stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]) -> dict[str, LazyTensor]:
+def to_model_format(
+    stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any], dequantizer: Any = None
+) -> dict[str, LazyTensor]:
     """A file's tensors under the model's `names`. One that has no place there keeps its own."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamed, fused, names = {}, dict[str, dict[str, str]](), dict(names)
-    for key in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
-        if name in names and pattern is not None:
+    renamed, fused, converter_of = {}, dict[str, dict[str, str]](), {}
+    for key, name, pattern, converter in _places(stored, model, names, dequantizer):
+        if name and pattern:
             fused.setdefault(name, {})[key] = pattern
+            converter_of.setdefault(name, converter)
         else:
-            renamed[name if name in names else key] = stored[key]
+            renamed[name or key] = stored[key]
 
     def convert(name: str, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        first = next(iter(fused[name].values()))
-        converter: Any = copy.deepcopy(next(rule for rule in converters if first in rule.source_patterns))
+        converter: Any = copy.deepcopy(converter_of[name])
         for key, pattern in fused[name].items():
             converter.add_tensor(name, key, pattern, tensors[key])
         try:
             results = converter.convert(name, model=model, config=model.config)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise InputError(f"{name} cannot be put together from {listing(fused[name], 3)}: {error}") from None
         return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
     return renamed | _converted([({key: stored[key] for key in fused[name]}, partial(convert, name)) for name in fused])
+
+
+def without_place(keys: Iterable[str], model: Any, dequantizer: Any = None) -> set[str]:
+    """Those names in a file that go into no tensor of the model."""
+    return {key for key, name, *_ in _places(keys, model, model.state_dict(), dequantizer) if name is None}
+
+
+def _places(
+    keys: Iterable[str], model: Any, names: Mapping[str, Any], dequantizer: Any
+) -> Iterator[tuple[str, str | None, str | None, Any]]:
+    """Each name in a file, with the model's name for it, if any, and the pattern and converter that it goes through."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    rules, names = get_model_conversion_mapping(model, hf_quantizer=dequantizer), dict(names)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name in names:
+            yield key, name, pattern, pattern and by_pattern[pattern]
+        else:
+            yield key, key if key in names else None, None, None
 
 
 def _to_file_format(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:
@@ -83,8 +103,18 @@ def _converted(groups: Sequence[tuple[Mapping[str, LazyTensor], Conversion]]) ->
     return results
 
 
-def write_model(model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtype, folder: Path, origin: str) -> None:
-    """The config and the weights. `model` is on the meta device, and `tensors` has its names, tied ones included."""
+def write_model(
+    model: Any,
+    tensors: Mapping[str, LazyTensor],
+    dtype: torch.dtype,
+    folder: Path,
+    origin: str,
+    unused: Mapping[str, LazyTensor] | None = None,
+) -> None:
+    """The config and the weights. `model` is on the meta device, and `tensors` has its names, tied ones included.
+
+    The `unused` tensors are written as they are.
+    """
     state = model.state_dict(keep_vars=True)
     expected = {(name, tuple(tensor.shape)) for name, tensor in state.items()}
     if differing := expected ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
@@ -97,12 +127,42 @@ def write_model(model: Any, tensors: Mapping[str, LazyTensor], dtype: torch.dtyp
     firsts: dict[Tensor, str] = {}
     for name in sorted(state, key=lambda name: name in targets):
         firsts.setdefault(state[name], name)
+    wider = _kept_wider(model, dtype)
     kept = {
-        name: as_dtype(tensors[name], dtype) for name in state if firsts[state[name]] == name and name not in ignored
+        name: as_dtype(tensors[name], wider.get(name, dtype))
+        for name in state
+        if firsts[state[name]] == name and name not in ignored
     }
-    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
+    _set_dtype(model.config, dtype)
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    write_shards(folder, _to_file_format(kept, model), _SHARD_BYTES)
+    write_shards(folder, {**(unused or {}), **_to_file_format(kept, model)}, _SHARD_BYTES)
+
+
+def apply_dtype_plan(model: Any, dtype: torch.dtype) -> None:
+    """Widens the tensors that `from_pretrained` keeps in fp32, in a model that was built in `dtype`."""
+    state = model.state_dict(keep_vars=True)
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for name, tensor in state.items():
+            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(kept)
+
+
+def _kept_wider(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The tensors that are fp32 when the model is loaded in `dtype`: by its dtype plan, or as it builds them so."""
+    if dtype.itemsize >= torch.float32.itemsize:
+        return {}
+    with torch.device("meta"):
+        narrow = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    apply_dtype_plan(narrow, dtype)
+    return {name: tensor.dtype for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for key in config.sub_configs:
+        if (section := getattr(config, key, None)) is not None:
+            _set_dtype(section, dtype)
 
 
 def widest(tensors: Mapping[str, LazyTensor]) -> torch.dtype:

@@ -2,9 +2,9 @@
 
 import copy
 import json
+import logging
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.config.arguments import bad_argument, check_choice, check_keys
+from samerun.config.arguments import bad_argument
 from samerun.errors import InputError, listing, missing_extra
-from samerun.hf import model_files
-from samerun.hf.describing import public_settings
+from samerun.hf import architecture, hub, model_files, quantized, unused
+from samerun.hf.model_config import changed_settings
 from samerun.hf.model_files import ModelFiles
-from samerun.hf.pretrained import to_model_format
+from samerun.hf.pretrained import apply_dtype_plan, to_model_format, without_place
 from samerun.internals import compat
 from samerun.internals.releases import ReleaseError, naming_missing_names
-from samerun.tensors.lazy import INDEX, WEIGHTS, LazyTensor, is_same, open_safetensors, open_shards
-from samerun.tensors.meta import is_planning, parameters_on_meta
+from samerun.tensors.lazy import LazyTensor, is_same
+from samerun.tensors.meta import is_planning, parameters_on_meta, replace_meta_parameters
 
-# These say which code runs, and not what it computes.
-_NO_SETTINGS = "architectures", "auto_map", "model_type", "transformers_version"
+logger = logging.getLogger("samerun")
 
 
 class ModelSource:
-    def __init__(self, model: str | os.PathLike[str], changes: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        changes: Mapping[str, Any],
+        revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> None:
         """`changes` are to its config."""
         try:
             import transformers
@@ -36,48 +41,54 @@ class ModelSource:
             raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
 
         self.changes = changes
-        self._auto_class: Any = transformers.AutoModelForCausalLM
-        kept = model_files.stored_with_run.get()
-        self.name = str(model) if kept and kept.contents else _locate(model)
-        with self._loading("config"):
-            self.files = kept if kept and kept.contents else _read_files(self.name, kept.commit if kept else None)
-            with self.files.as_folder() as folder:
-                stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        settings = public_settings(stored.to_dict())
-        _check_changes(changes, [key for key in settings if key not in _NO_SETTINGS], stored.attribute_map)
-        changes = dict(changes)
-        asked = changes.pop("attn_implementation", None)
+        kept = model_files.stored_with_run.get() or ModelFiles({}, None)
+        self.name = str(model) if kept.contents else hub.locate(model)
+        self.files = kept if kept.contents else self._read_files(kept.commit or revision, chat_template)
+        with self._loading("config"), self.files.as_folder() as folder:
+            self._stored_config = stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        settings = changed_settings(stored, changes)
+        self._quantization = quantized.take_quantization(settings, self.name)
         try:
-            self.config: Any = type(stored).from_dict(settings | changes)
+            self.config: Any = type(stored).from_dict(settings)
         except Exception as error:  # the validators' errors share no narrower class
             raise bad_argument("model_config", f"does not suit {self.name}: {_cause(error)}") from None
+        architecture.check_causal(self.config, self.name)
+        self._auto_class = architecture.auto_class(self.config, kept.model_class)
         self._dtype = changes.get("dtype")
-        self._attention = "eager" if compat.needs_eager_attention(self.config) else asked
-        if getattr(self.config, "quantization_config", None):
-            raise self._error(
-                "is quantized, and such weights cannot be sharded or saved. Choose its unquantized original."
-            )
+        self._attention = "eager" if compat.needs_eager_attention(self.config) else changes.get("attn_implementation")
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "ModelSource":
         """From the task's arguments."""
-        return cls(arguments["model"], arguments.get("model_config") or {})
+        changes = arguments.get("model_config") or {}
+        return cls(arguments["model"], changes, arguments.get("revision"), arguments.get("chat_template"))
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         with self._loading("tokenizer"), self.files.as_folder() as folder:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # A multimodal model may have its template only among its processor's files.
+            tokenizer.chat_template = tokenizer.chat_template or self.files.templates().get("default")
         tokenizer.name_or_path = self.name
         # Without its files, transformers makes up a tokenizer that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise self._error("has no tokenizer. Save one there with tokenizer.save_pretrained.")
         return tokenizer
 
+    def fresh(self, dtype: torch.dtype | None = None) -> Any:
+        return self._built(self.config, dtype or getattr(torch, self._dtype or "float32"))
+
     def pretrained(self) -> Any:
         """In the dtype that it is stored in. The run then widens what it trains."""
+        if self._quantization:
+            replace_meta_parameters(model := self.unloaded())
+            state = model.state_dict()
+            for name, weight in self.weights().items():
+                state[name].copy_(weight.read())
+            return model.eval()
         with self._loading("weights"):
-            loaded: Any = self._auto_class.from_pretrained(
+            model, report = self._auto_class.from_pretrained(
                 self.name,
                 revision=self.files.commit or "main",
                 config=copy.deepcopy(self.config),
@@ -88,8 +99,9 @@ class ModelSource:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # to name them below
             )
-        model, report = loaded
+            architecture.freeze_towers(model)
         self._require_all({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        self._require_used(report["unexpected_keys"], model)
         model.samerun_files = self.files
         return model
 
@@ -97,16 +109,10 @@ class ModelSource:
         """As `pretrained` gives it, with its parameters on the meta device."""
         from transformers import GenerationConfig
 
-        dtype = getattr(torch, self._dtype) if self._dtype else self.config.dtype
-        if dtype is None:
-            stored = () if is_planning.get() else self._stored().values()
-            dtype = next((tensor.dtype for tensor in stored if tensor.dtype.is_floating_point), torch.float32)
+        dtype = self._loaded_dtype()
         with torch.random.fork_rng([]), parameters_on_meta():
             model = self.fresh(dtype)
-        for pattern, kept in model._get_dtype_plan(dtype).items():
-            for name, tensor in model.state_dict(keep_vars=True).items():
-                if re.search(pattern.replace("*", ".*"), name):
-                    tensor.data = tensor.data.to(kept)
+        apply_dtype_plan(model, dtype)
         if generation := self.files.contents.get("generation_config.json"):
             with self._loading("generation settings"):
                 model.generation_config = GenerationConfig.from_dict(json.loads(generation))
@@ -115,11 +121,12 @@ class ModelSource:
 
     def weights(self) -> dict[str, LazyTensor]:
         """Under the model's own names, tied ones included. Nothing is read yet."""
-        with torch.device("meta"):
-            state = (model := self.fresh()).state_dict(keep_vars=True)
-        stored, by_tensor = self._stored(), dict[Tensor, LazyTensor]()
+        model = self._skeleton(self.config, self._loaded_dtype())
+        state, by_tensor = model.state_dict(keep_vars=True), dict[Tensor, LazyTensor]()
+        stored = self._stored()
         with self._loading("weights"):
-            stored = to_model_format(stored, model, state)
+            stored = quantized.with_even_blocks(stored, self._quantization) if self._quantization else stored
+            stored = to_model_format(stored, model, state, self._dequantizer())
         for name, tensor in state.items():
             if name in stored and stored[name].shape == tensor.shape:
                 first = by_tensor.setdefault(tensor, stored[name])
@@ -130,23 +137,78 @@ class ModelSource:
                         "task_args.model",
                     )
         self._require_all([name for name, tensor in state.items() if tensor not in by_tensor])
+        self._require_used(stored.keys() - state.keys(), model)
         return {name: by_tensor[tensor] for name, tensor in state.items()}
 
-    def _stored(self) -> dict[str, LazyTensor]:
-        from huggingface_hub import snapshot_download
+    def optional_tensors(self, model: Any) -> dict[str, LazyTensor]:
+        """Those of the checkpoint that only other programs use, for an export of `model`. No run holds them."""
+        is_text_part = type(model.config) is not type(self.config)  # whose class declares the towers as optional
+        if is_text_part or not unused.may_have_optional(model):
+            return {}
+        try:
+            stored = hub.open_weights(self.name, self.files.commit, may_download=False)
+            config = (Path(self.name) / "config.json").read_bytes() if stored and not self.files.commit else None
+        except (InputError, OSError):
+            stored = config = None
+        if stored is None or config not in (None, self.files.contents["config.json"]):
+            problem = "its safetensors files are not on this machine as the run read them"
+        elif not (names := unused.optional(without_place(stored, model, self._dequantizer()), model)):
+            return {}
+        elif self._quantization:
+            problem = "they are quantized"
+        elif _shapes(model) != _shapes(self._skeleton(self._stored_config, torch.float32)):
+            problem = "model_config has changed the model's shape"
+        else:
+            return {name: stored[name] for name in sorted(names)}
+        logger.warning(
+            "The export has none of the tensors of %s that Transformers does not load, such as a head for multi-token "
+            "prediction, as %s.",
+            self.name,
+            problem,
+        )
+        return {}
 
+    def _read_files(self, revision: str | None, chat_template: str | os.PathLike[str] | None) -> ModelFiles:
+        if revision is not None and Path(self.name).is_dir():
+            raise bad_argument(
+                "revision", f"applies only to a model on the hub, but {self.name} is a folder. Remove it."
+            )
+        with self._loading("config"):
+            files = hub.read_files(self.name, revision)
+        return files if chat_template is None else files.with_templates(_read_templates(chat_template))
+
+    def _built(self, config: Any, dtype: torch.dtype) -> Any:
+        with self._loading("architecture"):
+            model = self._auto_class.from_config(
+                copy.deepcopy(config), dtype=dtype, attn_implementation=self._attention, trust_remote_code=False
+            )
+            architecture.freeze_towers(model)
+        model.samerun_files = self.files  # for the run folder to keep
+        return model
+
+    def _skeleton(self, config: Any, dtype: torch.dtype) -> Any:
+        with torch.device("meta"):
+            model = self._built(config, dtype)
+        apply_dtype_plan(model, dtype)
+        return model
+
+    def _loaded_dtype(self) -> torch.dtype:
+        if dtype := getattr(torch, self._dtype) if self._dtype else self.config.dtype:
+            return dtype
+        stored = () if is_planning.get() else self._stored().values()
+        return next((t.dtype for t in stored if t.dtype.is_floating_point and t.dtype.itemsize > 1), torch.float32)
+
+    def _stored(self) -> dict[str, LazyTensor]:
         with self._loading("weights"):
-            if not getattr(self.config, "transformers_weights", None):
-                folder = Path(self.name)
-                if commit := self.files.commit:
-                    patterns = [WEIGHTS, INDEX, "model*-of-*.safetensors"]
-                    folder = Path(snapshot_download(self.name, revision=commit, allow_patterns=patterns))
-                if (folder / WEIGHTS).exists():
-                    return open_safetensors(folder / WEIGHTS)
-                if (folder / INDEX).exists():
-                    return open_shards(folder / INDEX)
+            has_own_file = getattr(self.config, "transformers_weights", None)
+            stored = None if has_own_file else hub.open_weights(self.name, self.files.commit)
+        if stored is None and self._quantization:
+            raise self._error("is quantized, but has no model.safetensors, nor an index of such files.")
         # Any other format, such as a .bin file, has to be loaded whole.
-        return {name: LazyTensor.of(tensor) for name, tensor in self.pretrained().state_dict().items()}
+        return stored or {name: LazyTensor.of(tensor) for name, tensor in self.pretrained().state_dict().items()}
+
+    def _dequantizer(self) -> Any:
+        return quantized.dequantizer(self._quantization) if self._quantization else None
 
     def _require_all(self, lacking: Iterable[str]) -> None:
         if names := sorted(lacking):
@@ -155,16 +217,18 @@ class ModelSource:
                 "Undo model_config's changes to the shape, or set task_args.pretrained to false."
             )
 
-    def fresh(self, dtype: torch.dtype | None = None) -> Any:
-        with self._loading("architecture"):
-            model = self._auto_class.from_config(
-                copy.deepcopy(self.config),
-                dtype=dtype or getattr(torch, self._dtype or "float32"),
-                attn_implementation=self._attention,
-                trust_remote_code=False,
+    def _require_used(self, leftover: Collection[str], model: Any) -> None:
+        """What `model_config` has left without a place, such as later layers, is dropped as the user has asked."""
+        if (names := unused.unexplained(leftover, model)) and self.changes:
+            original = self._skeleton(self._stored_config, torch.float32)
+            names = unused.unexplained(without_place(names, original, self._dequantizer()), original)
+        if names:
+            raise self._error(
+                f"has tensors that {type(model).__name__} does not use: {listing(sorted(names), 3)}. Without them it "
+                "may compute something else.\nIf its config.json leaves out a part of the model, set that in "
+                "task_args.model_config. To drop them, load the model with from_pretrained, and save it with its "
+                "tokenizer to a new folder."
             )
-        model.samerun_files = self.files  # for the run folder to keep
-        return model
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self.name} {problem}", "task_args.model")
@@ -182,7 +246,8 @@ class ModelSource:
             elif part == "config" and not Path(self.name).is_dir() and isinstance(error, OSError):
                 message = (
                     f"model is {self.name!r}, which is no folder, and the Hugging Face hub did not give it: "
-                    f"{_cause(error)}\nCheck the name, the network and your login. Write a folder as ./name."
+                    f"{_cause(error)}\nCheck the name, any revision, the network and your login. "
+                    "Write a folder as ./name."
                 )
             else:
                 message = f"The {part} of {self.name} cannot be loaded: {_cause(error)}"
@@ -201,42 +266,29 @@ def _without_progress_bars() -> Iterator[None]:
         set_tqdm_hook(previous)
 
 
-def _read_files(name: str, commit: str | None) -> ModelFiles:
-    """A hub model is read at `commit`, by default its newest. Its weights are later taken from the same commit."""
-    if Path(name).is_dir():
-        return ModelFiles.read(Path(name), None)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+def _read_templates(source: str | os.PathLike[str]) -> dict[str, str]:
+    """From a template's file, or from a model's folder or hub name."""
+    from jinja2 import TemplateError
+    from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    with disable_progress_bars():
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=[*model_files.PATTERNS]))
-    return ModelFiles.read(folder, folder.name)
-
-
-def _locate(model: str | os.PathLike[str]) -> str:
-    name = os.fspath(model)
-    path = Path(name).expanduser()
-    is_hub_name = isinstance(model, str) and name[:1].isalnum() and name.count("/") < 2
-    if is_hub_name and not path.exists():
-        return name
-    if not name or not (path / "config.json").is_file():
-        problem = "has no config.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
-        raise bad_argument(
-            "model", f"is {name!r}, which {problem}. Give a hub name, or a folder that save_pretrained wrote."
-        )
-    return str(path.absolute())
+    name, path = os.fspath(source), Path(source).expanduser()
+    try:
+        if path.is_dir() or (hub.is_hub_name(source) and path.suffix not in (".jinja", ".j2", ".json")):
+            templates = hub.read_files(str(path) if path.is_dir() else name, None).templates()
+        else:
+            file = "chat_template.json" if path.suffix == ".json" else "chat_template.jinja"
+            templates = ModelFiles({file: path.read_bytes()}, None).templates()
+        for template in templates.values():
+            _compile_jinja_template(template)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, TemplateError) as error:
+        raise bad_argument("chat_template", f"is {name!r}, which cannot be read: {_cause(error)}") from None
+    if "{" not in templates.get("default", ""):
+        raise bad_argument("chat_template", f"is {name!r}, which has no template. Give a Jinja file, or a chat model.")
+    return templates
 
 
-def _check_changes(changes: Mapping[str, Any], known: list[str], aliases: Mapping[str, str]) -> None:
-    hints = {alias: f"is no setting of this model. Did you mean {key}?" for alias, key in aliases.items()}
-    check_keys("model_config", changes, sorted([*known, "attn_implementation"]), hints)
-    check_choice("model_config.dtype", changes.get("dtype", "float32"), ("float32", "bfloat16", "float16"))
-    if (attention := changes.get("attn_implementation")) not in (None, "sdpa", "eager"):
-        raise bad_argument(
-            "model_config.attn_implementation",
-            f"is {attention!r}. Remove it to get a fused kernel, which keeps packed documents apart, or set it to sdpa "
-            "or eager for Transformers' own.",
-        )
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def _cause(error: Exception) -> str:

@@ -24,7 +24,8 @@ _MOST_BYTES_A_READ = 2**24
 _MOST_HEADER_BYTES = 10**8
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"C64": torch.complex64, "BOOL": torch.bool},
     **{
         f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}")
         for kind in ("int", "uint")
