@@ -6,7 +6,7 @@ treat them like any others.
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, cast
@@ -36,6 +36,11 @@ class Nf4Linear(nn.Module):
         self.weight_codes, self.weight_scales = nn.Parameter(codes, False), nn.Parameter(scales, False)
         self.bias = linear.bias
 
+    @property
+    def weight(self) -> Tensor:
+        """For code that reads it, such as DoRA's norm. It is dequantized at each use."""
+        return _dequantize(self.weight_codes, self.weight_scales, self.weight_scales.dtype)
+
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = _Product.apply(inputs.to(product_dtype(inputs)), self.weight_codes, self.weight_scales)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
@@ -55,11 +60,10 @@ class _Product(torch.autograd.Function):
         return gradient @ _dequantize(codes, scales, gradient.dtype), None, None
 
 
-def quantize(model: Any, placeholders: set[Tensor]) -> None:
-    """Each frozen linear layer but the head, if its rows are whole blocks. `placeholders` is kept up to date."""
-    head = model.get_output_embeddings()
+def quantize(model: Any, layers: Collection[nn.Module], placeholders: set[Tensor]) -> None:
+    """Those of `layers` that are frozen, and whose rows are whole blocks. `placeholders` is kept up to date."""
     for name, layer in list(model.named_modules()):
-        is_frozen_linear = type(layer) is nn.Linear and layer is not head and not layer.weight.requires_grad
+        is_frozen_linear = type(layer) is nn.Linear and layer in layers and not layer.weight.requires_grad
         if is_frozen_linear and layer.in_features % _BLOCK == 0:
             model.set_submodule(name, replaced := Nf4Linear(layer, layer.weight in placeholders or is_planning.get()))
             if layer.weight in placeholders:
@@ -78,6 +82,11 @@ def quantized(weight: LazyTensor, key: str) -> LazyTensor:
     if key == CODES:
         return LazyTensor((rows, columns // 2), torch.uint8, read_into)
     return LazyTensor((rows, columns // _BLOCK), torch.float32, read_into)
+
+
+def rounded(weight: Tensor) -> Tensor:
+    """What a layer computes with in place of these rows of its weight."""
+    return _dequantize(*_quantize(weight), torch.float32)
 
 
 def dequantized(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

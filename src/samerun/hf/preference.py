@@ -17,7 +17,7 @@ from samerun.model.step_context import in_eval_mode
 from samerun.tensors.meta import placeholder
 
 REFERENCE = "reference"
-REFERENCE_TENSORS = f"{REFERENCE}.*", f"*.lora_[AB].{REFERENCE}.*"
+REFERENCE_TENSORS = f"{REFERENCE}.*", f"*.lora_*.{REFERENCE}.*"
 _TRAINED = "default"
 """peft's name for the adapter that trains."""
 
@@ -53,8 +53,10 @@ def add_reference(model: Any, placeholders: set[Tensor] | None) -> dict[str, str
     """
     layers, before = _adapted_layers(model), model.state_dict().keys()
     for layer in layers:
-        for factor in layer.lora_A, layer.lora_B:
-            factor[REFERENCE] = _frozen_copy(factor[_TRAINED], placeholders)
+        for part in filter(None, [layer.lora_A, layer.lora_B, layer.lora_magnitude_vector]):
+            part[REFERENCE] = _frozen_copy(part[_TRAINED], placeholders)
+        if _TRAINED in layer.lora_variant:  # DoRA
+            layer.lora_variant[REFERENCE] = layer.lora_variant[_TRAINED]
         layer.lora_dropout[REFERENCE], layer.scaling[REFERENCE] = nn.Identity(), layer.scaling[_TRAINED]
     if not layers:
         setattr(model, REFERENCE, _frozen_copy(model, placeholders))

@@ -1,0 +1,137 @@
+"""`lora.path`: an adapter that peft wrote, from which a run's own adapters start. peft says what its config means."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samerun.config.arguments import bad_argument
+from samerun.errors import InputError, listing
+from samerun.hf import model_files
+from samerun.hf.lora_targets import with_parameters
+from samerun.hf.model_files import ModelFiles
+
+PREFIX = "base_model.model."
+"""What peft puts before the model's names."""
+KEPT = "lora.json"
+"""Among the run's copy of the model's files: the adapter's config, and its commit if it is from the hub."""
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+_UNDERSTOOD = (
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_dropout", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "ensure_weight_tying", "peft_type", "peft_version", "auto_mapping", "inference_mode"),
+    *("base_model_name_or_path", "revision", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
+)
+"""Any other key that is set belongs to a variant of LoRA that computes something else."""
+_PLAIN = {
+    "bias": ["none"],
+    "task_type": ["CAUSAL_LM"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others, such as PiSSA, change the base
+}
+_MERGE = "Merge it into its base with peft's merge_and_unload, and start from that model."
+
+
+class PeftAdapter:
+    def __init__(self, path: str) -> None:
+        """A stored run has its own copy of the config. The weights are read only for a start from step 0."""
+        self.path, self._commit = path, None
+        if (kept := model_files.stored_with_run.get()) and KEPT in kept.contents:
+            self._commit, self.config = json.loads(kept.contents[KEPT])
+            return
+        with self._loading():
+            self.config = dict(json.loads((self._folder(_CONFIG) / _CONFIG).read_bytes()))
+        if (method := self.config.get("peft_type")) != "LORA":
+            raise self.error(f"whose method is {method}, and not LoRA. {_MERGE}")
+        for key, value in self.config.items():
+            if value and key not in _UNDERSTOOD and value not in _PLAIN.get(key, ()):
+                raise self.error(f"whose config has {key}: {value}, which samerun's adapters do not have. {_MERGE}")
+
+    def kept_with(self, files: ModelFiles) -> ModelFiles:
+        own = json.dumps([self._commit, self.config], indent=2, sort_keys=True).encode()
+        return replace(files, contents={**files.contents, KEPT: own})
+
+    def fit(self, model: Any) -> nn.Module:
+        """A copy of the model on the meta device, with the adapter's layers as peft puts them in."""
+        from peft import LoraConfig, get_peft_model
+
+        def on_meta(tensor: Tensor) -> Tensor:
+            return nn.Parameter(torch.empty(tensor.shape, device="meta"))
+
+        with self._loading(), warnings.catch_warnings(action="ignore"):
+            config = LoraConfig(**{key: self.config[key] for key in _UNDERSTOOD if self.config.get(key) is not None})
+            self._fitted = get_peft_model(with_parameters(model, on_meta), config, low_cpu_mem_usage=True)
+        return self._fitted.get_base_model()
+
+    def tensors(self, base: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Under peft's names, for the model that it was last fitted to. `base` has that model's lazy weights."""
+        from peft import get_peft_model_state_dict, load_peft_weights
+        from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+        with self._loading():
+            if not any((self._folder(*_WEIGHTS) / name).exists() for name in _WEIGHTS):
+                raise self.error(f"which has no {_WEIGHTS[0]}.")
+            found = load_peft_weights(str(self._folder(*_WEIGHTS)), "cpu")
+            # Before Transformers 5, each expert was a layer with an adapter of its own.
+            found = convert_peft_adapter_state_dict_for_transformers(
+                self._fitted, self._fitted.active_peft_config, found
+            )
+        wanted = get_peft_model_state_dict(self._fitted, save_embedding_layers=False)
+
+        def is_of_base(name: str) -> bool:
+            """peft may save the embeddings with an adapter, though they did not train."""
+            own = base.get(name.removeprefix(PREFIX))
+            return own is not None and torch.equal(own.read(), found[name].to(own.dtype))
+
+        faults = {
+            "Missing": [name for name in wanted if name not in found],
+            "Not in the model, or different there": [n for n in found if n not in wanted and not is_of_base(n)],
+            "Of another shape": [
+                f"{name} ({tuple(found[name].shape)}, but the model has {tuple(tensor.shape)})"
+                for name, tensor in wanted.items()
+                if name in found and found[name].shape != tensor.shape
+            ],
+        }
+        if lines := [f"{fault}: {listing(names, 2)}.".replace(PREFIX, "") for fault, names in faults.items() if names]:
+            named = self.config.get("base_model_name_or_path")
+            advice = f"Set task_args.model to its own base{f', {named}' * bool(named)}."
+            raise self.error("\n".join(["which does not fit the model.", *lines, advice]))
+        return {name: found[name] for name in wanted}
+
+    def refuse_layer(self, name: str, reason: str) -> InputError:
+        return self.error(f"which has an adapter on {name}. That cannot train, as {reason}. {_MERGE}")
+
+    def error(self, problem: str) -> InputError:
+        return bad_argument("lora.path", f"is {self.path}, {problem}")
+
+    def _folder(self, *names: str) -> Path:
+        """Where these files are. The first download from the hub decides the commit of the others."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        folder = Path(self.path).expanduser()
+        if folder.exists() or not self.path[:1].isalnum() or self.path.count("/") > 1:
+            if not (folder / _CONFIG).is_file():
+                raise self.error(f"which is no folder with an {_CONFIG}. Give one that peft wrote, or a hub name.")
+            return folder
+        with disable_progress_bars():
+            folder = Path(snapshot_download(self.path, revision=self._commit, allow_patterns=[*names]))
+        self._commit = folder.name
+        return folder
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # bad files raise anything
+            cause = " ".join(str(error).split())[:400] or type(error).__name__
+            raise self.error(f"which cannot be loaded for this model: {cause}") from None
