@@ -64,8 +64,8 @@ class Template:
         if not self._tokenizer.chat_template:
             raise InputError(
                 f"{chat.place}: the record is a chat, but the tokenizer of {self._tokenizer.name_or_path} has no chat "
-                "template. Choose a model that has one, put a chat_template.jinja in its folder, or give prompts and "
-                "completions."
+                "template. Set task_args.chat_template to a template's file or to a model that has one, or give "
+                "prompts and completions."
             )
         self._check_roles(chat)
         marked = self._best_variant(chat, notes)
@@ -136,7 +136,7 @@ class Template:
                 what = f"{part.kind} of message {part.message + 1} ({role})" if part.message >= 0 else "tools"
                 raise InputError(
                     f"{chat.place}: the model's chat template leaves out the {what}. Take that out of the record, or "
-                    "put a chat_template.jinja that renders it in the model's folder."
+                    "set task_args.chat_template to a template that renders it."
                 )
         if lost:
             notes.add("chat(s) have reasoning in earlier turns, which the model's template leaves out", chat.place)

@@ -48,7 +48,9 @@ def _check_section(name: str, config: Any, changes: Mapping[str, Any], is_root: 
         }
     check_keys(name, changes, sorted(known), hints)
     for key, value in changes.items():
-        if isinstance(value, Mapping) and key in sections:
+        if key in sections and value is not None:
+            if not isinstance(value, Mapping):
+                raise bad_argument(f"{name}.{key}", f"is {value!r}, but is a section. Give the keys to change in it.")
             _check_section(f"{name}.{key}", sections[key], value)
         elif isinstance(value, Mapping) and key == "rope_parameters":
             _check_rope(f"{name}.{key}", settings[key] or {}, value)

@@ -21,12 +21,10 @@ _SHARD_BYTES = 5 * 10**9
 Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
-def to_model_format(
-    stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any], dequantizer: Any = None
-) -> dict[str, LazyTensor]:
+def to_model_format(stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """A file's tensors under the model's `names`. One that has no place there keeps its own."""
     renamed, fused, converter_of = {}, dict[str, dict[str, str]](), {}
-    for key, name, pattern, converter in _places(stored, model, names, dequantizer):
+    for key, name, pattern, converter in _places(stored, model, names):
         if name and pattern:
             fused.setdefault(name, {})[key] = pattern
             converter_of.setdefault(name, converter)
@@ -46,19 +44,19 @@ def to_model_format(
     return renamed | _converted([({key: stored[key] for key in fused[name]}, partial(convert, name)) for name in fused])
 
 
-def without_place(keys: Iterable[str], model: Any, dequantizer: Any = None) -> set[str]:
+def without_place(keys: Iterable[str], model: Any) -> set[str]:
     """Those names in a file that go into no tensor of the model."""
-    return {key for key, name, *_ in _places(keys, model, model.state_dict(), dequantizer) if name is None}
+    return {key for key, name, *_ in _places(keys, model, model.state_dict()) if name is None}
 
 
 def _places(
-    keys: Iterable[str], model: Any, names: Mapping[str, Any], dequantizer: Any
+    keys: Iterable[str], model: Any, names: Mapping[str, Any]
 ) -> Iterator[tuple[str, str | None, str | None, Any]]:
     """Each name in a file, with the model's name for it, if any, and the pattern and converter that it goes through."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    rules, names = get_model_conversion_mapping(model, hf_quantizer=dequantizer), dict(names)
+    rules, names = get_model_conversion_mapping(model), dict(names)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}

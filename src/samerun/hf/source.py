@@ -125,8 +125,7 @@ class ModelSource:
         state, by_tensor = model.state_dict(keep_vars=True), dict[Tensor, LazyTensor]()
         stored = self._stored()
         with self._loading("weights"):
-            stored = quantized.with_even_blocks(stored, self._quantization) if self._quantization else stored
-            stored = to_model_format(stored, model, state, self._dequantizer())
+            stored = to_model_format(self._unpacked(stored), model, state)
         for name, tensor in state.items():
             if name in stored and stored[name].shape == tensor.shape:
                 first = by_tensor.setdefault(tensor, stored[name])
@@ -145,17 +144,10 @@ class ModelSource:
         is_text_part = type(model.config) is not type(self.config)  # whose class declares the towers as optional
         if is_text_part or not unused.may_have_optional(model):
             return {}
-        try:
-            stored = hub.open_weights(self.name, self.files.commit, may_download=False)
-            config = (Path(self.name) / "config.json").read_bytes() if stored and not self.files.commit else None
-        except (InputError, OSError):
-            stored = config = None
-        if stored is None or config not in (None, self.files.contents["config.json"]):
+        if (stored := self._still_stored()) is None:
             problem = "its safetensors files are not on this machine as the run read them"
-        elif not (names := unused.optional(without_place(stored, model, self._dequantizer()), model)):
+        elif not (names := unused.optional(without_place(stored, model), model)):
             return {}
-        elif self._quantization:
-            problem = "they are quantized"
         elif _shapes(model) != _shapes(self._skeleton(self._stored_config, torch.float32)):
             problem = "model_config has changed the model's shape"
         else:
@@ -195,8 +187,9 @@ class ModelSource:
     def _loaded_dtype(self) -> torch.dtype:
         if dtype := getattr(torch, self._dtype) if self._dtype else self.config.dtype:
             return dtype
-        stored = () if is_planning.get() else self._stored().values()
-        return next((t.dtype for t in stored if t.dtype.is_floating_point and t.dtype.itemsize > 1), torch.float32)
+        stored = {} if is_planning.get() else self._stored()
+        dtypes = (tensor.dtype for name, tensor in stored.items() if "scale" not in name)
+        return next((dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1), torch.float32)
 
     def _stored(self) -> dict[str, LazyTensor]:
         with self._loading("weights"):
@@ -207,8 +200,18 @@ class ModelSource:
         # Any other format, such as a .bin file, has to be loaded whole.
         return stored or {name: LazyTensor.of(tensor) for name, tensor in self.pretrained().state_dict().items()}
 
-    def _dequantizer(self) -> Any:
-        return quantized.dequantizer(self._quantization) if self._quantization else None
+    def _still_stored(self) -> dict[str, LazyTensor] | None:
+        """The checkpoint's tensors, if they need no download and its folder has not become another model's."""
+        try:
+            if self.files.commit or Path(self.name, "config.json").read_bytes() == self.files.contents["config.json"]:
+                stored = hub.open_weights(self.name, self.files.commit, may_download=False)
+                return stored and self._unpacked(stored)
+        except (InputError, OSError):
+            pass
+        return None
+
+    def _unpacked(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return quantized.unpacked(stored, self._quantization, self._loaded_dtype()) if self._quantization else stored
 
     def _require_all(self, lacking: Iterable[str]) -> None:
         if names := sorted(lacking):
@@ -221,7 +224,9 @@ class ModelSource:
         """What `model_config` has left without a place, such as later layers, is dropped as the user has asked."""
         if (names := unused.unexplained(leftover, model)) and self.changes:
             original = self._skeleton(self._stored_config, torch.float32)
-            names = unused.unexplained(without_place(names, original, self._dequantizer()), original)
+            names = unused.unexplained(without_place(names, original), original)
+        if any(name.endswith("_scale_inv") for name in names):  # to drop those would be no way on
+            raise self._error("is stored in FP8, but its config has no quantization_config. Restore that.")
         if names:
             raise self._error(
                 f"has tensors that {type(model).__name__} does not use: {listing(sorted(names), 3)}. Without them it "
