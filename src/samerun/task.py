@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from samerun.errors import InputError
 
-_NO_FUNCTIONS = "train_data", "val_data", "phases", "tokens_per_sample"
+_NO_FUNCTIONS = "train_data", "val_data", "phases", "processor", "tokens_per_sample"
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class Task:
     batch_loss: Callable[[Any, Any], Loss] | None = None
     initialize: Callable[[Any], object] | None = None
     collate: Callable[[list[Any]], Any] | None = None
+    processor: Any = None
     optimizer: Callable[[list[dict[str, Any]]], Optimizer] | None = None
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
     clip: Callable[[list[nn.Parameter]], object] | None = None
@@ -92,18 +93,28 @@ class Task:
         if isinstance(self.criterion, type):
             name = self.criterion.__name__
             raise InputError(f"Task.criterion is the class {name}. Give an instance: {name}().")
+        if not (self.processor is None or hasattr(self.processor, "save_pretrained")):
+            raise InputError(
+                f"Task.processor is a {type(self.processor).__name__}, which has no save_pretrained. Give a tokenizer "
+                "or processor, as from AutoProcessor.from_pretrained."
+            )
         tokens = self.tokens_per_sample
         if tokens is not None and (type(tokens) not in (int, float) or not 1 <= tokens < math.inf):
             raise InputError(f"Task.tokens_per_sample must be a number from 1, but is {tokens!r}.")
+
+    @property
+    def uses_model_loss(self) -> bool:
+        """Whether the loss is `model(**batch).loss`."""
+        return all(method is None for method in (self.criterion, self.loss, self.phases, self.embed))
 
     def _check_method(self) -> None:
         if (self.embed is None) != (self.batch_loss is None):
             raise InputError("Task.embed(model, batch) and Task.batch_loss(model, embeddings) go together. Give both.")
         given = [name for name in ("criterion", "loss", "phases", "embed") if getattr(self, name) is not None]
-        if len(given) != 1:
+        if len(given) > 1:
             raise InputError(
-                "A Task needs either criterion(output, target) or loss(model, batch), or else phases, or embed with "
-                f"batch_loss. It has {'both ' + ' and '.join(given) if given else 'neither'}."
+                "A Task takes either criterion(output, target) or loss(model, batch), or else phases, or embed with "
+                f"batch_loss. It has both {' and '.join(given)}."
             )
         if self.phases is None:
             return

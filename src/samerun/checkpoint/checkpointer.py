@@ -26,8 +26,8 @@ from samerun.config.files import as_data, as_yaml
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
-from samerun.hf.model_files import ModelFiles
 from samerun.hf.describing import describe
+from samerun.hf.model_files import ModelFiles
 from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url

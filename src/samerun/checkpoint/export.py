@@ -12,11 +12,10 @@ from samerun.checkpoint.choice import average_of
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
 from samerun.errors import InputError
-from samerun.hf import pretrained
 from samerun.hf.building import Builder
-from samerun.hf.describing import skeleton_of
 from samerun.hf.export import write_folder
 from samerun.hf.model_files import replace_model
+from samerun.hf.own_export import write_described
 from samerun.storage.outputs import RUN_KEY, Output
 from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
 
@@ -40,30 +39,25 @@ def export_weights(
     output, is_file = Output(out, record.run_id, overwrite), out.suffix.lower() == ".safetensors"
     if adapter and is_file:
         raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its extension.")
-    if adapter and not task_args.get("lora"):
-        raise InputError("--adapter writes a folder, from a run of a Hugging Face model with task_args.lora.")
+    described = first.manifest.get("transformers")
+    has_adapter = task_args.get("lora") or "peft" in (described or ())
+    if adapter and not has_adapter:
+        raise InputError("--adapter writes a folder, from a run with task_args.lora or of a peft model.")
     if is_file:
         steps = ",".join(str(checkpoint.step) for checkpoint in checkpoints)
         metadata = {"format": "pt", "samerun_steps": steps, "samerun_ema": str(ema).lower(), RUN_KEY: record.run_id}
         with output.file() as file:
             write_safetensors(file, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
-        if task_args.get("lora"):
+        if has_adapter:
             logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
     elif task_args.get("model"):
         with model_copy.read(record, first.run_dir).in_use():
             check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
             write_folder(Builder.of(task_args), tensors, output, dtype, adapter, check, bool(has_init))
-    elif described := first.manifest.get("transformers"):  # built by the user's task, or in Python
-        files, model = model_copy.read(record, first.run_dir), skeleton_of(described)
+    elif described:  # built by the user's task, or in Python
+        files = model_copy.read(record, first.run_dir) if record.model_files else None
         with output.folder(replace_model) as folder:
-            files.write(folder)
-            pretrained.write_model(model, tensors, dtype or pretrained.widest(tensors), folder, described["class"])
-            if described["generation"]:
-                (folder / "generation_config.json").write_text(described["generation"])
-        if not files.contents:
-            logger.warning(
-                "The folder has no tokenizer or processor, as only your task knows it. Save yours there too."
-            )
+            write_described(described, tensors, files, dtype, adapter, folder)
     else:
         raise InputError(
             f"The output is {out}, but must be a file that ends in .safetensors. "

@@ -157,8 +157,9 @@ def _open(path: Path, ema: bool, weights: Weights, ranks: CpuGroup, stack: ExitS
         is_file = not names and storage.exists(path) and not (storage.is_file_system and path.is_dir())
     if "adapter_config.json" in names and not {WEIGHTS, INDEX} & set(names):
         raise InputError(
-            f"init.path is {path}, which is an adapter for peft. Name the run that made it, or merge it into its base "
-            "with peft's merge_and_unload, and start from that model.",
+            f"init.path is {path}, which is an adapter for peft. To go on training it in the language-model task, "
+            "name it in task_args.lora.path. Otherwise name the run that made it, or merge it into its base with "
+            "peft's merge_and_unload, and start from that model.",
             "init.path",
         )
     if names and MANIFEST not in names and not Store(path).steps() and not path.name.startswith("step-"):

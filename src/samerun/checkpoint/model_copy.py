@@ -25,11 +25,11 @@ def write(files: ModelFiles, run_dir: Path) -> None:
 
 
 def read(record: Record, run_dir: Path | None) -> ModelFiles:
-    checksums = record.model_files or {}
+    checksums, kind = record.model_files or {}, (record.transformers or {}).get("class")
     if not (checksums and run_dir and storage_of(run_dir).exists(folder := _place(run_dir, checksums))):
-        return ModelFiles({}, record.commit)
+        return ModelFiles({}, record.commit, kind)
     with disk.reading(folder):
-        files = ModelFiles({name: storage_of(folder).read(folder / name) for name in checksums}, record.commit)
+        files = ModelFiles({name: storage_of(folder).read(folder / name) for name in checksums}, record.commit, kind)
     if files.checksums() != checksums:
         raise CheckpointError(
             f"{folder} is not as the run wrote it. Restore it, or remove it to read the model's own files."

@@ -47,11 +47,13 @@ class Record:
     """By name, each one's class and options."""
     adapter_scales: list[float] | None = None
     transformers: dict[str, Any] | None = None
-    """The model's class, config and generation settings."""
+    """The model's class, config and generation settings, and peft's config."""
     commit: str | None = None
     """Of a model from the hub."""
     model_files: dict[str, str] | None = None
     """The checksums of the model's config and tokenizer files, of which the run folder keeps a copy."""
+    has_marked_blocks: bool = False
+    """Whether the layers that Transformers marks are blocks. Blocks seed dropout, so a stored run keeps its own."""
     task: dict[str, Any] = field(default_factory=dict)
     """What else the task decides, by its name in a message."""
     versions: dict[str, str] = field(default_factory=dict)

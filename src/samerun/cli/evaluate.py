@@ -166,6 +166,7 @@ def _evaluate(
     config: FileConfig, source: ConfigSource, choice: "Choice", first: "Checkpoint", micro: int, only_ema: bool
 ) -> None:
     from samerun.checkpoint.choice import load_average
+    from samerun.checkpoint.record import Record
     from samerun.device.threads import sharing_cores
     from samerun.engine.placing import PlacedModel
     from samerun.engine.recording import model_record
@@ -182,7 +183,8 @@ def _evaluate(
             # For samerun.current(). Without the training data, the run's length is not known.
             has_data = not tasks.info_of(config.task).scores_without_training_data
             total_steps = has_data and time_run(task, config, batch_changes)[1].total_steps
-            placed = PlacedModel(task, config.on_layout(runtime.dims), runtime)
+            reads_marks = Record.of(first.manifest).has_marked_blocks
+            placed = PlacedModel(task, config.on_layout(runtime.dims), runtime, reads_marks=reads_marks)
             placed.batch_sizes.micro_size = micro
             compare = partial(_require_same, model_record(placed.model, task.train_data), config, source)
             steps = load_average(choice, placed.state, placed.weights, placed.ema, runtime.world.cpu_group, compare)

@@ -18,7 +18,7 @@ import torch
 from samerun.data.batches import BatchSizes
 from samerun.data.order import DataRank
 from samerun.engine.run import Run
-from samerun.engine.step.counting import SAMPLES
+from samerun.engine.step.counting import BOXES, SAMPLES
 from samerun.engine.step.objective import Objective, Reading
 from samerun.errors import InputError
 
@@ -91,6 +91,10 @@ class Halving:
             # A half is padded to another length. These two are padded as the whole is, but show less of a gap.
             uneven = [self._read(one + other + one), self._read(one + other + other)]
             if not _gap(whole, uneven, auxiliaries) > self._tolerance / 20 * _scale(whole):
+                if self._follows_layout and self._run.task.uses_model_loss:
+                    raise self._run.config.batch.refusal_to_split(
+                        "each is padded by itself, and the model's loss depends on the padding"
+                    )
                 return None
         return _value([whole]), _value(halves)
 
@@ -134,6 +138,8 @@ class Halving:
             "If it is a sum, or is divided by a count such as that of tokens or boxes, return "
             "samerun.Mean(total, count).",
         ]
+        if self._run.task.uses_model_loss:
+            lines[1] = f"That is the model's own loss. Give Task.loss in its place. {lines[1]}"
         if not phase:
             lines.append("If it couples samples or has several such counts, give Task.embed and Task.batch_loss.")
         if self._follows_layout:
@@ -156,12 +162,15 @@ def _means(readings: Sequence[Reading], by_place: bool) -> dict[object, float]:
     """Each addend's mean over these forwards, or that of all addends with one key."""
     totals: dict[object, float] = defaultdict(float)
     counts: dict[object, float] = defaultdict(float)
+    of_boxes = set[object]()
     for reading in readings:
         names = [place if by_place else key for place, (key, _, _) in enumerate(reading)]
-        for name, (_, total, count) in zip(names, reading, strict=True):
-            totals[name] += total if count else 0.0
+        for name, (key, total, count) in zip(names, reading, strict=True):
+            totals[name] += total if count or key == BOXES else 0.0
+            of_boxes |= {name} if key == BOXES else set()
         for name, count in {name: count for name, (_, _, count) in zip(names, reading, strict=True)}.items():
             counts[name] += count
+    counts |= {name: max(counts[name], 1.0) for name in of_boxes}
     return {name: total / counts[name] if counts[name] else 0.0 for name, total in totals.items()}
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from samerun.checkpoint.state import AttributesState, model_state
 from samerun.config import Config
@@ -16,11 +17,13 @@ from samerun.engine.runtime import Runtime
 from samerun.engine.skips import Skips
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.guards import Guards
+from samerun.engine.step.model_loss import ModelLoss
 from samerun.engine.step.objective import Objective, Setting
 from samerun.engine.step.reducer import LossReducer
 from samerun.engine.step.runner import StepRunner
 from samerun.engine.step.whole_batch import Exchange, WholeBatch
 from samerun.errors import InputError
+from samerun.hf.processors import padding_collator
 from samerun.model.build import build_model
 from samerun.model.ema import Ema
 from samerun.model.weights import Weights
@@ -32,10 +35,19 @@ Choose = Callable[[Task, Context], Strategy]
 
 
 class PlacedModel:
-    def __init__(self, task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy) -> None:
-        """Make it while the runtime is in control."""
+    def __init__(
+        self, task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy, reads_marks: bool = True
+    ) -> None:
+        """Make it while the runtime is in control. `reads_marks` is `Record.has_marked_blocks`."""
         self._task, self._config, self._world = task, config, runtime.world
         world, dims, precision, batch = runtime.world, runtime.dims, runtime.precision, config.batch
+        if dims.pp and task.uses_model_loss and not task.layers:
+            raise InputError(
+                "layout has pp, which needs Task.layers to say where the model can be cut, since the loss comes from "
+                "the model's own forward.\nGive a list of modules that are called as layer(hidden, batch), or use "
+                "fsdp.",
+                "layout",
+            )
         val = self._sources_of(task.val_data)
         eval_micro = config.eval.micro or (batch.size if batch.follows_layout else None)
         batch_sizes = self.batch_sizes = BatchSizes(batch.size, batch.micro_size, eval_micro)
@@ -44,7 +56,7 @@ class PlacedModel:
             world, dims, config.parallel, precision, batch.micro_batches, config.compile, config.exact, batch.is_auto
         )
         strategy = choose(task, context)
-        model = self.model = build_model(task, config, precision, strategy, world)
+        model = self.model = build_model(task, config, precision, strategy, world, reads_marks)
         layout = self.layout = strategy.start(model)
         weights = self.weights = Weights(model.module, model.catalog, model.attributes, layout.ownership, world)
         self.ema = Ema(config.ema, weights) if config.ema else None
@@ -60,6 +72,8 @@ class PlacedModel:
             objectives = [
                 WholeBatch(setting, task.embed, task.batch_loss, exchange, (weights.buffers, buffers), config.exact)
             ]
+        if task.uses_model_loss:
+            objectives = [ModelLoss(setting)]
         self.objectives = objectives or [Objective(setting, task.loss, task.criterion)]
         """One for each phase."""
 
@@ -95,14 +109,21 @@ class PlacedModel:
             raise InputError(text.replace(", or leave it out", ""), error.setting) from None
 
     def _sources_of(self, sets: Any) -> dict[str, DataSource]:
-        collate, config = self._task.collate, self._config
-        return {name: describe("val_data", data, collate, config) for name, data in named_sets(sets).items()}
+        task, config = self._task, self._config
+        return {name: source_of("val_data", data, task, config) for name, data in named_sets(sets).items()}
 
     def _evaluator(self, sources: dict[str, DataSource]) -> Evaluator:
         # A loss may call a collective, and a rank that repeats a micro-batch would only have been idle.
         loaders = {name: self.load(source, in_lockstep=True) for name, source in sources.items()}
         is_whole = self.layout.ownership.is_whole
         return Evaluator(self.runner, self.objectives, self.ema, loaders, self._world, is_whole, self.skips)
+
+
+def source_of(name: str, data: Any, task: Task, config: Config) -> DataSource:
+    collate = task.collate
+    if task.uses_model_loss and collate is None and not isinstance(data, DataLoader):
+        collate = padding_collator(task.processor)
+    return describe(name, data, collate, config)
 
 
 def _loss_modules(task: Task, criterion: object) -> dict[str, nn.Module]:

@@ -13,15 +13,24 @@ from samerun.data.mixture import Mixture
 from samerun.data.sources import DataSource
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError
-from samerun.hf.model_files import ModelFiles
+from samerun.hf import processors
 from samerun.hf.describing import describe
+from samerun.hf.model_files import ModelFiles
 from samerun.model.build import Model
+from samerun.task import Task
 
 _LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft"
 
 
 def files_of(model: Model) -> ModelFiles | None:
     return getattr(model.module, "samerun_files", None)
+
+
+def files_of_task(task: Task, record: Record) -> ModelFiles | None:
+    """For a model that the user's own code has built."""
+    if task.processor is not None:
+        return processors.saved_files(task.processor)
+    return processors.files_of_origin(record.transformers) if record.transformers else None
 
 
 def model_record(model: Model, dataset: Any) -> Record:
@@ -33,6 +42,7 @@ def model_record(model: Model, dataset: Any) -> Record:
         classes=_classes_of(dataset),
         versions={"samerun": version("samerun")} | versions,
         transformers=describe(model.module),
+        has_marked_blocks=model.has_marked_blocks,
         **model.structure,
     )
     return replace(record, commit=files.commit, model_files=files.checksums()) if (files := files_of(model)) else record

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,14 +19,14 @@ from samerun.config.duration import Clock
 from samerun.data.batches import Position
 from samerun.data.loading import Loader
 from samerun.data.mixture import Source, is_same_stream, start_after_change
-from samerun.data.sources import DataSource, describe
+from samerun.data.sources import DataSource
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.distributed.background import BackgroundCall
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
 from samerun.engine.phases import StepPhase, make_phases
-from samerun.engine.placing import Choose, PlacedModel
-from samerun.engine.recording import files_of, require_same_on_all, run_record
+from samerun.engine.placing import Choose, PlacedModel, source_of
+from samerun.engine.recording import files_of, files_of_task, require_same_on_all, run_record
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.runner import Instrument
 from samerun.errors import InputError
@@ -64,7 +64,11 @@ class Run:
         """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""
         record, ema = self._record(), self.placed.ema
         require_same_on_all(record, self.runtime.world.cpu_group)
-        origin = self.checkpointer.restore(record, files_of(self.placed.model))
+        files = files_of(self.placed.model)
+        if self.config.run_dir and not files:
+            files = self.runtime.world.cpu_group.on_first(lambda: files_of_task(self.task, record))
+            record = replace(record, model_files=files and files.checksums())
+        origin = self.checkpointer.restore(record, files)
         if origin.manifest:
             self.counters.step = origin.manifest["step"]
             if "train_data" in origin.other_data:
@@ -155,7 +159,8 @@ def build_run(
         train, clock = time_run(task, config, changes)
         cadences = Cadences(config, clock, task.val_data is not None, list(task.phases or [None]))
         require_named_metrics(config, task.val_data, hooks_may_log)
-        placed = PlacedModel(task, config, runtime, choose)
+        reads_marks = Record.of(coming).has_marked_blocks if coming else not config.has_old_defaults
+        placed = PlacedModel(task, config, runtime, choose, reads_marks)
         coupling = batchnorm.in_training(placed.model.module)
         if coupling and batch.is_auto:
             raise InputError(
@@ -206,7 +211,7 @@ def build_run(
 
 
 def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[DataSource, Clock]:
-    train = describe("train_data", task.train_data, task.collate, config)
+    train = source_of("train_data", task.train_data, task, config)
     return train, Clock(
         config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample, changes
     )

@@ -1,6 +1,7 @@
 """What a checkpoint records of a Transformers model, and how the model is built again from that."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,19 +17,36 @@ def class_of(model: nn.Module) -> type | None:
     return next(own, None) if hasattr(model, "save_pretrained") else None
 
 
-def describe(model: Any) -> dict[str, Any] | None:
+def without_peft(model: nn.Module) -> Any:
+    """The model inside a `PeftModel`, or else the model itself."""
+    peft = sys.modules.get("peft")
+    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
+
+
+def describe(given: Any) -> dict[str, Any] | None:
     """What a checkpoint records, so that a folder can be exported without the task's code."""
+    model = without_peft(given)
     if (kind := class_of(model)) is None:
         return None
     generation = getattr(model, "generation_config", None)
     try:
-        texts = {
+        texts: dict[str, Any] = {
             "config": model.config.to_json_string(use_diff=False),
             "generation": generation and generation.to_json_string(),
         }
+        # The language-model task exports its adapters itself.
+        if getattr(given, "peft_config", None) and not hasattr(model, "samerun_files"):
+            texts["peft"] = {"active": _active_adapters(given), "is_wrapped": given is not model}
     except (TypeError, ValueError):  # a task has put an object in the config, which must not cost a save
         return None
     return {"class": kind.__name__, **texts}
+
+
+def _active_adapters(model: Any) -> dict[str, str]:
+    """Each one's config, as peft saves it."""
+    layers = [module for module in model.modules() if isinstance(getattr(module, "active_adapters", None), list)]
+    names = layers[0].active_adapters if layers else model.peft_config
+    return {name: json.dumps(model.peft_config[name].to_dict(), default=sorted) for name in names}
 
 
 def skeleton_of(described: Mapping[str, Any]) -> Any:

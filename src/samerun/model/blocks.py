@@ -20,9 +20,13 @@ from samerun.model.forwards import Forward, Forwards
 from samerun.model.random.seeder import BlockSeeder
 
 
-def find_blocks(model: nn.Module, given: Callable[[nn.Module], Iterable[nn.Module]] | None) -> list[nn.Module]:
+def find_blocks(
+    model: nn.Module, given: Callable[[nn.Module], Iterable[nn.Module]] | None, reads_marks: bool = True
+) -> list[nn.Module]:
     """`given` is `Task.blocks`. A block that the model lists twice counts once."""
-    return list(dict.fromkeys(_check_blocks(model, list(given(model))) if given else _repeated_children(model)))
+    if given:
+        return list(dict.fromkeys(_check_blocks(model, list(given(model)))))
+    return list(dict.fromkeys(_listed_layers(model, _marked_classes(model) if reads_marks else set())))
 
 
 def wrap_blocks(
@@ -75,15 +79,22 @@ def _checkpointed(block: nn.Module, attributes: Attributes, forward: Forward) ->
     return checkpointed_forward
 
 
-def _repeated_children(module: nn.Module) -> list[nn.Module]:
-    """The outermost composite modules that stand beside another of their class in a list."""
+def _marked_classes(model: nn.Module) -> set[str]:
+    """The names of those by which Transformers says what a layer is."""
+    named = (getattr(module, "_no_split_modules", None) or () for module in model.modules())
+    return {"GradientCheckpointingLayer"}.union(*named)
+
+
+def _listed_layers(module: nn.Module, marked: set[str]) -> list[nn.Module]:
+    """The outermost composite modules in a list that stand beside another of their class, or are of a marked one."""
     children = list(module.children())
     is_list = isinstance(module, nn.Sequential | nn.ModuleList)
     composite = [child for child in children if is_list and _is_composite(child)]
     kinds = Counter(map(type, composite))
     blocks = []
     for child in children:
-        blocks += [child] if child in composite and kinds[type(child)] > 1 else _repeated_children(child)
+        is_layer = kinds[type(child)] > 1 or any(kind.__name__ in marked for kind in type(child).__mro__)
+        blocks += [child] if child in composite and is_layer else _listed_layers(child, marked)
     return blocks
 
 

@@ -33,7 +33,7 @@ from samerun.model.teachers import start_teachers
 from samerun.model.writes import Writes
 from samerun.optim.groups import freeze, groupings_of, make_groups
 from samerun.task import Task
-from samerun.tensors.meta import LazyModel, MetaModel, is_planning, placeholder
+from samerun.tensors.meta import LazyModel, MetaModel, is_planning, leaving_in_files, placeholder
 from samerun.tensors.proxies import ParameterExtras
 
 ModelOrBuilder = nn.Module | Callable[[], nn.Module]
@@ -50,6 +50,7 @@ class Model:
     compiler: Compiler
     attributes: Attributes
     has_old_defaults: bool
+    has_marked_blocks: bool
     forwards: Forwards = field(default_factory=Forwards)
     writes: Writes = field(default_factory=Writes)
     has_onednn_linear: bool = False
@@ -80,12 +81,14 @@ class Placement(Protocol):
         """Leave this rank's shards of the weights on its device."""
 
 
-def build_model(task: Task, config: Config, precision: Precision, placement: Placement, world: World) -> Model:
+def build_model(
+    task: Task, config: Config, precision: Precision, placement: Placement, world: World, reads_marks: bool
+) -> Model:
     """Meta parameters are still without values afterwards: `MetaParameters.fill` or a checkpoint gives them."""
     if config.compile:
         require_toolchain(world.device.type)
     with placement.building(task.model) as source:
-        model = _construct(source, task, config, precision, world)
+        model = _construct(source, task, config, precision, world, reads_marks)
         _transform(model, config, placement, world)
         extras = ParameterExtras(model.module)
         called = placement.cut(model)
@@ -115,19 +118,26 @@ def _transform(model: Model, config: Config, placement: Placement, world: World)
         unfuse_recurrent_dropout(module, forwards)
 
 
-def _construct(source: ModelOrBuilder, task: Task, config: Config, precision: Precision, world: World) -> Model:
+def _construct(
+    source: ModelOrBuilder, task: Task, config: Config, precision: Precision, world: World, reads_marks: bool
+) -> Model:
     """The whole model, still on the device where the user's code built it."""
     groupings = groupings_of(task, config)
     built = _instantiate(source, task.initialize, config)
-    module, placeholders = built.module, built.placeholders
-    freeze(module, config.optimizer, config.has_old_defaults)
-    _cast(module, precision, placeholders)
+    freeze(module := built.module, config.optimizer, config.has_old_defaults)
+    widened = _to_widen(module, precision)
+    # An instance is trained in place, and an optimizer of the user's may copy the weights as it is made.
+    if world.size > 1 and not (built.placeholders or isinstance(source, nn.Module) or task.optimizer):
+        built = leaving_in_files(built, widened)
+    placeholders = built.placeholders
+    for tensor, dtype in widened.items():
+        _widen(tensor, dtype, placeholders)
     tensors = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
     for name, original in built.copies.items():  # a copy must round as its original does
         _widen(tensors[name], tensors[original].dtype, placeholders)
     of_teachers = start_teachers(module, config.teachers, placeholders)
     set_training_mode(module, config.has_old_defaults)
-    blocks = find_blocks(module, task.blocks)
+    blocks = find_blocks(module, task.blocks, reads_marks)
     untied = [*module.named_parameters(), *module.named_buffers()]
     unfilled = frozenset(name for name, tensor in untied if tensor in placeholders and tensor not in of_teachers)
     rng = PerSampleRng(module) if config.randomness == "sample" else None
@@ -141,6 +151,7 @@ def _construct(source: ModelOrBuilder, task: Task, config: Config, precision: Pr
         compiler=Compiler(config.compile, cache_tag="-by-sample" if rng else ""),
         attributes=Attributes(module, config.compile, may_undo=not config.has_old_defaults),
         has_old_defaults=config.has_old_defaults,
+        has_marked_blocks=reads_marks,
         structure=structure_of(module),
     )
 
@@ -182,16 +193,16 @@ def _check(model: object) -> None:
             raise InputError(f"{name or 'The model'} has sparse gradients, which are not supported. Set sparse=False.")
 
 
-def _cast(model: nn.Module, precision: Precision, placeholders: Collection[Tensor]) -> None:
+def _to_widen(model: nn.Module, precision: Precision) -> dict[Tensor, torch.dtype]:
+    """Tensors, each with the narrowest type that the run lets it have."""
     if not precision.is_mixed:
-        for tensor in (*model.parameters(), *model.buffers()):
-            _widen(tensor, precision.dtype, placeholders)
-    else:
-        # An update of 1e-6 is lost on a 16-bit weight near 1. Frozen weights get none, so they may stay small.
-        for module in model.modules():
-            if trainable := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]:
-                for tensor in (*trainable, *module.buffers(recurse=False)):
-                    _widen(tensor, torch.float32, placeholders)
+        return dict.fromkeys((*model.parameters(), *model.buffers()), precision.dtype)
+    # An update of 1e-6 is lost on a 16-bit weight near 1. Frozen weights get none, so they may stay small.
+    widened: dict[Tensor, torch.dtype] = {}
+    for module in model.modules():
+        if trainable := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]:
+            widened |= dict.fromkeys((*trainable, *module.buffers(recurse=False)), torch.float32)
+    return widened
 
 
 def _widen(tensor: Tensor, dtype: torch.dtype, placeholders: Collection[Tensor]) -> None:

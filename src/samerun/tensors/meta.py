@@ -5,7 +5,7 @@ import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,25 @@ def replace_meta_parameters(model: nn.Module) -> set[Tensor]:
                     placeholders[old] = nn.Parameter(placeholder(old.shape, old.dtype), old.requires_grad)
                 setattr(module, key, placeholders[old])
     return set(placeholders.values())
+
+
+def leaving_in_files(built: MetaModel, dtypes: Mapping[Tensor, torch.dtype]) -> MetaModel:
+    """Make placeholders of the parameters that are mapped from a file, and are about to get these wider `dtypes`.
+
+    `from_pretrained` maps its files, so its weights take no private memory, and sharding reads only a rank's slices.
+    Widening would copy them whole. This way it is the slices that are widened.
+    """
+    stored: dict[str, LazyTensor] = {}
+    placeholders = set(built.placeholders)
+    for name, tensor in built.module.named_parameters():
+        is_narrow = (
+            tensor.is_floating_point() and 2 <= tensor.element_size() < dtypes.get(tensor, tensor.dtype).itemsize
+        )
+        # Memory that PyTorch has allocated itself can be resized.
+        if is_narrow and type(tensor) is nn.Parameter and tensor.is_cpu and not tensor.untyped_storage().resizable():
+            stored[name] = LazyTensor.of(tensor.data)
+            placeholders.add(tensor)
+    return replace(built, placeholders=placeholders, lazy_tensors=lambda: stored) if stored else built
 
 
 @contextmanager

@@ -27,6 +27,10 @@ from samerun.internals.core import (
 
 SAMPLES = "samples"
 """The key of an addend that no cross-entropy has counted."""
+BOXES = "boxes"
+"""The key of a detection loss's addends, which are divided by the number of boxes, or by 1 if there is none."""
+SUM = "sum"
+"""The key of an addend that is not divided. Its count is its micro-batch's fraction of a batch."""
 
 _NAMES = "cross_entropy_loss", "nll_loss_nd"
 _ORIGINALS = [getattr(loss_functions, name) for name in _NAMES]
@@ -142,6 +146,17 @@ def count_of(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | fl
     if is_on_host and type(counts) is Tensor:
         return int(np.count_nonzero(counts.numpy()))
     return counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
+
+
+def total_of_addend(key: str, value: Any, count: Any) -> Any:
+    return value if key == SUM else value * divisor_of(key, count)
+
+
+def divisor_of(key: str, count: Any) -> Any:
+    """What a total with this count is divided by."""
+    if key != BOXES:
+        return count
+    return count.clamp(min=1.0) if isinstance(count, Tensor) else max(count, 1.0)
 
 
 def _calling_line() -> str:

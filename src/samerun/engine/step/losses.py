@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from samerun.data.batches import MicroBatch
 from samerun.device import scalars
 from samerun.device.compiling import compiled_with_run
-from samerun.engine.step.counting import SAMPLES, Addend, count_of
+from samerun.engine.step.counting import BOXES, SAMPLES, Addend, count_of, divisor_of, total_of_addend
 from samerun.engine.step.measures import Measure
-from samerun.errors import InputError
+from samerun.errors import InputError, listing
 from samerun.task import Loss, Mean
 
 Terms = dict[str, Any]
@@ -97,9 +97,10 @@ def scales_of(counts: Sequence[Mapping[str, float]], samples: int) -> Scales | N
     """From the counts of each of a step's micro-batches. None if their losses can be added up as they are."""
     keys = {key for own in counts for key in own}
     columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
-    if len(keys) < 2 or all(len(set(column)) == 1 for column in columns.values()):
+    has_no_boxes = BOXES in columns and not any(columns[BOXES])
+    if len(keys) < 2 or (all(len(set(column)) == 1 for column in columns.values()) and not has_no_boxes):
         return None
-    return {key: samples / total for key, column in columns.items() if (total := math.fsum(column))}
+    return {key: samples / total for key, column in columns.items() if (total := divisor_of(key, math.fsum(column)))}
 
 
 def with_scales(loss: Mean, scales: Scales, samples: int) -> Counted:
@@ -147,9 +148,10 @@ def _as_mean(name: str, value: Any, samples: int, addends: list[Addend] | None) 
     counts = {addend.key: _count(addend, samples) for addend in addends}
     if len(counts) == 1:
         ((key, count),) = counts.items()
-        return Counted(total := value * count, count, {key: Mean(total, count)})
+        return Counted(total := total_of_addend(key, value, count), count, {key: Mean(total, count)})
     sums = {key: sum(_scalar(name, addend.value()) for addend in addends if addend.key == key) for key in counts}
-    return Counted(value * samples, samples, {key: Mean(sums[key] * count, count) for key, count in counts.items()})
+    parts = {key: Mean(total_of_addend(key, sums[key], count), count) for key, count in counts.items()}
+    return Counted(value * samples, samples, parts)
 
 
 def _count(addend: Addend, samples: int) -> Tensor | float:
@@ -191,6 +193,23 @@ def prepare_criterion(
     if type(criterion).forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
         return _counting(criterion)
     return criterion
+
+
+def on_output_object(criterion: Callable[[Any, Any], Loss], takes_tensors: bool, output: Any, target: Any) -> Loss:
+    """For a model that gives its results by name, as Transformers' do."""
+    logits = output.get("logits")
+    # With more dimensions, only the user knows which has the classes, and whether the labels are to be shifted.
+    if takes_tensors and isinstance(logits, Tensor) and logits.ndim == 2:
+        return criterion(logits[:, 0] if logits.shape[1] == target.ndim == 1 else logits, target)
+    try:
+        return criterion(output, target)
+    except (TypeError, AttributeError) as error:
+        if type(output).__name__ not in str(error):
+            raise
+        raise InputError(
+            f"Task.criterion takes a tensor, but the model gives a {type(output).__name__} with {listing(output)}.\n"
+            "Give a function that takes what it needs from there. For the model's own loss, leave criterion out."
+        ) from None
 
 
 def _counting(criterion: Any) -> Callable[[Tensor, Tensor], Mean]:

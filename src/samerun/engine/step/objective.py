@@ -2,9 +2,10 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,12 +15,13 @@ from samerun.data.batches import BatchSizes, MicroBatch, split_batch
 from samerun.device.precision import Precision
 from samerun.device.randomness import Key
 from samerun.distributed.cpu_group import is_lost_connection
-from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher
+from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher, total_of_addend
 from samerun.engine.step.loss_checks import MetricWatcher
 from samerun.engine.step.losses import (
     Scales,
     Terms,
     as_terms,
+    on_output_object,
     parts_of,
     prepare_criterion,
     values_of,
@@ -70,6 +72,7 @@ class Objective:
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
         self._compiler, self._batch_sizes = setting.model.compiler, setting.batch_sizes
         self.criterion = criterion and prepare_criterion(criterion, setting.device, self._input_dtype)
+        self._is_pytorchs_criterion = getattr(criterion, "__module__", "").startswith("torch.nn.")
         self.has_old_defaults, self.has_old_training = setting.model.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
         self.scales: Scales | None = None
@@ -160,9 +163,15 @@ class Objective:
                 if self.listener:
                     return self.finish(micro, batch, None, None, lambda _output, _target: result)
                 return self._counted(result, micro, is_lazy=True)
-            assert self.criterion is not None
-            inputs, keywords, target = split_batch(batch)
-            return self.finish(micro, batch, model(*inputs, **keywords), target, self.criterion)
+            return self._through_model(model, micro, batch)
+
+    def _through_model(self, model: nn.Module, micro: MicroBatch, batch: Any) -> Terms:
+        assert self.criterion is not None
+        inputs, keywords, target = split_batch(batch)
+        output, criterion = model(*inputs, **keywords), self.criterion
+        if isinstance(output, dict):
+            criterion = partial(on_output_object, criterion, self._is_pytorchs_criterion)
+        return self.finish(micro, batch, output, target, criterion)
 
     def finish(
         self, micro: MicroBatch, batch: Any, output: Any, target: Any, criterion: Callable[[Any, Any], Loss]
@@ -178,11 +187,14 @@ class Objective:
         has_metrics = "torchmetrics" in sys.modules and not self.has_old_defaults
         return self._metrics.call(function, first, second) if has_metrics else function(first, second)
 
+    def _addends(self, values: Mapping[str, Any], micro: MicroBatch) -> dict[str, list[Addend] | None]:
+        self.counts.note_size(micro.size)
+        return {name: self.counts.addends(value) for name, value in values.items()}
+
     def _counted(self, result: Loss, micro: MicroBatch, is_lazy: bool = False) -> Terms:
         """Terms that hooks or other ranks get must not be lazy."""
         values = values_of(result)
-        self.counts.note_size(micro.size)
-        addends = {name: self.counts.addends(value) for name, value in values.items()}
+        addends = self._addends(values, micro)
         self.counts.release()
         terms = as_terms(values, micro, addends, is_lazy)
         self.seeder.check_rng_use()
@@ -201,4 +213,4 @@ def _reading(loss: Mean, addends: list[Addend] | None) -> Reading:
     counts = {key: float(part.count) for key, part in parts_of(loss).items()}
     if not addends:
         return [(SAMPLES, float(loss.total), counts[SAMPLES])]
-    return [(key, float(value()) * counts[key], counts[key]) for key, _, value in addends]
+    return [(key, total_of_addend(key, float(value()), counts[key]), counts[key]) for key, _, value in addends]

@@ -14,12 +14,13 @@ from samerun.device.randomness import digest
 from samerun.device.scalars import Scalar
 from samerun.distributed.world import World
 from samerun.engine.step import measures
-from samerun.engine.step.counting import SAMPLES
+from samerun.engine.step.counting import BOXES, SAMPLES, divisor_of
 from samerun.engine.step.losses import Counted, LazyTotal, Scales, Terms, scales_of
 
 _CODES = 2**62
 _PART = "\0"
 """In a column's name, it separates a value's name from the key of one of its parts."""
+_OF_BOXES = f"loss{_PART}{BOXES}"
 
 
 class Totals(NamedTuple):
@@ -82,6 +83,8 @@ class LossReducer:
             table = self._table_of_all_ranks(mine, len(names))
             totals, counts = table.unbind(2)
             totals, counts = totals.masked_fill(_is_empty_mean(totals, counts), 0.0).sum(0), counts.sum(0)
+            if _OF_BOXES in names:
+                counts[names.index(_OF_BOXES)].clamp_(min=1.0)
             columns = dict(zip(names, zip((totals / counts).unbind(), counts.unbind(), strict=True), strict=True))
             return self._totals(columns, lambda: table.view(-1).tolist())
         if self.world.size > 1:
@@ -90,6 +93,7 @@ class LossReducer:
         columns, width = {}, 2 * len(names)
         for place, name in enumerate(names):
             total, count = _sum_on_host(cells[2 * place :: width], cells[2 * place + 1 :: width])
+            count = divisor_of(name.partition(_PART)[2], count)
             columns[name] = scalars.divide(total, count), count
         return self._totals(columns, lambda: cells)
 
@@ -117,6 +121,7 @@ class LossReducer:
         for name in _loss_first({name for part in everyone for name in part}):
             values = [value for part in everyone for value in part.get(name, ())]
             total, count = _sum_on_host(values[::2], values[1::2])
+            count = divisor_of(name.partition(_PART)[2], count)
             columns[name] = total / count if count else math.nan, count
         return _joined(columns) | (self._measures or measures.Measures()).compute(self.world.cpu_group)
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from samerun.config import Config
-from samerun.data.sources import describe
+from samerun.engine.placing import source_of
 from samerun.task import Task
 
 
@@ -39,7 +39,7 @@ def with_short_validation(task: Task, config: Config) -> tuple[Task, str]:
 def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
     # The odd sample leaves a short micro-batch and idle ranks, which is where evaluations go wrong.
     most = 2 * config.batch.size + 1
-    source = describe("val_data", data, task.collate, config)
+    source = source_of("val_data", data, task, config)
     if source.length is not None and source.length <= most:
         return data, f"all {source.length:,} samples"
     loader = DataLoader(
