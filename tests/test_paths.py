@@ -12,6 +12,9 @@ from samerun.paths import without_secrets
         ("redis://:hunter2@host", "redis://@host"),
         ("abfs://box@account/run?sv=2022&sig=hunter2&sp=r", "abfs://box@account/run?sv=2022&sp=r"),
         ("https://host/api?access_token=hunter2", "https://host/api"),
+        ("https://ada:hunter2@host/a b.csv?id=3&jwt=hunter2", "https://host/a b.csv?id=3"),
+        ("https://hunter2@host/a.csv?X-Amz-Date=20260101T000000Z&X-Amz-Signature=hunter2", "https://host/a.csv"),
+        ("https://host/a.csv?se=2026-01-01&st=train&sig=hunter2", "https://host/a.csv?st=train"),
         ("simplecache::sftp://ada:hunter2@host/run", "simplecache::sftp://ada@host/run"),
     ],
 )

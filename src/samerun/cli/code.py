@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import json
+import os
 import sys
 import typing
 from collections.abc import Callable
@@ -16,13 +17,14 @@ from typing_extensions import TypedDict
 
 from samerun import tasks
 from samerun.config import FileConfig
-from samerun.config.changes import differences
+from samerun.config.changes import differences, flatten
 from samerun.config.defaults import settled
 from samerun.config.files import ConfigSource, as_data
 from samerun.config.messages import complaint
-from samerun.config.spelling import respelled
+from samerun.config.spelling import respelled, section_for
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
+from samerun.paths import is_url
 
 if TYPE_CHECKING:
     from samerun.checkpoint.format import Checkpoint
@@ -64,10 +66,10 @@ def load_stored_task(
     from samerun.checkpoint.record import Record
 
     config = settled(config, checkpoint.manifest["settings"] if checkpoint else None, is_branch)
-    if not (checkpoint and (model := _same_model(config, source, checkpoint))):
+    if not (checkpoint and (task_args := _same_model(config, source, checkpoint))):
         return load_task(config, source)
     with model_copy.read(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use():
-        return load_task(config.updated(task_args=config.task_args | {"model": model}), source)
+        return load_task(config.updated(task_args=task_args), source)
 
 
 def load_hooks(config: FileConfig, source: ConfigSource) -> list["Hook"]:
@@ -83,12 +85,18 @@ def bind_arguments(
     except (NameError, TypeError):
         hints = {}
     defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    recorded = {}
+    recorded, has_hub_names = {}, tasks.info_of(config.task).has_hugging_face_model
     for name, value in config.task_args.items():
         value = respelled(value, hints.get(name, type(defaults.get(name))))
         key, is_declared = f"task_args.{name}", _mentions_path(hints.get(name))
         if is_declared and isinstance(value, dict) and tasks.info_of(config.task).has_standard_arguments:
             recorded[name] = _resolve_dict(value, key, source, dict[Path, float] in typing.get_args(hints[name]))
+        elif name == "revision" and has_hub_names:
+            recorded[name] = value
+        elif name == "chat_template" and has_hub_names:
+            recorded[name] = _resolve_unless_hub_name(value, key, source)
+        elif name == "lora" and has_hub_names and isinstance(value, dict) and "path" in value:
+            recorded[name] = value | {"path": _resolve_unless_hub_name(value["path"], f"{key}.path", source)}
         else:
             recorded[name] = _resolve_paths(value, key, source, is_declared)
     known = {name: hint for name, hint in hints.items() if _is_checkable(hint)}
@@ -99,21 +107,40 @@ def bind_arguments(
         converted = TypeAdapter(schema).validate_json(json.dumps(typed, default=str), strict=True)
     except ValidationError as error:
         raise _explain(error, config.task, list(schema.__annotations__)) from None
-    return recorded | {name: value for name, value in converted.items() if name in known}, recorded
+    checked = {name: _with_urls(value, recorded[name]) for name, value in converted.items() if name in known}
+    return recorded | checked, recorded
 
 
-def _same_model(config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> str | None:
-    """`task_args.model`, if it names the checkpoint's. That may be a folder which is gone."""
-    name, saved = config.task_args.get("model"), checkpoint.manifest
-    has_model = tasks.info_of(config.task).has_hugging_face_model
-    if not (has_model and isinstance(name, str)) or "task" not in saved["settings"]:
+def _with_urls(converted: Any, given: Any) -> Any:
+    """A URL stays text, since a `Path` would merge its slashes."""
+    if isinstance(converted, Path) and is_url(given):
+        return given
+    if type(converted) in (list, tuple) and isinstance(given, list) and len(converted) == len(given):
+        return type(converted)(map(_with_urls, converted, given))
+    if type(converted) is dict and isinstance(given, dict) and len(converted) == len(given):
+        return dict(map(_with_urls, converted.items(), map(list, given.items())))
+    return converted
+
+
+def _same_model(config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> dict[str, Any] | None:
+    """`task_args`, if they name the checkpoint's model, template and adapter. Those may be paths that are gone."""
+    saved, has_model = checkpoint.manifest, tasks.info_of(config.task).has_hugging_face_model
+    if not (has_model and isinstance(config.task_args.get("model"), str)) or "task" not in saved["settings"]:
         return None
-    for model in name, str(source.resolve("task_args.model", name)):
-        settings = as_data(config) | {"task_args": {"model": model}}
-        changed = differences(saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir"))
-        if "task_args.model" not in changed:
-            return model
-    return None
+
+    def is_changed(key: str) -> bool:
+        settings = as_data(config) | {"task_args": arguments}
+        return key in differences(saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir"))
+
+    arguments = dict(config.task_args)
+    given = dict(flatten(arguments))
+    for name in "model", "revision", "chat_template", "lora.path":
+        if is_changed(key := f"task_args.{name}") and name in given:
+            section, last = section_for(arguments, name)
+            section[last] = _resolve_paths(given[name], key, source, is_declared=True)
+        if is_changed(key):
+            return None
+    return arguments
 
 
 def _is_checkable(hint: Any) -> bool:
@@ -169,6 +196,14 @@ def _resolve_paths(value: Any, key: str, source: ConfigSource, is_declared: bool
     except (OSError, RuntimeError):
         return value
     return str(path) if is_path else value
+
+
+def _resolve_unless_hub_name(value: Any, key: str, source: ConfigSource) -> Any:
+    """It is a path if there is such a file or folder, or if no model could have that name."""
+    path = _resolve_paths(value, key, source, is_declared=True)
+    if path == value or os.path.lexists(path) or value.startswith((".", "~")) or value.endswith((".jinja", "/")):
+        return path
+    return value
 
 
 def _resolve_dict(value: dict[str, Any], key: str, source: ConfigSource, is_mixture: bool) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Checks of a task's arguments. Each error names its key in `task_args`, so that the config's line can be shown."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from samerun.errors import InputError, listing, suggest
+from samerun.paths import without_secrets
 
 
 def bad_argument(name: str, problem: str) -> InputError:
@@ -35,6 +37,16 @@ def check_keys(name: str, keys: Iterable[str], known: Collection[str], hints: Ma
         if key not in known:
             unknown = f"is no setting.{suggest(key, known) or f' It takes {listing(known, 60)}.'}"
             raise bad_argument(f"{name}.{key}", (hints or {}).get(key, unknown))
+
+
+def refuse_urls(**arguments: object) -> None:
+    """Also one whose slashes a `Path` has merged."""
+    for name, value in arguments.items():
+        if url := re.fullmatch(r"([a-z][a-z\d+:]+):/+(.*)", str(value), re.IGNORECASE):
+            shown = without_secrets(f"{url[1]}://{url[2]}")
+            raise bad_argument(
+                name, f"is {shown}, but this task reads no URLs. Download or mount it, and give the path."
+            )
 
 
 def given(**arguments: Any) -> dict[str, Any]:

@@ -78,8 +78,8 @@ def moved(value: Any, old_folder: str | None, new_folder: Path | None) -> Any:
 
 
 def _is_mixture(value: Any) -> bool:
-    """A mixture's keys are paths, which may move, and their order counts."""
-    return isinstance(value, Mapping) and any(str(key).startswith("/") for key in value)
+    """A mixture's keys are URLs or paths, which may move, and their order counts."""
+    return isinstance(value, Mapping) and any(str(key).startswith("/") or is_url(key) for key in value)
 
 
 def _show(value: Any) -> str:

@@ -52,10 +52,11 @@ class ConfigSource:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Put the file and line before the message of an error that is about a setting."""
+        """Put the file and line before the message of an error that is about a setting, which it may quote."""
         try:
             yield
         except InputError as error:
+            error.args = (without_secrets(str(error)),)
             if error.setting is None or self.is_overridden(error.setting):
                 raise
             line = line_of(self.file, error.setting)

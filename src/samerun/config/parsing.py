@@ -16,6 +16,7 @@ from ruamel.yaml.nodes import MappingNode, SequenceNode
 from samerun.config.schema import FileConfig
 from samerun.config.spelling import refuse_thousands, undotted
 from samerun.errors import InputError
+from samerun.paths import without_secrets
 
 PATH_KEYS = "run_dir", "resume.path", "init.path"
 MAX_BYTES = 256 * 1024
@@ -41,7 +42,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         refuse_thousands(settings, FileConfig, text)
     except (YAMLError, ValueError, RecursionError) as error:
         line, cause = _line_and_cause(error, text)
-        raise InputError(f"{path}{f':{line}' if line else ''}: {cause}") from None
+        raise InputError(f"{path}{f':{line}' if line else ''}: {without_secrets(cause)}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. It must map keys to values, as in `duration: 100 steps`.")
     return settings
@@ -51,7 +52,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     """The key of a `key=value` argument, and its value, which is read as YAML unless it is a path."""
     key, equals, text = override.partition("=")
     if not (equals and all(key.split("."))):
-        raise InputError(f"{override} is no override. Write key=value, as in optimizer.lr=1e-4.")
+        raise InputError(f"{without_secrets(override)} is no override. Write key=value, as in optimizer.lr=1e-4.")
     if key in PATH_KEYS and text != "null":
         return key, text
     try:
@@ -64,7 +65,9 @@ def parse_override(override: str) -> tuple[str, Any]:
         ) from None
     except (YAMLError, ValueError):
         if text.lstrip().startswith(("[", "{")):
-            raise InputError(f"{text} is no valid list or mapping. Put patterns in quotes.") from None
+            raise InputError(
+                f"{without_secrets(text)} is no valid list or mapping. Put patterns and URLs in quotes."
+            ) from None
         return key, text  # a pattern such as *head* is no valid YAML, but it is clear what is meant
     return key, value
 

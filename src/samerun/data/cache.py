@@ -1,4 +1,4 @@
-"""The cache of what is computed from data files. An entry is a folder that one process builds, atomically."""
+"""The cache of what is computed from data files. One process builds each entry, atomically."""
 
 import hashlib
 import json
@@ -25,17 +25,33 @@ _SETTLED_NS = 3 * 10**9
 
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     """The folder for `key`, which is anything that JSON can write. If it is missing, `build` fills it."""
+    return _entry(kind, key, _is_intact, lambda entry: _build(entry, build))
+
+
+def cached_file(kind: str, key: object, write: Callable[[Path], None], newer_than: float) -> Path:
+    """As `cached`, for one file. It is written again unless it was finished after that time."""
+
+    def replace(entry: Path) -> None:
+        with disk.replacing(entry, unique=True) as partial:
+            write(partial)
+            with suppress(OSError):
+                partial.chmod(0o600)
+
+    return _entry(kind, key, lambda entry: entry.is_file() and entry.stat().st_mtime >= newer_than, replace)
+
+
+def _entry(kind: str, key: object, is_ready: Callable[[Path], bool], make: Callable[[Path], None]) -> Path:
     digest = hashlib.sha256(json.dumps([_VERSION, key]).encode()).hexdigest()
     entry = _root() / kind / digest[:32]
     _make_private(entry.parent)
-    if _is_intact(entry):
-        return entry
     try:
+        if is_ready(entry):
+            return entry
         _root().mkdir(_PRIVATE, parents=True, exist_ok=True)
         entry.parent.mkdir(_PRIVATE, exist_ok=True)
         with _lock(entry):
-            if not _is_intact(entry):
-                _build(entry, build)
+            if not is_ready(entry):
+                make(entry)
     except OSError as error:
         raise InputError(
             f"The token cache cannot be written in {_root()}: {error.strerror or error}. "
@@ -55,9 +71,14 @@ def stamp_of(paths: Sequence[str | Path]) -> str | None:
     """A key that changes when any of the files is written to or replaced. None if one is too new for that to hold."""
     # Unlike the modification time, the change time cannot be set back.
     stamps = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, paths)]
-    if time.time_ns() - max(stamp[-1] for stamp in stamps) < _SETTLED_NS:
+    if not is_settled(max(stamp[-1] for stamp in stamps)):
         return None
     return hashlib.sha256(f"{Path(paths[0]).resolve()} {stamps}".encode(errors="replace")).hexdigest()
+
+
+def is_settled(written_ns: float) -> bool:
+    """Whether another write would leave another time."""
+    return time.time_ns() - written_ns >= _SETTLED_NS
 
 
 def content_digest(path: Path) -> str:

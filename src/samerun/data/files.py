@@ -1,7 +1,7 @@
 """A user's data files: which to ignore, their order, and which split a name stands for."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def walk(
 
 
 @contextmanager
-def reading(path: Path, setting: str | None = None, advice: str = "") -> Iterator[None]:
+def reading(path: object, setting: str | None = None, advice: str = "") -> Iterator[None]:
     """Reports a system error at or below `path` as bad input."""
     try:
         yield
@@ -52,10 +52,10 @@ def reading(path: Path, setting: str | None = None, advice: str = "") -> Iterato
         raise InputError(f"{error.filename or path} cannot be read: {error.strerror}.{advice}", setting) from None
 
 
-def refuse_shared_files(train: set[Path], val: set[Path]) -> None:
+def refuse_shared_files(train: Set[object], val: Set[object]) -> None:
     if both := train & val:
         raise InputError(
-            f"Both data and val_data take in {listing(map(str, sorted(both)), 3)}, so validation would score what was "
+            f"Both data and val_data take in {listing(sorted(map(str, both)), 3)}, so validation would score what was "
             "trained on. Move the validation files away, or narrow data with a glob.",
             "task_args.val_data",
         )

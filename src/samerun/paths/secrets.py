@@ -3,11 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, unquote
 
 # People leave `/` and `@` unescaped in a password, so it runs to the last `@`. Digits before a `/` are a port.
 _PASSWORD = re.compile(r"(://[^/:@\[\s]*):(?!\d*/)(?:[^/?#\s]*|\S*?)@")
-_QUERY = re.compile(r"(://[^?\s]*)\?([^\s'\"]*)")
-_SECRET_FIELD = re.compile(r"[^=]*(pass|pwd|secret|token|key|sig|credential|auth|sas)[^=]*=", re.IGNORECASE)
+# On the web, a token often stands in the user's place.
+_WEB_USER = re.compile(r"(https?://)[^/?#\s]*@", re.IGNORECASE)
+_QUERY = re.compile(r"(://[^?\n]*)\?([^\s'\"]*)")
+_SECRET_FIELD = re.compile(
+    r"([^=]*(pass|pwd|secret|token|key|sig|credential|auth|sas|jwt|hmac)[^=]*"
+    # The rest of a signature, which is new each time that the same file's URL is signed.
+    r"|x-(amz|goog)-[^=]*|expires|policy)=|sk?[et]=\d{4}-",
+    re.IGNORECASE,
+)
 _SECRET_KEY = re.compile(
     r"(.*[_-])?(password|passwd|secret|credentials?|authorization|(api|access|secret|private)[_-]?key"
     r"|(hf|hub|api|auth|access|session)[_-]?token)",
@@ -21,7 +29,17 @@ def without_secrets(value: Any) -> Any:
         return {without_secrets(k): without_secrets(item) for k, item in value.items() if not _is_secret(k, item)}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
-    return _QUERY.sub(_without_secret_fields, _PASSWORD.sub(r"\1@", value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _QUERY.sub(_without_secret_fields, _WEB_USER.sub(r"\1", _PASSWORD.sub(r"\1@", value)))
+
+
+def hiding_secrets_of(url: str, text: str) -> str:
+    """A client's message, which may quote the URL's secrets in any form. Short parts would match by chance."""
+    forms = {form for secret in secrets_in(url) for form in (secret, unquote(secret), quote(secret)) if len(form) > 3}
+    for form in sorted(forms, key=len, reverse=True):
+        text = without_secrets(text).replace(form, "***")
+    return without_secrets(text)
 
 
 def secrets_in(value: Any) -> Iterator[str]:

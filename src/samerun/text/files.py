@@ -1,23 +1,27 @@
 """Which text files are trained on and which are scored, as `data`, `val_data` and the files' own names say."""
 
 import logging
-import os
+import re
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samerun.config.arguments import bad_argument
 from samerun.data import files as data_files
 from samerun.data.mixture import Mixture
-from samerun.errors import InputError, listing, suggest
-from samerun.text.named_splits import NamedSplits, named_splits, refuse_training_files
+from samerun.data.places import File
+from samerun.errors import InputError, listing
+from samerun.paths import without_secrets
+from samerun.text.finding import Found, find, is_hidden
+from samerun.text.named_splits import NamedSplits, declared_splits, named_splits, refuse_training_files
 from samerun.text.records import Reading
-from samerun.text.side_files import without_side_files
 
 logger = logging.getLogger("samerun")
 
-Paths = Path | list[Path]
+Paths = str | Path | Sequence[str | Path]
+"""Files, folders or globs, on a disk or at a URL."""
 
 # Test suites, installed packages, and generated tables that differ between builds or are hardly code.
 _NOT_LIBRARY_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
@@ -26,9 +30,9 @@ _GENERATED = ("encodings", "pydoc_data", "config-", "_sysconfig")
 
 @dataclass(frozen=True)
 class DataFiles:
-    train: dict[str, list[Path]]
+    train: dict[str, list[File]]
     """By a mixture's source, or else under ""."""
-    val: dict[str, list[Path]]
+    val: dict[str, list[File]]
     """By the set's name, or else under ""."""
     weights: list[float]
     """Of a mixture's sources. Empty if there is no mixture."""
@@ -40,32 +44,26 @@ class DataFiles:
 
 
 def choose_files(
-    data: Paths | Mapping[Path, float] | None,
+    data: Paths | Mapping[Any, float] | None,
     val_data: Paths | Mapping[str, Paths] | None,
     reading: Reading,
     has_val_share: bool,
 ) -> DataFiles:
-    weights = []
-    if isinstance(data, Mapping):
-        Mixture({str(path): ([None], weight) for path, weight in data.items()})  # for its errors, before the long work
-        weights = [float(weight) for weight in data.values()]
-    sources = {str(path): path for path in data} if isinstance(data, Mapping) else {} if data is None else {"": data}
+    sources, weights = _mixture(data) if isinstance(data, Mapping) else ({} if data is None else {"": data}, [])
     val_sets = val_data if isinstance(val_data, Mapping) else {} if val_data is None else {"": val_data}
     val = {name: _find_each(paths, reading, "task_args.val_data") for name, paths in val_sets.items()}
     train = {name: _find_each(paths, reading, "task_args.data") for name, paths in sources.items()}
     files = DataFiles(
-        {name: _joined(found) for name, found in train.items()} or {"": standard_library()},
-        {name: _joined(found) for name, found in val.items()},
+        {name: _joined(one.files for one in found) for name, found in train.items()} or {"": [*standard_library()]},
+        {name: _joined(map(_to_score, found)) for name, found in val.items()},
         weights,
     )
-    if not reading.has_old_defaults:
-        for found in val.values():
-            for paths in found:
-                refuse_training_files(paths)
-        if train and not files.are_the_same:
-            scored = _resolved(files.val.values())
-            splits = {name: [named_splits(paths, scored) for paths in found] for name, found in train.items()}
-            files = _as_named(splits, files, has_val_share)
+    for one in () if reading.has_old_defaults else (one for found in val.values() for one in found if not one.splits):
+        refuse_training_files(one.files)
+    if train and not files.are_the_same:
+        scored = _resolved(files.val.values())
+        splits = {name: [_splits(one, scored, reading) for one in found] for name, found in train.items()}
+        files = _as_named(splits, files, has_val_share)
     if not files.are_the_same:
         data_files.refuse_shared_files(_resolved(files.train.values()), _resolved(files.val.values()))
     names = [path.name.lower() for paths in (*files.train.values(), *files.val.values()) for path in paths]
@@ -76,7 +74,7 @@ def choose_files(
 
 def standard_library() -> list[Path]:
     def skip(name: str) -> bool:
-        return _is_hidden(name) or name in _NOT_LIBRARY_FOLDERS or name.startswith(_GENERATED)
+        return is_hidden(name) or name in _NOT_LIBRARY_FOLDERS or name.startswith(_GENERATED)
 
     root = Path(sysconfig.get_path("stdlib"))
     if not (sources := [Path(path) for path in data_files.walk(root, skip) if path.endswith(".py")]):
@@ -100,60 +98,59 @@ def _as_named(sources: Mapping[str, list[NamedSplits]], files: DataFiles, has_va
     return DataFiles(train, val, files.weights)
 
 
-def _find_each(paths: Paths, reading: Reading, setting: str) -> list[list[Path]]:
-    """The files of each file, folder or glob."""
-    if not (named := [paths] if isinstance(paths, str | os.PathLike) else paths):
+def _mixture(data: Mapping[Any, float]) -> tuple[dict[str, Paths], list[float]]:
+    """Its sources by name, and their weights. The names are stored, so they have no secrets."""
+    sources = {without_secrets(str(path)): path for path in data}
+    if len(sources) < len(data):
+        problem = "has a source twice, or two URLs that differ only in a password, token or key. Give each one once."
+        raise bad_argument("data", problem)
+    # For its errors, before the long work.
+    Mixture({name: ([None], weight) for name, weight in zip(sources, data.values(), strict=True)})
+    return sources, [float(weight) for weight in data.values()]
+
+
+def _find_each(paths: Paths, reading: Reading, setting: str) -> list[Found]:
+    if not (named := paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]):
         raise InputError(f"{setting} is an empty list. Name a file, a folder or a glob.", setting)
-    found = []
-    for source in named:
-        with data_files.reading(source, setting):
-            files = _expand(Path(source).expanduser(), setting)
-            files = files if reading.has_old_defaults else without_side_files(files, reading.format, setting)
-            found.append(_joined([files]))
-    return found
+    return [find(source, reading, setting) for source in named]
 
 
-def _expand(source: Path, setting: str) -> list[Path]:
-    # Only the part that does not exist as written is a pattern: a folder may well be called "books [en]".
-    base = next(path for path in (source, *source.parents) if path.exists())
-    pattern = source.relative_to(base)
-    if base == source:
-        matches = [source]
-    elif any(character in str(pattern) for character in "*?["):
-        try:
-            matches = sorted(base.glob(str(pattern)))
-        except ValueError as error:
-            raise InputError(f"{source} is not a glob: {error}.", setting) from None
-        if not any(_is_hidden(part) for part in pattern.parts):
-            matches = [path for path in matches if not any(map(_is_hidden, path.relative_to(base).parts))]
-    else:
-        names = [path.name for path in base.iterdir()] if base.is_dir() else []
-        hint = " Braces are not expanded: use a glob, with * or [0-3]." if "{" in str(pattern) else ""
-        raise InputError(f"{source} does not exist.{hint or suggest(pattern.parts[0], names)}", setting)
+def _splits(found: Found, scored: set[File], reading: Reading) -> NamedSplits:
+    if not found.splits:
+        return NamedSplits(found.files) if reading.has_old_defaults else named_splits(found.files, scored)
+    if not (splits := declared_splits(found.splits)).train:
+        raise _no_split(found, "train", "task_args.data")
+    return splits
 
-    files = [
-        Path(file) for path in matches for file in (data_files.walk(path, _is_hidden) if path.is_dir() else [path])
-    ]
-    if not files:
-        raise InputError(f"No files are found at {source}. Check the path.", setting)
-    for file in files:
-        if not file.is_file():
-            raise InputError(f"{file} is a broken link, a pipe or a device. Data must be in regular files.", setting)
+
+def _to_score(found: Found) -> list[File]:
+    if len(found.splits) < 2:
+        return found.files
+    if not (files := declared_splits(found.splits).val):
+        raise _no_split(found, "validation", "task_args.val_data")
     return files
 
 
-def _is_hidden(name: str) -> bool:
-    return data_files.is_ignored(name) or name == "__pycache__"
+def _no_split(found: Found, wanted: str, setting: str) -> InputError:
+    ways = listing((f"{name} ({_glob_of(files)})" for name, files in found.splits.items()), 12)
+    return InputError(
+        f"{found.place} has no split named {wanted}. In {setting}, name the files of one of these: {ways}.", setting
+    )
 
 
-def _joined(lists: Iterable[list[Path]]) -> list[Path]:
+def _glob_of(files: list[File]) -> str:
+    globs = dict.fromkeys(str(file.parent / re.sub(r"\d+-of-\d+", "*", file.name)) for file in files)
+    return listing(globs, 2)
+
+
+def _joined(lists: Iterable[list[File]]) -> list[File]:
     """Each file once."""
-    found: dict[Path, Path] = {}
+    found: dict[File, File] = {}
     for paths in lists:
         for path in paths:
             found.setdefault(path.resolve(), path)
     return list(found.values())
 
 
-def _resolved(lists: Iterable[list[Path]]) -> set[Path]:
+def _resolved(lists: Iterable[list[File]]) -> set[File]:
     return {path.resolve() for paths in lists for path in paths}

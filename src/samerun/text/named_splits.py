@@ -2,30 +2,30 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from samerun.data.files import SPLIT_WORDS
+from samerun.data.places import File, location
 from samerun.errors import InputError, listing
 from samerun.text.opening import AFTER_EXTENSION, COMPRESSION
 
 _SPLITS = SPLIT_WORDS | {"evaluation": "val"}
 # A source file such as train.py or test_loader.py belongs to no split.
 _DATA_EXTENSION = re.compile(
-    rf"(\.(jsonl|ndjson|jl|json|csv|tsv|parquet|npy|bin|txt|text|raw|tokens){AFTER_EXTENSION}|^[^.]*)({COMPRESSION})?$"
+    rf"(\.(jsonl|ndjson|jl|json|csv|tsv|parquet|arrow|npy|bin|txt|text|raw|tokens){AFTER_EXTENSION}|^[^.]*)({COMPRESSION})?$"
 )
 _NUMBERED = re.compile(r"([a-z]+)([-_.]?\d+(-of-\d+)?)*")
 
 
 @dataclass
 class NamedSplits:
-    train: list[Path] = field(default_factory=list)
-    val: list[Path] = field(default_factory=list)
-    test: list[Path] = field(default_factory=list)
+    train: list[File] = field(default_factory=list)
+    val: list[File] = field(default_factory=list)
+    test: list[File] = field(default_factory=list)
 
 
-def named_splits(files: list[Path], scored: Collection[Path] = ()) -> NamedSplits:
+def named_splits(files: list[File], scored: Collection[File] = ()) -> NamedSplits:
     """Of one folder's or glob's files. Without splits, all train. `scored` are the resolved files of `val_data`."""
     splits, others, plainly_named = _sort(files)
     unseen = splits.val + splits.test
@@ -46,7 +46,22 @@ def named_splits(files: list[Path], scored: Collection[Path] = ()) -> NamedSplit
     )
 
 
-def refuse_training_files(files: list[Path]) -> None:
+def declared_splits(splits: Mapping[str, list[File]]) -> NamedSplits:
+    """From the names that a data set gives its splits. Any that is neither learned nor scored counts as a test."""
+    found = NamedSplits()
+    for name, files in splits.items():
+        getattr(found, _SPLITS.get(name.lower(), "test")).extend(files)
+    # A lone split with a name of its own, such as "full" or "train_sft", is the data.
+    if len(splits) == 1 and all(_SPLITS.get(word, "train") == "train" for word in re.findall("[a-z]+", name.lower())):
+        return NamedSplits(found.train + found.test)
+    return found
+
+
+def has_data_extension(path: File) -> bool:
+    return "." in path.name and bool(_stem(path))
+
+
+def refuse_training_files(files: list[File]) -> None:
     """Among those that one folder or glob of `val_data` holds."""
     splits, others, _ = _sort(files)
     if splits.train and (unseen := splits.val + splits.test) and not others:
@@ -57,12 +72,12 @@ def refuse_training_files(files: list[Path]) -> None:
         )
 
 
-def _sort(files: list[Path]) -> tuple[NamedSplits, list[Path], set[Path]]:
+def _sort(files: list[File]) -> tuple[NamedSplits, list[File], set[File]]:
     """The files by split, those of none, and those named by a split's word alone, unlike "the-test-of-time.txt"."""
-    splits, others, plainly_named = NamedSplits(), list[Path](), set[Path]()
-    root = os.path.commonpath([path.absolute().parent for path in files]) if files else ""
+    splits, others, plainly_named = NamedSplits(), list[File](), set[File]()
+    root = os.path.commonpath([location(path).parent for path in files]) if files else ""
     for path in files:
-        folders, stem = path.absolute().relative_to(root).parts[:-1], _stem(path)
+        folders, stem = location(path).relative_to(root).parts[:-1], _stem(path)
         bare = [match[1] for name in (*folders, stem) if (match := _NUMBERED.fullmatch(name.lower()))]
         plain = [_SPLITS[word] for word in bare if word in _SPLITS]
         found = set(plain[:1]) or {_SPLITS[word] for word in re.findall("[a-z]+", stem) if word in _SPLITS}
@@ -72,7 +87,7 @@ def _sort(files: list[Path]) -> tuple[NamedSplits, list[Path], set[Path]]:
     return splits, others, plainly_named
 
 
-def _stem(path: Path) -> str:
+def _stem(path: File) -> str:
     """A data file's name without its extensions. Empty for any other file."""
     name = path.name.lower()
     extension = _DATA_EXTENSION.search(name)

@@ -7,18 +7,18 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, cast
 
+from samerun.data.places import File, location, on_disk
 from samerun.errors import InputError
 
-Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text", "tokens"]
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tokens"]
 
 COMPRESSION = r"\.(?:gz|bz2|xz|zst)"
 AFTER_EXTENSION = r"(?:[-_.]\d+(?:-of-\d+)?|\.txt)?"
 """A shard's number, as in data.jsonl-00001-of-00008, or the .txt that an editor adds."""
 _EXTENSION = re.compile(
-    rf"\.(?:(?P<records>jsonl|ndjson|json|csv|tsv|parquet){AFTER_EXTENSION}|(?P<tokens>npy|bin))(?:{COMPRESSION})?$"
+    rf"\.(?:(?P<records>jsonl|ndjson|json|csv|tsv|parquet|arrow){AFTER_EXTENSION}|(?P<tokens>npy|bin))(?:{COMPRESSION})?$"
 )
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _PART_CHARACTERS = 1 << 20
@@ -28,7 +28,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 @dataclass(frozen=True)
 class DataFile:
-    path: Path
+    path: File
     encoding: str | None = None
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class DataFile:
 
         try:
             # By descriptor, so that the content tells the compression: browsers decompress a .gz and keep its name.
-            with os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+            with os.fdopen(os.open(on_disk(self.path), os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
                 yield file
         except (InputError, MemoryError):
             raise
@@ -93,7 +93,7 @@ def format_of(file: DataFile, given: Format | None) -> Format:
     if kind := given or format_by_name(file.path.name):
         return kind
     if b"{" in head and _starts_with_records(file):
-        if ".jl" in map(str.lower, file.path.suffixes):  # which is also Julia's extension
+        if ".jl" in map(str.lower, location(file.path).suffixes):  # which is also Julia's extension
             return "jsonl"
         raise InputError(
             f"{file}:1: the file holds JSON Lines, but its name does not say so. "

@@ -1,16 +1,16 @@
-"""The documents in a file: one for plain text, and one a record for JSON, CSV and Parquet."""
+"""The documents in a file: one for plain text, and one a record for JSON, CSV, Parquet and Arrow."""
 
 import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from samerun.config.arguments import bad_argument, check_choice
+from samerun.data.places import File, location, on_disk
 from samerun.errors import InputError
 from samerun.text.conversion import as_document, has_empty_answer
 from samerun.text.documents import Document, Fields, Notes, Text, Tokens
@@ -18,7 +18,7 @@ from samerun.text.fields import KNOWN, candidates, check_unique, choose, old_nam
 from samerun.text.json_files import read_json, read_json_lines
 from samerun.text.messages import chat_or_same, describe, folded
 from samerun.text.opening import DataFile, Format
-from samerun.text.tables import read_csv, read_parquet
+from samerun.text.tables import read_columns, read_csv
 
 TokenDtype = Literal["uint16", "uint32"]
 EmptyAnswers = Literal["refuse", "drop", "keep"]
@@ -70,9 +70,9 @@ def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes)
             records = _of_json(read_json_lines(file), reading)
         case "csv" | "tsv":
             records = _of_csv(file, kind == "tsv", reading)
-        case "parquet":
+        case "parquet" | "arrow":
             select = partial(_columns, reading=reading, subject=f"{file}: the table", is_csv=False)
-            records = read_parquet(file, select, reading.has_old_defaults)
+            records = read_columns(file, kind == "arrow", select, reading.has_old_defaults)
     return _documents(records, reading, notes)
 
 
@@ -141,13 +141,13 @@ def _columns(columns: Sequence[str], reading: Reading, subject: str, *, is_csv: 
     }
 
 
-def _read_tokens(path: Path, dtype: str | None) -> Iterator[Tokens]:
+def _read_tokens(path: File, dtype: str | None) -> Iterator[Tokens]:
     """A flat array is one document, and a table has one in each row."""
-    is_npy = ".npy" in map(str.lower, path.suffixes)
+    is_npy, copy = ".npy" in map(str.lower, location(path).suffixes), on_disk(path)
     if not (is_npy or dtype):
         raise InputError(f"{path} does not say how wide its tokens are. Set task_args.token_dtype to uint16 or uint32.")
     try:
-        values = np.load(path, mmap_mode="r") if is_npy else np.memmap(path, np.dtype(dtype).newbyteorder("<"), "r")
+        values = np.load(copy, mmap_mode="r") if is_npy else np.memmap(copy, np.dtype(dtype).newbyteorder("<"), "r")
     except (ValueError, OSError, EOFError) as error:
         raise InputError(
             f"{path} is not an intact, uncompressed file of tokens ({str(error).split('.')[0]})."

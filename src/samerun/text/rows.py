@@ -16,6 +16,7 @@ from samerun.config.arguments import check_choice, check_whole_numbers
 from samerun.data.cache import cached
 from samerun.data.mixture import Mixture
 from samerun.data.packing import Packer
+from samerun.data.places import File
 from samerun.text.corpus import Corpus, MappedArray
 from samerun.text.documents import PAIR
 from samerun.text.files import DataFiles
@@ -71,7 +72,7 @@ class TextData:
         collate = None if self.packing else collate_pairs if has_pairs else collate_padded
         return {"train_data": train, "val_data": val, "collate": collate, "tokens_per_sample": tokens}
 
-    def _corpus(self, paths: list[Path], tokenizer: Tokenizer, setting: str) -> Corpus:
+    def _corpus(self, paths: list[File], tokenizer: Tokenizer, setting: str) -> Corpus:
         # Under the defaults of v0.1, a long record that is not dropped is cut into chunks as plain text is.
         is_old = self.reading.has_old_defaults
         has_limit = self.overlong == "drop" or (self.overlong == "cut" and not is_old)

@@ -4,9 +4,10 @@ import logging
 import os
 import re
 from collections import defaultdict
-from pathlib import Path
+from pathlib import PurePath
 from typing import Literal
 
+from samerun.data.places import File, location, size_of
 from samerun.errors import InputError, listing
 from samerun.text.opening import COMPRESSION, Format, format_by_name
 
@@ -26,9 +27,9 @@ _CODE = re.compile(
 )
 
 
-def without_side_files(paths: list[Path], given: Format | None, setting: str) -> list[Path]:
+def without_side_files(paths: list[File], given: Format | None, setting: str) -> list[File]:
     """Of the files that one folder or glob holds. If all are of one kind, they are the data."""
-    by_kind: dict[_Kind, list[Path]] = defaultdict(list)
+    by_kind: dict[_Kind, list[File]] = defaultdict(list)
     for path in paths:
         by_kind[_kind(path, given)].append(path)
     if len(by_kind) == 1:
@@ -39,7 +40,7 @@ def without_side_files(paths: list[Path], given: Format | None, setting: str) ->
     return [path for path in paths if path in kept]
 
 
-def _data(by_kind: dict[_Kind, list[Path]], setting: str) -> list[Path]:
+def _data(by_kind: dict[_Kind, list[File]], setting: str) -> list[File]:
     records, text, code, about = (by_kind[kind] for kind in ("records", "text", "code", "about"))
     if records and text:
         raise _unclear(text, "plain text", records, "records", setting)
@@ -48,14 +49,14 @@ def _data(by_kind: dict[_Kind, list[Path]], setting: str) -> list[Path]:
     is_code = all(has_more_code) and not records
     if any(has_more_code) and not is_code:
         raise _unclear(code, "code", data, "records" if records else "text", setting)
-    if is_code or all(".md" in path.suffixes for path in data):
+    if is_code or all(".md" in location(path).suffixes for path in data):
         # A README further down is a page of such a corpus. The one at the top is about it.
-        top = Path(os.path.commonpath([path for paths in by_kind.values() for path in paths]))
-        data = data + (code if is_code else []) + [path for path in about if path.parent != top]
+        top = PurePath(os.path.commonpath([location(path) for paths in by_kind.values() for path in paths]))
+        data = data + (code if is_code else []) + [path for path in about if location(path).parent != top]
     return data or about
 
 
-def _kind(path: Path, given: Format | None) -> _Kind:
+def _kind(path: File, given: Format | None) -> _Kind:
     name = re.sub(f"{COMPRESSION}$", "", path.name.lower())
     if name in _OF_DATASETS:
         return "log"
@@ -70,12 +71,12 @@ def _kind(path: Path, given: Format | None) -> _Kind:
     return "text" if given in (None, "text") else "records"
 
 
-def _size(paths: list[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
+def _size(paths: list[File]) -> int:
+    return sum(map(size_of, paths))
 
 
-def _unclear(doubtful: list[Path], what: str, others: list[Path], other_kind: str, setting: str) -> InputError:
-    globs = [path.with_name(f"*{path.suffix}") if path.suffix else path for path in (others[0], doubtful[0])]
+def _unclear(doubtful: list[File], what: str, others: list[File], other_kind: str, setting: str) -> InputError:
+    globs = [path.parent / f"*{end}" if (end := location(path).suffix) else path for path in (others[0], doubtful[0])]
     return InputError(
         f"There is {what} among the {other_kind}, and it is unclear whether to learn it: "
         f"{listing(map(str, doubtful), 3)}.\nName what is data, with a glob such as {globs[0]}, or with a list such "

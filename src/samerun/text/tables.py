@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV and Parquet files."""
+"""The rows of CSV, TSV, Parquet and Arrow files."""
 
 import csv
 import json
@@ -14,7 +14,10 @@ from samerun.text.opening import DataFile
 
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
+_Table = tuple[Any, Callable[[list[str]], Iterator[Any]]]
+"""Its schema, and a function that gives batches of some of its columns."""
 
+_BATCH_ROWS = 256
 _DELIMITERS = "\t;|,"
 """The comma is last, as a column's name may have one."""
 _MOST_TITLE_LINES = 20
@@ -149,29 +152,52 @@ def _rows(file: DataFile, lines: Iterable[str], first: int, dialect: dict[str, A
             yield number, row
 
 
-def read_parquet(
-    file: DataFile, select: Callable[[list[str]], dict[str, str]], has_old_defaults: bool
+def read_columns(
+    file: DataFile, is_arrow: bool, select: Callable[[list[str]], dict[str, str]], has_old_defaults: bool
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Gives records as JSON would hold them. `select` picks the columns to read, each with its name in a record."""
     try:
         import pyarrow
-        import pyarrow.parquet
     except ImportError:
         raise missing_extra("parquet", f"Reading {file}") from None
 
     with file.open() as content:
         try:
-            table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-            names = select(table.schema_arrow.names)
-            types = {column: table.schema_arrow.field(column).type for column in names}
-            batches = table.iter_batches(batch_size=256, columns=list(names), use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            schema, batches_of = _open_arrow(content) if is_arrow else _open_parquet(content)
+            names = select(schema.names)
+            types = {column: schema.field(column).type for column in names}
+            for number, row in enumerate((row for batch in batches_of(list(names)) for row in batch.to_pylist()), 1):
                 values = (_as_json(row[key], types[key], has_old_defaults) for key in names)
                 yield f"{file}, row {number}", dict(zip(names.values(), values, strict=True))
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
-            raise InputError(
-                f"{file} is not an intact Parquet file ({str(error).strip().rstrip('.')}). Copy it again."
-            ) from None
+            kind, cause = "Arrow" if is_arrow else "Parquet", str(error).strip().rstrip(".")
+            raise InputError(f"{file} is not an intact {kind} file ({cause}). Copy it again.") from None
+
+
+def _open_parquet(content: Any) -> _Table:
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
+    return table.schema_arrow, lambda columns: table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+
+def _open_arrow(content: Any) -> _Table:
+    """`datasets` writes Arrow's streams, and pandas and Polars write its files."""
+    import pyarrow.ipc
+
+    if content.peek(6).startswith(b"ARROW1"):
+        reader = pyarrow.ipc.open_file(content)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = pyarrow.ipc.open_stream(content)
+
+    def batches_of(columns: list[str]) -> Iterator[Any]:
+        for batch in batches:
+            batch = batch.select(columns)
+            batch.validate(full=True)  # Arrow trusts its offsets, so a damaged one could crash the process
+            yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+
+    return reader.schema, batches_of
 
 
 def _as_json(value: Any, kind: Any, is_old: bool) -> Any:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from samerun.data.cache import cached, content_digest
+from samerun.data.places import File, location, on_disk, size_of
 from samerun.errors import InputError, listing
 from samerun.text.batching import Segment, encode
 from samerun.text.corpus import HASHES, Corpus, Kind
@@ -27,7 +28,7 @@ logger = logging.getLogger("samerun")
 
 
 def tokenise(
-    paths: list[Path], tokenizer: Tokenizer, reading: Reading, limit: LengthLimit | None, setting: str
+    paths: list[File], tokenizer: Tokenizer, reading: Reading, limit: LengthLimit | None, setting: str
 ) -> Corpus:
     dtype = "<u2" if tokenizer.vocabulary <= 1 << 16 else "<u4"
 
@@ -41,11 +42,11 @@ def tokenise(
         (folder / "notes.json").write_text(json.dumps(notes.lines()))
         for path, digest in zip(paths, digests, strict=True):
             # Otherwise the new text's tokens would be filed under the old text's key.
-            if content_digest(path) != digest:
+            if content_digest(on_disk(path)) != digest:
                 raise InputError(f"{path} changed while it was being read. Start again once it is complete.")
 
     try:
-        digests = [content_digest(path) for path in paths]
+        digests = [content_digest(on_disk(path)) for path in paths]
         files = {file: format_of(file, reading.format) for file in (DataFile(path, reading.encoding) for path in paths)}
         _check_formats(files, reading)
         folder = cached("tokens", [tokenizer.identity, astuple(reading), limit, digests, list(files.values())], build)
@@ -67,14 +68,14 @@ def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
         )
 
 
-def _with_progress(segments: Iterable[Segment], paths: list[Path]) -> Iterator[Segment]:
+def _with_progress(segments: Iterable[Segment], paths: list[File]) -> Iterator[Segment]:
     """The bar takes a character for a byte, and has no total if a file is compressed."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield from segments
         return
-    is_compressed = any(re.fullmatch(rf"{COMPRESSION}|\.parquet", path.suffix.lower()) for path in paths)
-    total = None if is_compressed else sum(path.stat().st_size for path in paths)
+    is_compressed = any(re.fullmatch(rf"{COMPRESSION}|\.parquet", location(path).suffix.lower()) for path in paths)
+    total = None if is_compressed else sum(map(size_of, paths))
     with Progress(console=console, transient=True) as progress:
         task = progress.add_task("Tokenising", total=total)
         for segment in segments:

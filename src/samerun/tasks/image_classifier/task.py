@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from samerun import Task
-from samerun.config.arguments import check_choice, check_fractions, check_whole_numbers, given
+from samerun.config.arguments import check_choice, check_fractions, check_whole_numbers, given, refuse_urls
 from samerun.config.spelling import with_flags
 from samerun.tasks.image_classifier import folders, tars
 from samerun.tasks.image_classifier.contents import DataArguments, Overlap, white_level_of
@@ -49,6 +49,7 @@ def make_task(
         mixup: Keyword arguments of `timm.data.Mixup`, such as `mixup_alpha` and `cutmix_alpha`.
         defaults: The run's setting of that name, which the command line passes on.
     """
+    refuse_urls(**given(data=data, val_data=val_data))
     check_whole_numbers(**given(image_size=image_size))
     check_whole_numbers(FULL_RANGE, **given(white_level=white_level))
     check_fractions(**given(label_smoothing=label_smoothing, val_share=val_share))
