@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from samerun.config import Config, recipe
 from samerun.config.duration import Duration
 from samerun.config.phases import PhaseSettings
 from samerun.errors import InputError, listing, suggest
+from samerun.optim import muon
 from samerun.task import Task
 
 MAIN = "main"
@@ -26,6 +27,7 @@ class Group:
     args: dict[str, Any] = field(default_factory=dict)
     starts: tuple[str, ...] = ()
     """Durations. The parameters are frozen until all have passed."""
+    algorithm: muon.Algorithm = ""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Grouping:
     trains: Sequence[str] = ("*",)
     has_own_groups: bool = True
     """Whether `settings.groups` is for this optimizer alone, so that each entry must match some of its parameters."""
+    has_old_defaults: bool = False
 
 
 def groupings_of(task: Task, config: Config) -> dict[str, Grouping]:
@@ -49,9 +52,10 @@ def groupings_of(task: Task, config: Config) -> dict[str, Grouping]:
             config.recipe_of(name).optimizer,
             phase.trains,
             has_own_groups="groups" in config.phases.get(name, PhaseSettings()).optimizer,
+            has_old_defaults=config.has_old_defaults,
         )
         for name, phase in known.items()
-    } or {MAIN: Grouping(config.optimizer)}
+    } or {MAIN: Grouping(config.optimizer, has_old_defaults=config.has_old_defaults)}
 
 
 class _Names:
@@ -111,7 +115,10 @@ def make_groups(
         if not (own := [name for name in trainable if name in matched]):
             raise InputError(f"Task.phases[{phase!r}].trains matches only frozen parameters, so it would do nothing.")
         _require_matches(names, grouping.settings, own if grouping.has_own_groups else trainable)
-        groups[phase] = _group(model, blocks, names, own, grouping.settings)
+        algorithms = {}
+        if muon.is_muon(grouping.settings) and not grouping.has_old_defaults:
+            algorithms = muon.algorithms(model, blocks, {names.parameters[name] for name in matched})
+        groups[phase] = _group(model, blocks, names, own, grouping.settings, algorithms)
         left -= matched
     if left:
         raise InputError(
@@ -133,7 +140,12 @@ def _require_matches(names: _Names, settings: recipe.Optimizer, trained: list[st
 
 
 def _group(
-    model: nn.Module, blocks: Sequence[nn.Module], names: _Names, trained: list[str], settings: recipe.Optimizer
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    names: _Names,
+    trained: list[str],
+    settings: recipe.Optimizer,
+    algorithms: Mapping[Tensor, muon.Algorithm],
 ) -> list[Group]:
     undecayed = names.require(settings.no_decay, "optimizer.no_decay")
     undecayed |= names.find(["bias", "*.bias", *getattr(model, "no_weight_decay", tuple)()])
@@ -144,12 +156,17 @@ def _group(
     members: dict[str, tuple[Group, list[str]]] = {}
     for name in trained:
         applying = [rule for rule, matched in rules if name in matched]
+        args = {key: value for rule in applying for key, value in rule.args.items()}
+        if (algorithm := algorithms.get(names.parameters[name], "")) and isinstance(args.get("use_muon"), bool):
+            algorithm = muon.chosen(args.pop("use_muon"), algorithm, name, names.parameters[name])
+        lr_scale = layer_scales.get(name, 1.0) * (muon.adamw_lr_scale(settings) if algorithm == "AdamW" else 1.0)
         group = Group(
             names=(),
-            lr_scale=layer_scales.get(name, 1.0) * math.prod(rule.lr_scale for rule in applying),
+            lr_scale=lr_scale * math.prod(rule.lr_scale for rule in applying),
             weight_decay_scale=float(name not in undecayed) * math.prod(rule.weight_decay_scale for rule in applying),
-            args={key: value for rule in applying for key, value in rule.args.items()},
+            args=args,
             starts=tuple(rule.start for rule in applying if Duration.parse(rule.start).amount),
+            algorithm=algorithm,
         )
         members.setdefault(repr(group), (group, []))[1].append(name)
     return [replace(group, names=tuple(own)) for group, own in members.values()]

@@ -13,6 +13,7 @@ from samerun.config import recipe
 from samerun.config.words import translate
 from samerun.errors import InputError, listing, suggest
 from samerun.internals import compat
+from samerun.optim import muon
 from samerun.optim.groups import Group
 
 Factory = Callable[[list[dict[str, Any]]], Optimizer]
@@ -60,6 +61,8 @@ class Builder:
         _start_fused_sgd(inner := innermost(optimizer))
         if type(inner).__module__ == "timm.optim.lamb":
             self.own_max_norm, inner.defaults["max_grad_norm"] = inner.defaults["max_grad_norm"], None
+        if any(group.get("is_stack") for group in inner.param_groups):
+            muon.step_stacks_by_matrix(inner)
         if has_eval_point(optimizer):
             optimizer.train()
         return optimizer
@@ -79,6 +82,7 @@ class Builder:
             options["weight_decay"] = self._settings.weight_decay
         if not group.weight_decay_scale:
             options["weight_decay"] = 0.0
+        options |= muon.OPTIONS[group.algorithm]
         return options | {key: tuple(value) if isinstance(value, list) else value for key, value in group.args.items()}
 
     def _check_args(self, optimizer: Optimizer) -> None:
