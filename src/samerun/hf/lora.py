@@ -18,7 +18,7 @@ from samerun.config.arguments import bad_argument, check_keys
 from samerun.device.precision import declare_cast_only
 from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import lora_targets, nf4
-from samerun.hf.lora_start import PREFIX, PeftAdapter
+from samerun.hf.lora_start import PREFIX, PeftAdapter, names_in_file
 from samerun.hf.model_files import ModelFiles
 from samerun.hf.preference import REFERENCE
 from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
@@ -197,6 +197,8 @@ class Lora(BaseModel):
             for name, tensor in _without_reference(tensors).items()
             if ".lora_" in name or name.startswith(prefixes)
         }
+        in_file = names_in_file(own, model, config)
+        own = {in_file[name]: tensor for name, tensor in own.items()}
         write_safetensors(folder / "adapter_model.safetensors", own, {"format": "pt"})
 
     def _scale(self, adapter: _Adapter) -> float:

@@ -24,27 +24,40 @@ class ParameterLora(ParamWrapper):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.disable_adapters or (adapter := self.active_adapters[0]) not in self.lora_A:
-            return self.base_layer(*args, **kwargs)
+        """It also does the work of the adapters inside it, which are those of the module's other parameters."""
         module: Any = self.get_base_layer()
-        slots, key = parameter_slots(module), self.parameter_name
-        weight, down, up = slots[key], self.lora_A[adapter].weight, self.lora_B[adapter].weight
-        # fsdp may have gathered these in 16 bits, so every layout rounds them first.
-        dtypes = product_dtype(weight) if is_cast_only(module, key) else weight.dtype, product_dtype(down)
-        merge = partial(_rounded_merge, self.scaling[adapter], is_transposed(module, weight.ndim), dtypes)
-        saving: Any = nullcontext()
-        if torch.compiler.is_compiling():
-            slots[key] = checkpoint(merge, weight, down, up, use_reentrant=False)
-        else:
-            slots[key] = merge(weight, down, up)
-            if torch.is_grad_enabled() and may_hook_saved_tensors():  # activation checkpointing keeps nothing anyway
-                again = cache(partial(torch.no_grad()(merge), weight, down, up))
-                saving = saved_tensors_hooks(partial(_pack, slots, key, again), lambda unpack: unpack())
+        layers = [layer for layer in self.modules() if isinstance(layer, ParameterLora)]
+        merges = {layer.parameter_name: merge for layer in layers if (merge := layer._merge_in(module))}
+        slots, saving = parameter_slots(module), nullcontext[Any]()
+        own = {key: slots[key] for key in merges}
         try:
+            if torch.compiler.is_compiling():
+                slots.update({key: checkpoint(merge, use_reentrant=False) for key, merge in merges.items()})
+            else:
+                slots.update({key: merge() for key, merge in merges.items()})
+                if torch.is_grad_enabled() and may_hook_saved_tensors():  # activation checkpointing keeps nothing
+                    again = {key: cache(torch.no_grad()(merge)) for key, merge in merges.items()}
+                    saving = saved_tensors_hooks(partial(_pack, slots, again), lambda unpack: unpack())
             with saving:
-                return self.base_layer(*args, **kwargs)
+                return module(*args, **kwargs)
         finally:
-            slots[key] = weight
+            slots.update(own)
+
+    def _merge_in(self, module: Any) -> Callable[[], Tensor] | None:
+        """What computes the adapted weight, if an adapter is active."""
+        if self.disable_adapters or (adapter := self.active_adapters[0]) not in self.lora_A:
+            return None
+        key, scale = self.parameter_name, self.scaling[adapter]
+        weight, down, up = getattr(module, key), self.lora_A[adapter].weight, self.lora_B[adapter].weight
+        # fsdp may have gathered these in 16 bits, so every layout rounds them first.
+        dtype, of_factors = product_dtype(weight) if is_cast_only(module, key) else weight.dtype, product_dtype(down)
+
+        def merge() -> Tensor:
+            with torch.autocast(weight.device.type, enabled=False):
+                factors = down.to(of_factors).to(dtype), up.to(of_factors).to(dtype)
+                return merged(weight.to(dtype), *factors, scale, is_transposed(module, weight.ndim))
+
+        return merge
 
 
 def is_transposed(module: Any, dimensions: int) -> bool:
@@ -60,17 +73,10 @@ def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: b
     return torch.baddbmm(weight, *factors, alpha=scale).view(weight.shape)
 
 
-def _rounded_merge(
-    scale: float, transposed: bool, dtypes: tuple[torch.dtype, torch.dtype], weight: Tensor, down: Tensor, up: Tensor
-) -> Tensor:
-    of_weight, of_factors = dtypes
-    with torch.autocast(weight.device.type, enabled=False):
-        down, up = (factor.to(of_factors).to(of_weight) for factor in (down, up))
-        return merged(weight.to(of_weight), down, up, scale, transposed)
-
-
-def _pack(slots: dict[str, Tensor], key: str, again: Callable[[], Tensor], tensor: Tensor) -> Callable[[], Tensor]:
-    if base_of(tensor) is not base_of(slots[key]):
-        return partial(Tensor.detach, tensor.detach())
+def _pack(slots: dict[str, Tensor], again: dict[str, Callable[[], Tensor]], tensor: Tensor) -> Callable[[], Tensor]:
+    key = next((key for key in again if base_of(tensor) is base_of(slots[key])), None)
+    if key is None:
+        saved = tensor.detach()
+        return lambda: saved
     view = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return lambda: again().as_strided(*view)
+    return lambda: again[key]().as_strided(*view)

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +39,29 @@ _PLAIN = {
 _MERGE = "Merge it into its base with peft's merge_and_unload, and start from that model."
 
 
+def as_peft_loads(tensors: dict[str, Tensor], model: Any, config: Any) -> dict[str, Tensor]:
+    """peft renames and fuses an adapter's tensors by the rules that Transformers has for the model's own files."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    return convert_peft_adapter_state_dict_for_transformers(model, config, tensors)
+
+
+def names_in_file(names: Collection[str], model: Any, config: Any) -> dict[str, str]:
+    """For each name, one that peft loads as it. A few of those rules would spoil a name that is the model's own."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    def lost(in_file: Mapping[str, str]) -> list[str]:
+        loaded = as_peft_loads({in_file[name]: tensor for name, tensor in tensors.items()}, model, config)
+        return [name for name, tensor in tensors.items() if loaded.get(name) is not tensor]
+
+    tensors, in_file = {name: torch.empty(1, 1, device="meta") for name in names}, {name: name for name in names}
+    for name in lost(in_file):
+        in_file[name] = PREFIX + next(iter(revert_weight_conversion(model, {name.removeprefix(PREFIX): tensors[name]})))
+    if still_lost := lost(in_file):
+        raise InputError(f"peft would not load {listing(still_lost, 1)} into this model. Export without --adapter.")
+    return in_file
+
+
 class PeftAdapter:
     def __init__(self, path: str) -> None:
         """A stored run has its own copy of the config. The weights are read only for a start from step 0."""
@@ -73,17 +96,14 @@ class PeftAdapter:
     def tensors(self, base: Mapping[str, Any]) -> dict[str, Tensor]:
         """Under peft's names, for the model that it was last fitted to. `base` has that model's lazy weights."""
         from peft import get_peft_model_state_dict, load_peft_weights
-        from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
+        wanted = get_peft_model_state_dict(self._fitted, save_embedding_layers=False)
         with self._loading():
             if not any((self._folder(*_WEIGHTS) / name).exists() for name in _WEIGHTS):
                 raise self.error(f"which has no {_WEIGHTS[0]}.")
             found = load_peft_weights(str(self._folder(*_WEIGHTS)), "cpu")
-            # Before Transformers 5, each expert was a layer with an adapter of its own.
-            found = convert_peft_adapter_state_dict_for_transformers(
-                self._fitted, self._fitted.active_peft_config, found
-            )
-        wanted = get_peft_model_state_dict(self._fitted, save_embedding_layers=False)
+            if wanted.keys() - found.keys():  # before Transformers 5, each expert was a layer with its own adapter
+                found = as_peft_loads(found, self._fitted, self._fitted.active_peft_config)
 
         def is_of_base(name: str) -> bool:
             """peft may save the embeddings with an adapter, though they did not train."""

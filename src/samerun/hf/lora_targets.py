@@ -21,8 +21,10 @@ from samerun.tensors.meta import placeholder
 UNUSED = "the loss on text gives it no gradient"
 _READ = "the model uses its weight without calling it, so an adapter would be passed over"
 _SHARED = "its weight is tied to another, so an adapter could not be merged"
+_REFUSED = "peft refuses it in this type of model"
 _OWN_FORWARD = "it computes something other than a linear layer's product"
 
+_ARGUMENT = re.compile(r"self\.(\w+)\.(\w+)\s*[,)]")
 _aten = torch.ops.aten
 _PRODUCTS = _aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten._grouped_mm
 
@@ -67,6 +69,8 @@ def obstacles(model: Any, weights: Collection[str]) -> dict[str, str]:
             found[name] = _OWN_FORWARD
         elif name in outside or (attribute, key) in _read_by(type(modules[parent])):
             found[name] = _READ
+        elif _is_refused_by_peft(model, attribute):
+            found[name] = _REFUSED
         elif name not in inside:
             found[name] = UNUSED
     return found
@@ -89,12 +93,24 @@ def _is_plain(layer: nn.Linear) -> bool:
         return False
 
 
+def _is_refused_by_peft(model: Any, attribute: str) -> bool:
+    """In public, peft tells only by failing to add all adapters."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, attribute)
+    except ValueError:
+        return True
+    return False
+
+
 @cache
 def _read_by(kind: type) -> set[tuple[str, str]]:
-    """The children's weights that its methods take. A dry run misses those that go to a kernel only on a GPU."""
+    """The children's weights that its methods pass on. A dry run misses those that go to a kernel only on a GPU."""
     methods = [method for name, method in vars(kind).items() if inspect.isfunction(method) and "init" not in name]
     sources = map(inspect.getsource, methods) if kind.__module__.startswith("transformers.") else ()
-    return {read for source in sources for read in re.findall(r"self\.(\w+)\.(\w+)\b(?!\.dtype|\.device|\.sh)", source)}
+    return {read for source in sources for read in _ARGUMENT.findall(source)}
 
 
 def _uses(model: Any, weights: Collection[str]) -> tuple[set[str], set[str]]:
