@@ -37,6 +37,10 @@ def arguments(folder, **more):
 def save_multimodal(folder, kind, dtype=torch.float32):
     torch.manual_seed(1)
     config = tiny_config(kind)
+    if kind == "gemma4":  # whose default config has no towers
+        small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config.vision_config = transformers.Gemma4VisionConfig(**small, num_key_value_heads=2, intermediate_size=8)
+        config.audio_config = transformers.Gemma4AudioConfig(**small)
     AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return folder
@@ -140,12 +144,56 @@ def test_an_adapter_from_fsdp_in_bf16_fits_the_checkpoints_own_class(kind, tmp_p
     assert all("language_model" in name for name in changed)
 
 
-def test_a_checkpoint_of_the_text_class_alone_stays_that(tmp_path):
-    model = transformers.Qwen3_5ForCausalLM((config := tiny_config("qwen3_5")).text_config)
-    model.save_pretrained(tmp_path)
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(tmp_path)
-    assert_same(sliced(tmp_path), model.state_dict())
+def test_a_checkpoint_whose_tower_was_taken_out_is_tuned_as_its_text_class(tmp_path):
+    base = save_multimodal(tmp_path / "base", "qwen3_5")
+    rewrite(base, {name: tensor for name, tensor in tensors_in(base).items() if "visual" not in name})
+    with pytest.raises(InputError, match=r"no weights for its tower, .* load it with AutoModelForCausalLM"):
+        sliced(base)
+    (model := AutoModelForCausalLM.from_pretrained(base)).save_pretrained(tmp_path / "text")
+    assert_same(sliced(tmp_path / "text"), model.state_dict())
+    rewrite(base, architectures=[type(model).__name__])
+    assert_same(sliced(base), model.state_dict())
+
+
+@pytest.mark.parametrize("layout", ["ddp=2", "fsdp=2", "tp=2", "pp=2"])
+@lengthy
+def test_a_tower_gets_no_weight_decay_on_any_layout(layout, tmp_path):
+    base = save_multimodal(tmp_path / "base", "qwen3_vl")
+    task, settings = (
+        make_task(**arguments(base, packing=True)),
+        RUN | {"optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 0.1}},
+    )
+    run = train(task, layout, **settings)
+    assert_close(run.weights, train(task, **settings).weights)
+    tower = {name: tensor for name, tensor in sliced(base).items() if "visual" in name}
+    assert_same({name: run.weights[name] for name in tower}, tower)
+
+
+@lengthy
+def test_the_export_of_a_model_with_a_tower_answers_about_an_image(tmp_path):
+    from PIL import Image
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base := save_multimodal(tmp_path / "base", "llava"))
+    vision = (config := transformers.AutoConfig.from_pretrained(base)).vision_config
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": vision.image_size}, crop_size=vision.image_size)
+    template = "{% for part in messages[0].content %}{{ part.text or '<|user|>' }}{% endfor %}<|end|>"
+    options = {
+        "vision_feature_select_strategy": config.vision_feature_select_strategy,
+        "num_additional_image_tokens": 1,
+    }
+    transformers.LlavaProcessor(
+        images, tokenizer, vision.patch_size, image_token="<|user|>", chat_template=template, **options
+    ).save_pretrained(base)
+    rewrite(base, image_token_index=tokenizer.convert_tokens_to_ids("<|user|>"))
+    export_folder({"model": base}, sliced(base), tmp_path / "out")
+    parts = [{"type": "image", "image": Image.new("RGB", (9, 9), "red")}, {"type": "text", "text": "the cat"}]
+    original, exported = (
+        transformers.pipeline("image-text-to-text", folder)(
+            [{"role": "user", "content": parts}], max_new_tokens=4, return_full_text=False
+        )
+        for folder in (base, tmp_path / "out")
+    )
+    assert exported[0]["generated_text"] == original[0]["generated_text"] != ""
 
 
 def test_model_config_is_merged_at_any_depth(tmp_path):
@@ -183,7 +231,7 @@ def test_unused_tensors_are_refused_and_both_ways_on_work(load, tmp_path):
     load(ModelSource(tmp_path / "new", {}))
 
 
-def test_buffers_that_earlier_releases_saved_are_dropped(tmp_path, caplog):
+def test_buffers_that_earlier_releases_saved_are_dropped(tmp_path):
     base = save_model(tmp_path / "base", "gpt2")
     expected = sliced(base)
     old = ["attn.bias", "attn.masked_bias", "attn.rotary_emb.inv_freq"]

@@ -1,5 +1,6 @@
 """Which class of Transformers a checkpoint is trained as, and which of its parts text never reaches."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -42,6 +43,13 @@ def freeze_towers(model: Any) -> None:
             text -= set(module.parameters())
     for parameter in set(model.parameters()) - text:
         parameter.requires_grad_(False)
+
+
+def has_text_class(model: Any, without: Collection[str]) -> bool:
+    """Whether `AutoModelForCausalLM` gives another class for the model, which does without these tensors."""
+    text = {*model.get_decoder().parameters(), *(model.get_output_embeddings() or nn.Module()).parameters()}
+    needed = {name for name, parameter in model.named_parameters() if parameter in text}
+    return len(_auto_classes(model.config)) > 1 and needed.isdisjoint(without)
 
 
 def _auto_classes(config: Any) -> dict[str, Any]:

@@ -47,15 +47,12 @@ def write_folder(
     stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items() if not name.startswith(f"{REFERENCE}.")}
     with output.folder(replace_model) as partial:
         # A processor's files, and those that other programs read a tokenizer from, stay as they are.
-        others = {
-            name: data for name, data in source.files.contents.items() if name not in ("config.json", _GENERATION)
-        }
-        ModelFiles(others, None).write(partial)
+        source.files.of_processor().write(partial)
         (tokenizer := source.tokenizer()).save_pretrained(partial)
         with torch.device("meta"):
             model = source.fresh()
         if check:
-            check(source.name, source.files, describe(model))
+            check(source.name, lora.kept_with(source.files) if lora else source.files, describe(model))
         if lora and adapter:
             if has_init_path or not source.files.commit:  # else the run's base is that commit's
                 _require_own_base(source, stored)

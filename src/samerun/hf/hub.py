@@ -43,11 +43,12 @@ def read_files(name: str, revision: str | None) -> ModelFiles:
     from transformers.utils.hub import list_repo_templates
 
     with disable_progress_bars():
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-        templates = list_repo_templates(name, local_files_only=is_offline_mode(), revision=commit)
-        more = [f"{MORE_TEMPLATES}/{template.removesuffix('.jinja')}.jinja" for template in templates]
-        paths = _fetch(name, commit, sorted([*NAMES, *more]))
-    return ModelFiles({file: path.read_bytes() for file, path in paths.items()}, commit)
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        listed = [] if is_offline_mode() else list_repo_templates(name, local_files_only=False, revision=snapshot.name)
+        templates = {*listed, *(path.name for path in snapshot.glob(f"{MORE_TEMPLATES}/*.jinja"))}
+        more = {f"{MORE_TEMPLATES}/{template.removesuffix('.jinja')}.jinja" for template in templates}
+        paths = _fetch(name, snapshot.name, sorted([*NAMES, *more]))
+    return ModelFiles({file: path.read_bytes() for file, path in paths.items()}, snapshot.name)
 
 
 def open_weights(name: str, commit: str | None, may_download: bool = True) -> dict[str, LazyTensor] | None:

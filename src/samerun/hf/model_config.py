@@ -10,7 +10,7 @@ from samerun.hf.describing import public_settings
 _NO_SETTINGS = "architectures", "auto_map", "model_type", "transformers_version"
 
 
-def changed_settings(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+def changed_settings(config: Any, changes: Mapping[str, Any], merges_sections: bool) -> dict[str, Any]:
     """The config as a dict, with the changes."""
     _check_section("model_config", config, changes, is_root=True)
     check_choice("model_config.dtype", changes.get("dtype", "float32"), ("float32", "bfloat16", "float16"))
@@ -20,7 +20,8 @@ def changed_settings(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
             f"is {attention!r}. Remove it to get a fused kernel, which keeps packed documents apart, or set it to sdpa "
             "or eager for Transformers' own.",
         )
-    return public_settings(_merged(config.to_dict(), changes))
+    settings = config.to_dict()
+    return public_settings(_merged(settings, changes) if merges_sections else {**settings, **changes})
 
 
 def _merged(settings: Any, changes: Any) -> Any:

@@ -1,5 +1,6 @@
 """A Hugging Face model's config, tokenizer, chat template and processor, held in memory."""
 
+import fnmatch
 import hashlib
 import json
 import tempfile
@@ -44,6 +45,12 @@ class ModelFiles:
 
     def checksums(self) -> dict[str, str]:
         return {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
+
+    def of_processor(self) -> "ModelFiles":
+        """The files of the tokenizer, the chat templates and the processor."""
+        names = {name for pattern in PATTERNS for name in fnmatch.filter(self.contents, pattern)}
+        names -= {"config.json", "generation_config.json"}
+        return replace(self, contents={name: self.contents[name] for name in sorted(names)})
 
     def templates(self) -> dict[str, str]:
         """The chat templates, by name. Files of their own come before the keys that earlier releases wrote."""

@@ -134,7 +134,9 @@ def write_model(
     _set_dtype(model.config, dtype)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    write_shards(folder, {**(unused or {}), **_to_file_format(kept, model)}, _SHARD_BYTES)
+    stored = _to_file_format(kept, model)
+    # Some of Transformers' rules do not undo themselves, and give names that it cannot load. The model's own always do.
+    write_shards(folder, {**(unused or {}), **(kept if without_place(stored, model) else stored)}, _SHARD_BYTES)
 
 
 def apply_dtype_plan(model: Any, dtype: torch.dtype) -> None:

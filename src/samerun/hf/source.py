@@ -33,20 +33,21 @@ class ModelSource:
         changes: Mapping[str, Any],
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        has_old_defaults: bool = False,
     ) -> None:
-        """`changes` are to its config."""
+        """`changes` are to its config. Under the old defaults, they replace whole sections, and no tower is frozen."""
         try:
             import transformers
         except ImportError:
             raise missing_extra("transformers", "A Hugging Face model", "task_args.model") from None
 
-        self.changes = changes
+        self.changes, self._freezes_towers = changes, not has_old_defaults
         kept = model_files.stored_with_run.get() or ModelFiles({}, None)
         self.name = str(model) if kept.contents else hub.locate(model)
         self.files = kept if kept.contents else self._read_files(kept.commit or revision, chat_template)
         with self._loading("config"), self.files.as_folder() as folder:
             self._stored_config = stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        settings = changed_settings(stored, changes)
+        settings = changed_settings(stored, changes, merges_sections=not has_old_defaults)
         self._quantization = quantized.take_quantization(settings, self.name)
         try:
             self.config: Any = type(stored).from_dict(settings)
@@ -58,10 +59,10 @@ class ModelSource:
         self._attention = "eager" if compat.needs_eager_attention(self.config) else changes.get("attn_implementation")
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "ModelSource":
+    def of(cls, arguments: Mapping[str, Any], has_old_defaults: bool = False) -> "ModelSource":
         """From the task's arguments."""
-        changes = arguments.get("model_config") or {}
-        return cls(arguments["model"], changes, arguments.get("revision"), arguments.get("chat_template"))
+        changes, revision, template = map(arguments.get, ("model_config", "revision", "chat_template"))
+        return cls(arguments["model"], changes or {}, revision, template, has_old_defaults)
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -99,11 +100,9 @@ class ModelSource:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # to name them below
             )
-            architecture.freeze_towers(model)
-        self._require_all({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        self._require_all({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}, model)
         self._require_used(report["unexpected_keys"], model)
-        model.samerun_files = self.files
-        return model
+        return self._prepared(model)
 
     def unloaded(self) -> Any:
         """As `pretrained` gives it, with its parameters on the meta device."""
@@ -121,7 +120,7 @@ class ModelSource:
 
     def weights(self) -> dict[str, LazyTensor]:
         """Under the model's own names, tied ones included. Nothing is read yet."""
-        model = self._skeleton(self.config, self._loaded_dtype())
+        model = self._skeleton(self.config)
         state, by_tensor = model.state_dict(keep_vars=True), dict[Tensor, LazyTensor]()
         stored = self._stored()
         with self._loading("weights"):
@@ -135,7 +134,7 @@ class ModelSource:
                         "Set model_config.tie_word_embeddings to false.",
                         "task_args.model",
                     )
-        self._require_all([name for name, tensor in state.items() if tensor not in by_tensor])
+        self._require_all([name for name, tensor in state.items() if tensor not in by_tensor], model)
         self._require_used(stored.keys() - state.keys(), model)
         return {name: by_tensor[tensor] for name, tensor in state.items()}
 
@@ -148,7 +147,7 @@ class ModelSource:
             problem = "its safetensors files are not on this machine as the run read them"
         elif not (names := unused.optional(without_place(stored, model), model)):
             return {}
-        elif _shapes(model) != _shapes(self._skeleton(self._stored_config, torch.float32)):
+        elif _shapes(model) != _shapes(self._skeleton(self._stored_config)):
             problem = "model_config has changed the model's shape"
         else:
             return {name: stored[name] for name in sorted(names)}
@@ -174,15 +173,18 @@ class ModelSource:
             model = self._auto_class.from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation=self._attention, trust_remote_code=False
             )
-            architecture.freeze_towers(model)
+        return self._prepared(model)
+
+    def _prepared(self, model: Any) -> Any:
+        if self._freezes_towers:
+            with self._loading("architecture"):
+                architecture.freeze_towers(model)
         model.samerun_files = self.files  # for the run folder to keep
         return model
 
-    def _skeleton(self, config: Any, dtype: torch.dtype) -> Any:
+    def _skeleton(self, config: Any) -> Any:
         with torch.device("meta"):
-            model = self._built(config, dtype)
-        apply_dtype_plan(model, dtype)
-        return model
+            return self._built(config, torch.float32)
 
     def _loaded_dtype(self) -> torch.dtype:
         if dtype := getattr(torch, self._dtype) if self._dtype else self.config.dtype:
@@ -213,8 +215,14 @@ class ModelSource:
     def _unpacked(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         return quantized.unpacked(stored, self._quantization, self._loaded_dtype()) if self._quantization else stored
 
-    def _require_all(self, lacking: Iterable[str]) -> None:
-        if names := sorted(lacking):
+    def _require_all(self, lacking: Iterable[str], model: Any) -> None:
+        names = sorted(lacking)
+        if names and not self.changes and architecture.has_text_class(model, without=names):
+            raise self._error(
+                f"has no weights for its tower, such as {names[0]}. To tune its text model alone, load it with "
+                "AutoModelForCausalLM.from_pretrained, and save it with its tokenizer to a new folder."
+            )
+        if names:
             raise self._error(
                 f"has no weights of the right shape for {listing(names, 3)}. "
                 "Undo model_config's changes to the shape, or set task_args.pretrained to false."
@@ -223,7 +231,7 @@ class ModelSource:
     def _require_used(self, leftover: Collection[str], model: Any) -> None:
         """What `model_config` has left without a place, such as later layers, is dropped as the user has asked."""
         if (names := unused.unexplained(leftover, model)) and self.changes:
-            original = self._skeleton(self._stored_config, torch.float32)
+            original = self._skeleton(self._stored_config)
             names = unused.unexplained(without_place(names, original), original)
         if any(name.endswith("_scale_inv") for name in names):  # to drop those would be no way on
             raise self._error("is stored in FP8, but its config has no quantization_config. Restore that.")
