@@ -208,7 +208,7 @@ def test_an_adapter_that_does_not_suit_is_refused(tmp_path, arguments):
         "method is IA3": {"changes": {"peft_type": "IA3"}},
         "init_lora_weights: pissa": {"changes": {"init_lora_weights": "pissa"}},
         "adapter on lm_head": {"changes": {"target_modules": ["lm_head"]}},
-        "cannot be loaded for this model": {"changes": {"target_modules": ["c_attn"]}},
+        "cannot be loaded: Target modules": {"changes": {"target_modules": ["c_attn"]}},
         "Missing: model.layers.0.self_attn.k_proj": {"changes": {"target_modules": ["q_proj", "k_proj", "v_proj"]}},
         "Of another shape": {"model": save_model(tmp_path / "wide", hidden_size=32)},
         "Not in the model": {"model": save_model(tmp_path / "short", num_hidden_layers=1)},

@@ -27,9 +27,8 @@ def declare_cast_only(module: nn.Module, names: Collection[str]) -> None:
 
 
 def declare_linear_layers_cast_only(model: nn.Module) -> None:
-    """But for those that have a declaration already."""
     for module in model.modules():
-        if type(module) is nn.Linear and not hasattr(module, _CAST_ONLY):
+        if type(module) is nn.Linear:
             declare_cast_only(module, ["weight"])
 
 

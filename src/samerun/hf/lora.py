@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor, nn
 
 from samerun.config.arguments import bad_argument, check_keys
-from samerun.device.precision import declare_cast_only
+from samerun.device.precision import declare_cast_only, is_cast_only
 from samerun.errors import InputError, listing, missing_extra
 from samerun.hf import lora_targets, nf4
 from samerun.hf.lora_start import PREFIX, PeftAdapter, names_in_file
@@ -275,8 +275,11 @@ class Lora(BaseModel):
                 LoraModel(model, self._config(model, of_layers), "default")
         except ValueError as error:
             raise bad_argument("lora", f"is refused by peft: {error}") from None
-        for adapter in of_layers if self.use_dora else ():
-            _add_magnitude(model.get_submodule(adapter.module))
+        for layer in (model.get_submodule(adapter.module) for adapter in of_layers):
+            for factor in (layer.lora_A, layer.lora_B) if is_cast_only(layer.base_layer, "weight") else ():
+                declare_cast_only(factor["default"], ["weight"])
+            if self.use_dora:
+                _add_magnitude(layer)
         config = LoraConfig(use_rslora=self.use_rslora)
         for adapter in adapters:
             if not adapter.is_of_layer:

@@ -49,13 +49,12 @@ class ParameterLora(ParamWrapper):
             return None
         key, scale = self.parameter_name, self.scaling[adapter]
         weight, down, up = getattr(module, key), self.lora_A[adapter].weight, self.lora_B[adapter].weight
-        # fsdp may have gathered these in 16 bits, so every layout rounds them first.
-        dtype, of_factors = product_dtype(weight) if is_cast_only(module, key) else weight.dtype, product_dtype(down)
+        # fsdp may have gathered such a weight in 16 bits, so every layout rounds it first.
+        dtype = product_dtype(weight) if is_cast_only(module, key) else weight.dtype
 
         def merge() -> Tensor:
             with torch.autocast(weight.device.type, enabled=False):
-                factors = down.to(of_factors).to(dtype), up.to(of_factors).to(dtype)
-                return merged(weight.to(dtype), *factors, scale, is_transposed(module, weight.ndim))
+                return merged(weight.to(dtype), down.to(dtype), up.to(dtype), scale, is_transposed(module, weight.ndim))
 
         return merge
 

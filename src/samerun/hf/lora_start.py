@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from samerun.config.arguments import bad_argument
 from samerun.errors import InputError, listing
 from samerun.hf import model_files
+from samerun.hf.hub import is_hub_name
 from samerun.hf.lora_targets import with_parameters
 from samerun.hf.model_files import ModelFiles
 
@@ -70,7 +71,9 @@ class PeftAdapter:
             self._commit, self.config = json.loads(kept.contents[KEPT])
             return
         with self._loading():
-            self.config = dict(json.loads((self._folder(_CONFIG) / _CONFIG).read_bytes()))
+            if not (file := self._file(_CONFIG)):
+                raise self.error(f"which is no folder with an {_CONFIG}. Give one that peft wrote, or a hub name.")
+            self.config = dict(json.loads(file.read_bytes()))
         if (method := self.config.get("peft_type")) != "LORA":
             raise self.error(f"whose method is {method}, and not LoRA. {_MERGE}")
         for key, value in self.config.items():
@@ -99,9 +102,9 @@ class PeftAdapter:
 
         wanted = get_peft_model_state_dict(self._fitted, save_embedding_layers=False)
         with self._loading():
-            if not any((self._folder(*_WEIGHTS) / name).exists() for name in _WEIGHTS):
+            if not (file := next(filter(None, map(self._file, _WEIGHTS)), None)):
                 raise self.error(f"which has no {_WEIGHTS[0]}.")
-            found = load_peft_weights(str(self._folder(*_WEIGHTS)), "cpu")
+            found = load_peft_weights(str(file.parent), "cpu")
             if wanted.keys() - found.keys():  # before Transformers 5, each expert was a layer with its own adapter
                 found = as_peft_loads(found, self._fitted, self._fitted.active_peft_config)
 
@@ -131,20 +134,21 @@ class PeftAdapter:
     def error(self, problem: str) -> InputError:
         return bad_argument("lora.path", f"is {self.path}, {problem}")
 
-    def _folder(self, *names: str) -> Path:
-        """Where these files are. The first download from the hub decides the commit of the others."""
-        from huggingface_hub import snapshot_download
+    def _file(self, name: str) -> Path | None:
+        """The first download from the hub decides the commit of the others."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
         from huggingface_hub.utils import disable_progress_bars
 
-        folder = Path(self.path).expanduser()
-        if folder.exists() or not self.path[:1].isalnum() or self.path.count("/") > 1:
-            if not (folder / _CONFIG).is_file():
-                raise self.error(f"which is no folder with an {_CONFIG}. Give one that peft wrote, or a hub name.")
-            return folder
-        with disable_progress_bars():
-            folder = Path(snapshot_download(self.path, revision=self._commit, allow_patterns=[*names]))
-        self._commit = folder.name
-        return folder
+        if not is_hub_name(self.path):
+            return path if (path := Path(self.path).expanduser() / name).is_file() else None
+        try:
+            with disable_progress_bars():
+                path = Path(hf_hub_download(self.path, name, revision=self._commit))
+        except RemoteEntryNotFoundError:
+            return None
+        self._commit = path.parent.name
+        return path
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -154,4 +158,4 @@ class PeftAdapter:
             raise
         except Exception as error:  # bad files raise anything
             cause = " ".join(str(error).split())[:400] or type(error).__name__
-            raise self.error(f"which cannot be loaded for this model: {cause}") from None
+            raise self.error(f"which cannot be loaded: {cause}") from None

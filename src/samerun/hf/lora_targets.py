@@ -129,15 +129,29 @@ def _uses(model: Any, weights: Collection[str]) -> tuple[set[str], set[str]]:
         module.register_forward_hook(partial(_show, key, outer[name]))
     for path, module in twin.named_modules():
         module.register_forward_pre_hook(lambda *_, path=path: called.add(path))
-    with torch.random.fork_rng([]), torch.enable_grad(), _WithoutProducts():
-        logits = twin(input_ids=torch.ones(1, 8, dtype=torch.long, device="cpu"), use_cache=False).logits
-    leaves = _leaves(logits)
+    try:
+        leaves = _leaves(_dry_run(twin))
+    except Exception:  # such as a kernel that is only for GPUs. The other checks still apply
+        return set(weights), set()
     inside = {name for name in weights if inner[name] in leaves}
     # Where each expert is a module, only the chosen ones are called. The others are as those are.
     for name in weights:
         if (item := re.fullmatch(r"(.*experts\.)(\w*\d+)(\..*)", name)) and item[1] + item[2] not in called:
             inside |= {name} if any(n.startswith(item[1]) and n.endswith(item[3]) for n in inside) else set()
     return inside, {name for name in weights if outer[name] in leaves}
+
+
+def _dry_run(model: Any) -> Tensor:
+    """The logits. What Transformers says of its slow kernels for the CPU is not shown."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad(), _WithoutProducts():
+            return model(input_ids=torch.ones(1, 8, dtype=torch.long, device="cpu"), use_cache=False).logits
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _show(key: str, tensor: Tensor, module: nn.Module, *_: object) -> None:
