@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from samerun import Mean
 from samerun.config.layout import ParallelDims
 from samerun.device.precision import is_cast_only
-from samerun.hf.families import KNOWN
+from tests.tasks.test_hugging_face import KNOWN
 from samerun.model.forwards import Forwards
 from samerun.model.layers import autocast_experts
 from samerun.parallel import fsdp, half_gather

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from samerun import InputError
-from samerun.hf.families import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from samerun.text import opening
 from tests.commands import verified
@@ -55,6 +54,7 @@ PECULIAR = {
     "qwen3_moe": EXPERTS | {"sliding_window": 3, "use_sliding_window": True},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
+KNOWN = [*PECULIAR, "llama", "gpt2", "gpt_neox", "phi3"]
 RUN = {"duration": "3 steps", "batch": {"size": 4, "micro": 2}}
 
 

@@ -14,7 +14,7 @@ from samerun import InputError
 from samerun.cli.export import export
 from samerun.cli.train import train
 from samerun.hf import pretrained
-from samerun.hf.families import KNOWN
+from tests.tasks.test_hugging_face import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from tests.commands import output_of, verified
 from tests.runs import assert_weights, logged, make_trainer, on_layout

@@ -61,6 +61,7 @@ def describe_run(run: Run) -> dict[str, str]:
     return {
         "model": f"{type(model.module).__name__}, {model.catalog.parameter_count:,} parameters, "
         f"{_count(model.catalog.trainable.values()):,} trainable, {len(model.blocks)} blocks",
+        **({"rows": rows} if (rows := getattr(model.module, "samerun_summary", None)) else {}),
         "data": "; ".join(data),
         "steps": f"{total:,}{epochs}, each {batch.size} samples in {cut}",
         "update": f"\n{' ' * 7}".join(_describe_update(run)),
@@ -112,7 +113,8 @@ def _group_rows(updater: Updater) -> Iterator[tuple[str, str, str, str]]:
         names = updater.groups[index].names if is_ours else group.get("param_names", ())
         size = _count(updater.trainable.shapes[name] for name in names) or _count(p.shape for p in group["params"])
         starts = "".join(f"; after {start}" for start in updater.groups[index].starts) if is_ours else ""
-        yield f"{lr:.3g}", f" {decay:.3g}", f" {size:,}", f"  {listing(names, 2)}{starts}"
+        kind = f"{algorithm}: " if is_ours and (algorithm := updater.groups[index].algorithm) else ""
+        yield f"{lr:.3g}", f" {decay:.3g}", f" {size:,}", f"  {kind}{listing(names, 2)}{starts}"
 
 
 def _count(shapes: Iterable[tuple[int, ...]]) -> int:

@@ -1,100 +1,122 @@
-"""Gives a Transformers model the attention for packed rows, in calls that bring the documents' masks.
+"""Gives a Transformers model the attention for packed rows, through Transformers' attention and mask interfaces.
 
-Any other call, such as one from `generate`, gets the attention and the mask that the model would have had.
+Outside samerun's loss, as in `generate`, the model gets the attention and the mask that it would have had.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from samerun.hf.families import is_known, unwrapped, window_of
-from samerun.internals import compat
-from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys
+from samerun.hf.documents import current
+from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys, fits_flex_kernel
 
 _OURS = {"sdpa": "samerun_sdpa", "eager": "samerun_eager"}
 """The name that ours is registered under, by the implementation that serves all other calls."""
-_DROPOUTS = "attention_dropout", "attn_pdrop"
 
 
-def install(model: Any) -> None:
-    """A model that cannot take it keeps its own."""
-    from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer
+@dataclass(frozen=True, eq=False)
+class DocumentMask:
+    """What the model hands its attention layers in place of a mask of length x length."""
 
-    if not is_known(model := unwrapped(model)) or (usual := model.config._attn_implementation) not in _OURS:
-        return
+    starts: Tensor
+    """Each query's first key."""
+    is_plain: bool
+    """Whether that is always the row's first."""
+    for_kernel: Mask
+
+    @classmethod
+    def of(cls, starts: Tensor, is_plain: bool) -> "DocumentMask":
+        return cls(starts, is_plain, document_mask(starts))
+
+    def of_document(self, row: int, span: slice) -> "DocumentMask":
+        return DocumentMask(starts := self.starts[row : row + 1, span] - span.start, self.is_plain, starts)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "DocumentMask":
+        """A decoder may cut its masks to the tokens whose logits are wanted, which in training are all."""
+        if any(part.start or part.stop is not None or part.step for part in index):
+            raise IndexError("A mask for packed rows cannot be cut.")
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For pp. Flex attention's mask holds a closure, so the next stage makes its own."""
+        return DocumentMask.of, (self.starts, self.is_plain)
+
+
+def can_install(config: Any) -> bool:
+    return config.get_text_config(decoder=True)._attn_implementation in _OURS
+
+
+def install(model: Any, attending: Iterable[nn.Module]) -> None:
+    """`attending` are the blocks whose FLOPs are to be counted."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    config = model.config.get_text_config(decoder=True)
+    usual = config._attn_implementation
     AttentionInterface.register(_OURS[usual], _attention)
-    AttentionMaskInterface.register(_OURS[usual], AttentionMaskInterface()[usual])
-    model.set_attn_implementation(_OURS[usual])
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for number, layer in enumerate(layers):
-        layer.register_forward_pre_hook(partial(_choose_mask, window_of(model.config, number)), with_kwargs=True)
+    AttentionMaskInterface.register(_OURS[usual], partial(_mask, AttentionMaskInterface()[usual]))
+    config._attn_implementation = _OURS[usual]
+    for block in attending:
+        block.register_forward_pre_hook(partial(_count_flops, _width_of_heads(block, config)), with_kwargs=True)
 
 
-def is_used(model: Any) -> bool:
-    """Our kernels have no attention dropout, whose mask would be length x length in any case."""
-    drops = model.training and any(getattr(model.config, key, 0.0) for key in _DROPOUTS)
-    return model.config._attn_implementation in _OURS.values() and is_known(model) and not drops
+def _width_of_heads(block: nn.Module, config: Any) -> int:
+    widths = (layer.in_features for name, layer in block.named_modules() if name.endswith("o_proj"))
+    return next(widths, config.hidden_size)  # type: ignore[return-value]
 
 
-class Documents:
-    """A micro-batch's masks, one for each size of window."""
-
-    def __init__(self, config: Any, tokens: Tensor, positions: Tensor | None, dtype: torch.dtype) -> None:
-        self._config, self._is_packed, self._dtype = config, positions is not None, dtype
-        row = torch.arange(tokens.shape[1], device=tokens.device)
-        self._positions = row.expand_as(tokens) if positions is None else positions
-        self._head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._starts: dict[int | None, Tensor] = {}
-        self._masks: dict[int | None, Mask] = {}
-
-    def arguments(self, layers: Iterable[int]) -> dict[str, Any]:
-        """The keywords for one call of these layers."""
-        for window in (window_of(self._config, layer) for layer in layers):
-            if window not in self._masks:
-                self._add_mask(window)
-            if self._masks[window] is not None:
-                count_flops(self._starts[window], self._head_width * self._config.num_attention_heads)
-        # Given a mask with four dimensions, Transformers neither makes one nor reads the positions from the device.
-        return {"attention_mask": self._positions.new_empty(0, 0, 0, 0), "document_masks": dict(self._masks)}
-
-    def _add_mask(self, window: int | None) -> None:
-        slides = window is not None and window < self._positions.shape[1]
-        if self._is_packed or slides or compat.needs_eager_attention(self._config):
-            self._starts[window] = first_keys(self._positions, window)
-            self._masks[window] = document_mask(self._starts[window], self._head_width, self._dtype)
-        else:
-            self._masks[window] = None
+def _count_flops(width: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Outside the block's forward, which may be compiled."""
+    for mask in (*args, *kwargs.values()):
+        if isinstance(mask, DocumentMask) and not mask.is_plain:
+            count_flops(mask.starts, width)
 
 
-def _choose_mask(window: int | None, _layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Outside the layer's forward, so that one compiled graph serves the layers of every window."""
-    if "document_masks" not in kwargs:
-        return None
-    kwargs = dict(kwargs)
-    kwargs["document_mask"] = kwargs.pop("document_masks")[window]
-    return args, kwargs
+def _mask(usual: Callable[..., Any], **options: Any) -> Any:
+    if (documents := current.get()) is None:
+        return usual(**options)
+    positions, size = documents.positions, options.get("local_size")
+    if not size or size >= documents.length:
+        return DocumentMask.of(first_keys(positions), not documents.is_packed)
+    # A query sees either a sliding window or the chunk that it lies in. The model's own mask says which.
+    zero = positions.new_zeros(())
+    slides = options["mask_function"](zero, zero, zero + size, zero + 1)
+    return DocumentMask.of(first_keys(torch.where(slides, positions, positions % size), size), False)
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if "document_mask" not in options:
-        return _usual_attention(module)(module, query, key, value, attention_mask, **options)
-    mask = options["document_mask"]
-    return attend(query, key, value, mask, options["scaling"], options.get("softcap")).transpose(1, 2), None
+    mask, cap, sinks = attention_mask, options.get("softcap"), options.get("s_aux")
+    if isinstance(mask, DocumentMask) and options.get("dropout"):  # which no kernel of ours has
+        mask = _square(mask, query.dtype, _is_eager(module))
+    if not isinstance(mask, DocumentMask):
+        return _usual_attention(module)(module, query, key, value, mask, **options)
+    if mask.is_plain and not cap and sinks is None:
+        keys = None
+    else:
+        keys = mask.for_kernel if fits_flex_kernel(query, value) else mask.starts
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return attend(query, key, value, keys, scale, cap, sinks).transpose(1, 2).contiguous(), None
+
+
+def _square(mask: DocumentMask, dtype: torch.dtype, is_additive: bool) -> Tensor | None:
+    if mask.is_plain and not is_additive:
+        return None
+    index = torch.arange(mask.starts.shape[1], device=mask.starts.device)
+    sees = (index <= index[:, None]) & (index >= mask.starts[:, None, :, None])
+    return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min) if is_additive else sees
+
+
+def _is_eager(module: Any) -> bool:
+    return module.config._attn_implementation == _OURS["eager"]
 
 
 def _usual_attention(module: Any) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    is_eager = module.config._attn_implementation == _OURS["eager"]
-    return sys.modules[type(module).__module__].eager_attention_forward if is_eager else sdpa_attention_forward
+    return sys.modules[type(module).__module__].eager_attention_forward if _is_eager(module) else sdpa_attention_forward

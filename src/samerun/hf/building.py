@@ -3,19 +3,22 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from samerun.config.arguments import bad_argument
-from samerun.device.precision import declare_linear_layers_cast_only
 from samerun.errors import InputError
-from samerun.hf import attention, families, parallel, preference
+from samerun.hf import pipeline, preference
+from samerun.hf.abilities import Abilities
 from samerun.hf.lora import Lora
 from samerun.hf.loss import causal_loss
 from samerun.hf.preference import Dpo
+from samerun.hf.probing import probe
 from samerun.hf.source import ModelSource
+from samerun.hf.tensor_plan import tensor_plan
 from samerun.hf.tokenizer import ModelTokenizer
 from samerun.tensors.lazy import LazyTensor
 from samerun.tensors.meta import LazyModel, MetaModel, is_planning, replace_meta_parameters
@@ -35,7 +38,7 @@ class Builder:
     @classmethod
     def of(cls, arguments: Mapping[str, Any], has_old_defaults: bool = False) -> "Builder":
         """Reads `model`, and any `model_config`, `pretrained`, `lora` and `dpo`, as docs/hugging-face.md has them."""
-        lora = None if arguments.get("lora") is None else Lora.parse(arguments["lora"])
+        lora = None if arguments.get("lora") is None else Lora.parse(arguments["lora"], has_old_defaults)
         dpo = None if arguments.get("dpo") is None else Dpo.parse(arguments["dpo"])
         if dpo and lora and lora.modules_to_save:
             raise InputError(
@@ -43,19 +46,29 @@ class Builder:
                 "task_args.dpo",
             )
         source = ModelSource.of(arguments)
-        families.check_causal(source.config, source.name)
-        if dpo and getattr(source.config, "output_router_logits", False):
+        if dpo and getattr(source.config.get_text_config(decoder=True), "output_router_logits", False):
             raise bad_argument("dpo", "has no router loss. Set model_config.output_router_logits to false.")
         return cls(source, arguments.get("pretrained") is not False, lora, dpo, has_old_defaults)
 
-    def task_fields(self) -> dict[str, Any]:
+    def task_fields(self, context: int, is_packed: bool) -> dict[str, Any]:
         """The fields of a `Task` that describe its model. A run loads the weights only once it has sharded them."""
+        longest = getattr(self.source.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+        if 0 < longest < context:
+            problem = f"is {context}, but {self.source.name} has {longest} positions. Set it to {longest} or less."
+            raise bad_argument("context", problem)
+        summary = self._abilities.summary(context, is_packed)
         return {
-            "model": LazyModel(self._loaded, self._unloaded, self.is_pretrained),
+            "model": LazyModel(partial(self._loaded, summary), partial(self._unloaded, summary), self.is_pretrained),
             "loss": self.dpo or causal_loss,
-            "layers": _refuse_pipeline if self.dpo else parallel.layers,
-            "tensor_plan": parallel.tensor_plan,
+            "layers": _refuse_pipeline if self.dpo else partial(pipeline.layers, context=context, is_packed=is_packed),
+            "tensor_plan": tensor_plan,
         }
+
+    @cached_property
+    def _abilities(self) -> Abilities:
+        with torch.device("meta"):
+            model = self.source.fresh()
+        return probe(model, self.source.name, self.source.changes.get("attn_implementation") is not None)
 
     def tokenizer(self) -> Tokenizer:
         try:
@@ -66,19 +79,19 @@ class Builder:
             logger.warning("%s\nThis plan counts the data in bytes, so it has too many samples.", error)
             return ByteTokenizer()
 
-    def _loaded(self) -> nn.Module:
-        model = self._adapted(self.source.pretrained() if self.is_pretrained else self.source.fresh(), set())
+    def _loaded(self, summary: str) -> nn.Module:
+        model = self._adapted(self.source.pretrained() if self.is_pretrained else self.source.fresh(), set(), summary)
         self._prepare_dpo(model, None)
         return model
 
-    def _unloaded(self) -> MetaModel:
+    def _unloaded(self, summary: str) -> MetaModel:
         model = self.source.unloaded() if self.is_pretrained else self.source.fresh()
         placeholders = replace_meta_parameters(model)
         if placeholders:
             placeholders.update(
                 tensor for tensor in model.state_dict(keep_vars=True).values() if isinstance(tensor, Tensor)
             )
-        self._adapted(model, placeholders)
+        self._adapted(model, placeholders, summary)
         names = [name for name, tensor in model.state_dict(keep_vars=True).items() if tensor in placeholders]
         copies = self._prepare_dpo(model, placeholders)
         not_from_init = () if self.has_old_defaults else preference.REFERENCE_TENSORS
@@ -92,13 +105,11 @@ class Builder:
             preference.keep_in_eval_mode(model)
         return copies
 
-    def _adapted(self, model: Any, placeholders: set[Tensor]) -> nn.Module:
-        if self.source.changes.get("attn_implementation") is None:
-            attention.install(model)
+    def _adapted(self, model: Any, placeholders: set[Tensor], summary: str) -> nn.Module:
+        self._abilities.install(model)
+        model.samerun_summary = summary
         if self.lora:
             self.lora.add_to(model, placeholders)
-        if families.is_known(model):
-            declare_linear_layers_cast_only(model)
         # It is loaded in eval mode. A run would leave the frozen parts so, and they would lose their dropout.
         return model.train()
 

@@ -1,84 +1,125 @@
-"""The next-token loss of a Transformers or peft model, on `tokens`, `targets` and, if packed, `positions`."""
+"""The next-token loss of a Transformers model, on `tokens`, `targets` and, if packed, `positions`."""
 
-import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samerun.data.packing import Packer
-from samerun.errors import InputError
-from samerun.hf import attention, families
+from samerun.hf.abilities import Abilities, Head
+from samerun.hf.documents import Documents, running_on
+from samerun.internals.core import holds_values
 from samerun.task import Mean
 from samerun.text.loss import head_loss, logits_loss, soft_capped
 
+Batch = Mapping[str, Tensor]
 
-def causal_loss(model: Any, batch: Mapping[str, Tensor]) -> Mean | dict[str, Mean]:
-    model = families.unwrapped(model)
-    config, targets, has_known_head = model.config, batch["targets"], families.has_known_head(model)
-    has_router_loss = getattr(config, "output_router_logits", False)
-    inputs = _inputs(model, batch) | ({"output_router_logits": True} if has_router_loss else {})
-    if has_known_head:
-        outputs = model.base_model(**inputs)
-        loss = features_loss(config, model.get_output_embeddings(), outputs.last_hidden_state, targets)
-    else:
-        outputs = model(**inputs)
-        loss = logits_loss(_without_virtual_tokens(outputs.logits, targets), targets)
-    if not has_router_loss:
+
+class _Pass(NamedTuple):
+    """One call of the model."""
+
+    outputs: Tensor
+    """The head's input, or the logits where the model alone can make them."""
+    targets: Tensor
+    router_loss: Tensor | None
+
+
+def causal_loss(model: Any, batch: Batch) -> Mean | dict[str, Mean]:
+    passes, factor = _passes(model, batch), model.samerun_abilities.router_loss_factor
+    outputs, targets = passes[0][:2]
+    if len(passes) > 1:
+        outputs, targets = torch.cat([p.outputs for p in passes], 1), torch.cat([p.targets for p in passes], 1)
+    head = head_of(model)
+    loss = (
+        features_loss(head, model.get_output_embeddings(), outputs, targets) if head else logits_loss(outputs, targets)
+    )
+    if factor is None:
         return loss
-    total = (_router_loss(model, outputs.router_logits, targets) if has_known_head else outputs.aux_loss) * loss.count
-    return {
-        "loss": Mean(loss.total + config.router_aux_loss_coef * total, loss.count),
-        "router_loss": Mean(total, loss.count),
-    }
+    total = sum(p.router_loss * (p.targets != Packer.IGNORED).sum() for p in passes)  # type: ignore[operator]
+    return {"loss": Mean(loss.total + factor * total, loss.count), "router_loss": Mean(total, loss.count)}
 
 
-def features_loss(config: Any, head: nn.Linear, features: Tensor, targets: Tensor) -> Mean:
-    return head_loss(head, _scaled(config, features), targets, families.logits_cap(config))
+def features_loss(head: Head, layer: nn.Linear, features: Tensor, targets: Tensor) -> Mean:
+    return head_loss(layer, head.scaled(features), targets, head.cap)
 
 
-def row_losses(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    """Each row's total. One row's logits are held at a time."""
-    model = families.unwrapped(model)
-    config, head, inputs, targets = model.config, model.get_output_embeddings(), _inputs(model, batch), batch["targets"]
+def row_losses(model: Any, batch: Batch) -> Tensor:
+    """Each row's total, for rows that are not packed. One row's logits are held at a time."""
+    head, layer = head_of(model), model.get_output_embeddings()
 
-    def of_features(features: Tensor, targets: Tensor) -> Any:
-        return logits_loss(soft_capped(head(_scaled(config, features)), families.logits_cap(config)), targets).total
+    def total(outputs: Tensor, targets: Tensor) -> Any:
+        return logits_loss(soft_capped(layer(head.scaled(outputs)), head.cap) if head else outputs, targets).total
 
-    if not families.has_known_head(model):
-        rows = zip(_without_virtual_tokens(model(**inputs).logits, targets), targets, strict=True)
-        return torch.stack([torch.as_tensor(logits_loss(*row).total) for row in rows])
-    rows = zip(model.base_model(**inputs).last_hidden_state, targets, strict=True)
-    return torch.stack([checkpoint(of_features, *row, use_reentrant=False, preserve_rng_state=False) for row in rows])
+    rows = (row for each in _passes(model, batch) for row in zip(each.outputs, each.targets, strict=True))
+    return torch.stack([checkpoint(total, *row, use_reentrant=False, preserve_rng_state=False) for row in rows])
 
 
-def _inputs(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Any]:
-    config, tokens, positions = model.config, batch["tokens"], batch.get("positions")
-    # Transformers' own attention keeps packed documents apart by their positions, but only without a cache.
-    inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False, "return_dict": True}
-    if positions is not None:
-        if not families.is_known(model):
-            raise InputError(f"Packed documents might see each other in a {type(model).__name__}. Do not pack them.")
-        inputs["position_ids"] = positions
-    if attention.is_used(model):
-        documents = attention.Documents(config, tokens, positions, model.dtype)
-        inputs |= documents.arguments(range(config.num_hidden_layers))
+def head_of(model: Any) -> Head | None:
+    """An adapter on the head makes it more than its weight."""
+    return model.samerun_abilities.head if isinstance(model.get_output_embeddings(), nn.Linear) else None
+
+
+def inputs_of(abilities: Abilities, batch: Batch) -> dict[str, Any]:
+    """For one call on whole rows."""
+    tokens, packing = batch["tokens"], abilities.packing
+    # With any mask, Transformers does not look for packed documents itself, which would need a GPU sync.
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+    if abilities.router_loss_factor is not None:  # that leaves out what the mask does
+        inputs |= {"attention_mask": _before_padding(batch["targets"]).long(), "output_router_logits": True}
+    if "positions" in batch and packing and packing.takes_positions:
+        inputs["position_ids"] = batch["positions"]
     return inputs
 
 
-def _scaled(config: Any, features: Tensor) -> Tensor:
-    return features / divisor if (divisor := families.logits_divisor(config)) else features
+def _passes(model: Any, batch: Batch) -> list[_Pass]:
+    abilities, tokens, targets = model.samerun_abilities, batch["tokens"], batch["targets"]
+    documents = Documents(tokens, batch.get("positions"))
+    if abilities.takes_whole_rows(documents.length, documents.is_packed):
+        return [_call(model, batch, documents)]
+    passes = []
+    is_target = (targets != Packer.IGNORED).cpu() if holds_values(targets) else None
+    for row, spans in enumerate(documents.spans):
+        for span in spans:
+            length = span.stop - span.start if is_target is None else int(_before_padding(is_target[row, span]).sum())
+            if length or span is spans[0]:  # even a row of padding has a loss, of zero
+                place = slice(row, row + 1), slice(span.start, span.start + max(length, 1))
+                document = {"tokens": tokens[place], "targets": targets[place]}
+                passes.append(_call(model, document, Documents(document["tokens"], None)))
+    return passes
 
 
-def _without_virtual_tokens(logits: Tensor, targets: Tensor) -> Tensor:
-    """peft's prompt tuning puts those before each row."""
-    return logits[:, logits.shape[1] - targets.shape[1] :]
+def _call(model: Any, batch: Batch, documents: Documents) -> _Pass:
+    features: list[Tensor] = []
+
+    def keep(inputs: Tensor) -> Tensor:
+        features.append(inputs)
+        return inputs.new_empty(len(inputs), 0, layer.out_features)
+
+    layer = model.get_output_embeddings()
+    with running_on(documents), computing(layer, keep if head_of(model) else None):
+        outputs = model(**inputs_of(model.samerun_abilities, batch), return_dict=True)
+    return _Pass(features[0] if features else outputs.logits, batch["targets"], getattr(outputs, "aux_loss", None))
 
 
-def _router_loss(model: Any, router_logits: tuple[Tensor, ...], targets: Tensor) -> Tensor:
-    """The family's own, over the micro-batch's tokens. What follows a row's last target is padding."""
-    is_token = (targets != Packer.IGNORED).flip(1).cumsum(1).flip(1) > 0
-    balancing = sys.modules[type(model.base_model).__module__].load_balancing_loss_func
-    return balancing(router_logits, model.num_experts, model.num_experts_per_tok, is_token.long())
+@contextmanager
+def computing(layer: nn.Module, forward: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
+    """The layer computes `forward`, if that is given, in place of its own."""
+    if forward is None:
+        yield
+        return
+    own, vars(layer)["forward"] = vars(layer).get("forward"), forward
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        vars(layer).update({"forward": own} if own else {})
+
+
+def _before_padding(targets: Tensor) -> Tensor:
+    """What follows a row's last target is padding, but for the row's first token."""
+    counted = (targets if targets.dtype == torch.bool else targets != Packer.IGNORED).flip(-1).cumsum(-1).flip(-1) > 0
+    counted[..., 0] = True
+    return counted

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from samerun.device import flops
 from samerun.device.compiling import always_compiled, missing_tool
@@ -26,18 +26,40 @@ _FLEX_WIDTHS = 16, 32, 64, 128, 256
 _BLOCK = 128
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, cap: float | None = None) -> Tensor:
-    """On (rows, heads, length, width). With `cap`, which needs a mask, a score s counts as cap * tanh(s / cap)."""
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """On (rows, heads, length, width). With `cap`, a score s counts as cap * tanh(s / cap).
+
+    `sinks` has one more score for each head's softmax, which belongs to no value. Both need a mask.
+    """
     is_grouped = query.shape[1] != key.shape[1]
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped)
-    dtype = product_dtype(value)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    dtype, value_width = product_dtype(value), value.shape[-1]
+    width = max(query.shape[-1], value_width)
+    if not isinstance(mask, Tensor):
+        # That kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for
+        # other widths can need more shared memory than a GPU has.
+        width = min(power for power in _FLEX_WIDTHS if power >= width)
+    query, key, value = (_padded(part.to(dtype), width) for part in (query, key, value))
     if isinstance(mask, Tensor):
-        return attend_by_document(query, key, value, mask, scale, cap)[0]
-    if torch.compiler.is_compiling():
-        return _flex_attention(query, key, value, mask, scale, cap)
-    return _flex_attention_alone(query, key, value, mask, scale, cap)
+        output = attend_by_document(query, key, value, mask, scale, cap, sinks)[0]
+    elif torch.compiler.is_compiling():
+        output = _flex_attention(query, key, value, mask, scale, cap, sinks)
+    else:
+        output = _flex_attention_alone(query, key, value, mask, scale, cap, sinks)
+    return output[..., :value_width].contiguous() if width > value_width else output
+
+
+def _padded(heads: Tensor, width: int) -> Tensor:
+    return F.pad(heads, (0, width - heads.shape[-1])) if width > heads.shape[-1] else heads
 
 
 @torch.overrides.wrap_torch_function(lambda *args: args[:1])
@@ -48,16 +70,17 @@ def _flex_attention_alone(*args: Any) -> Tensor:
 
 
 @always_compiled
-def _flex_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any) -> Tensor:
+def _flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any, sinks: Tensor | None
+) -> Tensor:
     capped = (lambda score, _row, _head, _query, _key: cap * torch.tanh(score / cap)) if cap else None
-    is_grouped, width = query.shape[1] != key.shape[1], query.shape[-1]
-    # The kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for other
-    # widths can need more shared memory than a GPU has.
-    if padding := min(power for power in _FLEX_WIDTHS if power >= width) - width:
-        query, key, value = (F.pad(part, (0, padding)) for part in (query, key, value))
+    arguments = query, key, value, capped, mask, scale, query.shape[1] != key.shape[1]
     # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
-    output = flex_attention(query, key, value, capped, mask, scale, is_grouped, kernel_options={"BACKEND": "TRITON"})
-    return output[..., :width].contiguous() if padding else output
+    options: Any = {"BACKEND": "TRITON"}
+    if sinks is None:
+        return flex_attention(*arguments, kernel_options=options)
+    output, extra = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
+    return output * torch.sigmoid(extra.lse - sinks[:, None])[..., None].to(output.dtype)
 
 
 def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
@@ -66,9 +89,17 @@ def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
     return (index - (positions.clamp(max=window - 1) if window else positions)).clamp(min=0).int()
 
 
-def document_mask(starts: Tensor, head_width: int, dtype: torch.dtype) -> Mask:
-    has_flex_kernel = starts.is_cuda and dtype != torch.float64 and _FLEX_WIDTHS[0] <= head_width <= _FLEX_WIDTHS[-1]
-    return block_mask(starts) if has_flex_kernel and _can_build_flex_kernel() else starts
+def document_mask(starts: Tensor, head_width: int = 64, dtype: torch.dtype = torch.float32) -> Mask:
+    return block_mask(starts) if starts.is_cuda and _has_flex_kernel(head_width, dtype) else starts
+
+
+def fits_flex_kernel(query: Tensor, value: Tensor) -> bool:
+    """For a model whose layers differ in their heads, but share a mask."""
+    return query.dtype != torch.float64 and _FLEX_WIDTHS[0] <= max(query.shape[-1], value.shape[-1]) <= _FLEX_WIDTHS[-1]
+
+
+def _has_flex_kernel(head_width: int, dtype: torch.dtype) -> bool:
+    return dtype != torch.float64 and _FLEX_WIDTHS[0] <= head_width <= _FLEX_WIDTHS[-1] and _can_build_flex_kernel()
 
 
 def count_flops(starts: Tensor, width: int) -> None:

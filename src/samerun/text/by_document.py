@@ -30,7 +30,7 @@ class _Span(NamedTuple):
 
 @torch.library.custom_op("samerun::attend_by_document", mutates_args=())
 def attend_by_document(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float, cap: float | None
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float, cap: float | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Query i of a row sees keys `starts[row, i]` to i. Gives the result, and the log of each softmax's sum."""
     output, log_sums = _results(query, key, value, starts, scale, cap)
@@ -45,6 +45,9 @@ def attend_by_document(
         scores, _ = _scores(*operands[:2], hidden, scale, cap)
         log_sums[queries] = scores.logsumexp(-1)
         output[queries] = scores.sub_(log_sums[queries][..., None]).exp_().to(value.dtype) @ operands[2]
+    if sinks is not None:  # with these results, the backward pass is that of attention without sinks
+        output.mul_(torch.sigmoid(log_sums - sinks[:, None])[..., None])
+        log_sums = torch.logaddexp(log_sums, sinks[:, None].to(log_sums.dtype))
     return output, log_sums
 
 
@@ -88,12 +91,17 @@ def _empty_gradients(_grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.options = inputs[4:]
+    ctx.save_for_backward(*inputs[:4], *output, inputs[6])
+    ctx.options = inputs[4:6]
 
 
 def _backward(ctx: Any, output_grad: Tensor, _log_sums_grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(output_grad, *ctx.saved_tensors, *ctx.options), None, None, None
+    *operands, output, log_sums, sinks = ctx.saved_tensors
+    sinks_grad = None
+    if ctx.needs_input_grad[6]:
+        mean_grad = (output_grad.to(log_sums.dtype) * output).sum(-1)
+        sinks_grad = -((sinks[:, None] - log_sums).exp() * mean_grad).sum((0, 2)).to(sinks.dtype)
+    return *_gradients(output_grad, *operands, output, log_sums, *ctx.options), None, None, None, sinks_grad
 
 
 attend_by_document.register_autograd(_backward, setup_context=_save)

@@ -12,7 +12,6 @@ from samerun.config.arguments import bad_argument, check_fractions, given, refus
 from samerun.device.precision import declare_linear_layers_cast_only
 from samerun.hf.building import Builder
 from samerun.hf.export import write_folder
-from samerun.hf.families import check_rows
 from samerun.internals.releases import naming_missing_names
 from samerun.storage.outputs import Output
 from samerun.tasks.language_model.model import GPT, check_shape, layers, next_token_loss, tensor_plan
@@ -62,8 +61,8 @@ def make_task(
     """A model that learns to predict the next token: a small GPT on bytes, or a Hugging Face model.
 
     Args:
-        data: Files, folders or globs, or a mixture of them with their weights. Default: the source of
-            Python's standard library.
+        data: Files, folders or globs, on a disk or at a URL, or a mixture of them with their weights. A folder may
+            be one that `save_to_disk` wrote. Default: the source of Python's standard library.
         val_data: Files to evaluate on, or named sets of them. Default: the validation files in `data`, or else a
             fraction of it, which is not trained on.
         val_share: That fraction. Default: 0.01. With 0, there is no evaluation.
@@ -113,8 +112,7 @@ def make_task(
     if model is None:
         return Task(**_gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
     builder = Builder.of({"model": model, **options}, is_old)
-    check_rows(builder.source.config, builder.source.name, context, packing)
-    return Task(**builder.task_fields(), **text.task_fields(files, builder.tokenizer()))
+    return Task(**builder.task_fields(context, packing), **text.task_fields(files, builder.tokenizer()))
 
 
 @naming_missing_names()

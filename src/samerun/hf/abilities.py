@@ -1,0 +1,108 @@
+"""What a causal language model allows, as `probing` has found it, and the changes to the model that follow from it.
+
+The defaults are the slow way, which is right for any model: its own forward, on one document at a time.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from samerun.device.precision import declare_cast_only
+from samerun.errors import listing
+from samerun.hf import attention, restarts
+from samerun.text.loss import soft_capped
+
+
+@dataclass(frozen=True)
+class Head:
+    """The logits are cap * tanh(scale * z / cap), of the output z of the model's head."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return soft_capped(outputs * self.scale, self.cap)
+
+    def scaled(self, features: Tensor) -> Tensor:
+        """A head with a scale has no bias, so the scale can go before it."""
+        return features if self.scale == 1 else features * self.scale
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one forward keeps the documents of a row apart."""
+
+    has_our_attention: bool
+    restarts: tuple[str, ...] = ()
+    """The layers that are run on one document at a time."""
+    takes_positions: bool = True
+
+
+@dataclass(frozen=True)
+class Chain:
+    """How the model falls into stages for pp."""
+
+    blocks: str
+    """The name of their list in the decoder."""
+    outputs: tuple[tuple[bool, ...] | None, ...]
+    """For each block that returns a tuple, which of its values are tensors."""
+    after: tuple[str, ...]
+    """The decoder's modules that follow the blocks, in order."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    packing: Packing | None = None
+    head: Head | None = None
+    """None if only the model's own forward can make its logits, so that all are held."""
+    router_loss_factor: float | None = None
+    chain: Chain | None = None
+    cast_only: tuple[str, ...] = ()
+    """The linear layers whose weight is read only by their own product, under autocast."""
+    longest_shared_row: float = math.inf
+    """In a longer row, the longest document would change the rotary frequencies of the others."""
+    cause: str = field(default="", compare=False)
+    """Why it has no `packing`."""
+
+    def install(self, model: Any) -> None:
+        """Call it before any adapters are added."""
+        if packing := self.packing:
+            blocks, layers = blocks_of(model).values(), [model.get_submodule(name) for name in packing.restarts]
+            if packing.has_our_attention:
+                attention.install(model, blocks)
+            restarts.install(layers, [block for block in blocks if not set(layers).isdisjoint(block.modules())])
+        for name in self.cast_only:
+            declare_cast_only(model.get_submodule(name), ["weight"])
+        model.samerun_abilities = self
+
+    def takes_whole_rows(self, length: int, is_packed: bool) -> bool:
+        return (self.packing is not None or not is_packed) and length <= self.longest_shared_row
+
+    def summary(self, context: int, is_packed: bool) -> str:
+        if context > self.longest_shared_row:
+            rows = "one document at a time, as the rotary frequencies depend on its length"
+        elif self.packing is None:
+            rows = f"one document at a time, as {self.cause}" if is_packed else "the model's own forward"
+        else:
+            rows = "packed" if is_packed else "padded"
+            rows += ", with the model's own attention" * (not self.packing.has_our_attention)
+            if names := dict.fromkeys(re.sub(r"\.\d+", "", name).rpartition(".")[2] for name in self.packing.restarts):
+                rows += f"; {listing(names)} {'run for each document' if is_packed else 'recomputed'}"
+        return f"{rows}; {'chunked loss' if self.head else 'all logits held, as only the model can make them'}"
+
+
+def blocks_of(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The modules of the outermost lists, by name."""
+    found = {}
+    for name, child in module.named_children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        found |= {prefix + name: child} if is_block else blocks_of(child, f"{prefix}{name}.")
+    return found
+
+
+def decoder_of(model: Any) -> Any:
+    """The text model without its head, which Transformers' plans name their modules from."""
+    return model.get_decoder().base_model

@@ -1,0 +1,41 @@
+"""Where the documents lie in the rows that a Transformers model is being called with."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from samerun.internals.core import holds_values
+
+current: ContextVar["Documents | None"] = ContextVar("documents", default=None)
+"""None in any call but those of samerun's loss, such as one from `generate`."""
+
+
+class Documents:
+    def __init__(self, tokens: Tensor, positions: Tensor | None) -> None:
+        """Without `positions`, each row is one document."""
+        self.is_packed, (self.rows, self.length) = positions is not None, tokens.shape
+        self.positions = (
+            torch.arange(self.length, device=tokens.device).expand_as(tokens) if positions is None else positions
+        )
+
+    @cached_property
+    def spans(self) -> list[list[slice]]:
+        """The documents of each row, padding included. On a GPU this needs one sync."""
+        if not (self.is_packed and holds_values(self.positions)):
+            return [[slice(0, self.length)]] * self.rows
+        starts = ([0, *((row[1:] == 0).nonzero()[:, 0] + 1).tolist(), self.length] for row in self.positions.cpu())
+        return [[slice(*bounds) for bounds in itertools.pairwise(row)] for row in starts]
+
+
+@contextmanager
+def running_on(documents: Documents | None) -> Iterator[None]:
+    token = current.set(documents)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -1,0 +1,104 @@
+"""Runs a layer on one document at a time, so that what it carries along a row starts anew with each.
+
+That is for state-space layers, linear attention, convolutions, and attention that does not use Transformers' interface.
+Their scans keep many times their input for the backward pass, so each call is recomputed there.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from samerun.hf.attention import DocumentMask
+from samerun.hf.documents import Documents, current, running_on
+
+_KEYWORD = "samerun_documents"
+
+
+def install(layers: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
+    """`blocks` are those that hold one of the `layers`, or are one."""
+    layers, blocks = list(layers), list(blocks)
+    inside = {module for block in blocks for module in block.modules()}
+    for layer in layers:
+        layer.forward = partial(_by_document, layer.forward, layer in inside)
+    # Activation checkpointing calls a block again when the loss has returned. So the documents are an argument.
+    for block in blocks:
+        block.register_forward_pre_hook(_add_documents, with_kwargs=True)
+        block.forward = partial(_with_documents, block.forward)
+
+
+def _add_documents(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args, kwargs | {_KEYWORD: current.get()}
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _with_documents(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = current.set(kwargs.pop(_KEYWORD, None))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        current.reset(token)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _by_document(forward: Any, is_in_block: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if (documents := current.get()) is None:
+        return forward(*args, **kwargs)
+    if is_in_block and torch.is_grad_enabled():
+        forward = partial(_recomputed, forward)
+    elif not is_in_block and "position_ids" in kwargs:
+        kwargs["position_ids"] = None  # an embedding then counts them from its own first position
+    with running_on(None):
+        if not documents.is_packed:
+            return forward(*args, **kwargs)
+        pieces = iter(zip(_split(args, documents), _split(kwargs, documents), strict=True))
+        results = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in pieces]
+    return _joined(results, documents)
+
+
+def _recomputed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    keys, count = list(kwargs), len(args)
+
+    def run(*values: Any) -> Any:
+        return forward(*values[:count], **dict(zip(keys, values[count:], strict=True)))
+
+    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+
+
+def _split(value: Any, documents: Documents) -> Sequence[Any]:
+    """What each document gets of an argument. The probe has shown that this suits the layer."""
+    places = [(row, span) for row, spans in enumerate(documents.spans) for span in spans]
+    if isinstance(value, DocumentMask):
+        return [value.of_document(*place) for place in places]
+    if type(value) is dict and value:
+        return [dict(zip(value, own, strict=True)) for own in _split(tuple(value.values()), documents)]
+    if type(value) in (tuple, list) and value:
+        return [type(value)(own) for own in zip(*(_split(item, documents) for item in value), strict=True)]
+    if not isinstance(value, Tensor) or value.ndim < 2 or len(value) not in (1, documents.rows):
+        return [value] * len(places)
+    by_row = value.expand(documents.rows, *value.shape[1:])
+    if value.shape[2:] == (documents.length, documents.length) and not value.requires_grad:  # a mask
+        return [by_row[row : row + 1, :, span, span] for row, span in places]
+    if value.shape[1] == documents.length:
+        # The gradient of one split is one tensor, where each slice would have one of the whole size.
+        return by_row.flatten(0, 1)[None].split(_lengths(documents), 1)
+    if value.shape[1:] == (documents.length + 1,):  # a count of the tokens before each, as sparse attention takes
+        return [torch.arange(length + 1, device=value.device)[None] for length in _lengths(documents)]
+    return [value] * len(places)
+
+
+def _joined(results: Sequence[Any], documents: Documents) -> Any:
+    """Only values for each token can be joined. Others, such as attention weights, become None."""
+    if isinstance(first := results[0], tuple | list):
+        return type(first)(_joined(items, documents) for items in zip(*results, strict=True))
+    shapes = [(1, length, *first.shape[2:]) for length in _lengths(documents)] if isinstance(first, Tensor) else None
+    if shapes is None or [result.shape for result in results] != shapes:
+        return None
+    return torch.cat(list(results), 1).view(documents.rows, documents.length, *first.shape[2:])
+
+
+def _lengths(documents: Documents) -> list[int]:
+    return [span.stop - span.start for spans in documents.spans for span in spans]
