@@ -207,6 +207,7 @@ def test_an_index_page_gives_only_what_lies_in_its_folder(site, web):
     [
         ({"status": 404}, "does not exist"),
         ({"status": 403}, "the server refuses it (403)"),
+        ({"status": 302, "Location": "/a.txt"}, "redirects without end"),
         ({"status": 503}, "the server answers 503"),
         ({"body": b"\n<!DOCTYPE html><title>Log in</title>", "Content_Type": "text/html"}, "gives an HTML page"),
         ({"body": b"The first half", "Content_Length": 99, "ETag": '"1"'}, "the download was cut short"),
@@ -322,6 +323,12 @@ def test_a_repository_gives_the_splits_of_load_dataset(site, tmp_path, monkeypat
 def test_an_unclear_repository_is_refused(site, hub, configs, files, rest, message):
     repository(site, configs, files)
     assert message in refusal(f"hf://datasets/owner/set{rest}")
+
+
+def test_a_card_that_was_edited_on_windows_keeps_its_configs(site, hub):
+    card = repository(site, TWO[1:], IN_TWO) / "README.md"
+    card.write_text(card.read_text().replace("\n", " \r\n"), "utf-8-sig")
+    assert rows("hf://datasets/owner/set") == rows(card.parent / IN_TWO[4], val_data=card.parent / IN_TWO[5])
 
 
 @pytest.mark.parametrize("revision", ["main", "refs/convert/parquet"])

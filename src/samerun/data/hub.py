@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from ruamel.yaml import YAML
+
 from samerun.data.remote import RemotePath, Server
 from samerun.errors import InputError, listing
 
@@ -24,6 +26,7 @@ _PLAIN_KEYS = {
     "sep",
     "delimiter",
 }
+_HEADER = re.compile(r"\s*--- *\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*\..*")
 
 
@@ -103,13 +106,12 @@ def sharded_splits(files: list[_F]) -> dict[str, list[_F]]:
 
 
 def _configs(server: Server) -> dict[str, _Config]:
-    from huggingface_hub import metadata_load
-
     if not (card := RemotePath(server, "README.md")).exists():
         return {}
-    path = card.local
+    header = _HEADER.match(card.local.read_text("utf-8-sig", "replace"))
     try:
-        return {str(one["config_name"]): _Config.of(one) for one in (metadata_load(path) or {}).get("configs") or ()}
+        settings = YAML(typ="safe").load(header[1] if header else "") or {}
+        return {str(config["config_name"]): _Config.of(config) for config in settings.get("configs") or ()}
     except Exception as error:  # YAML's errors, and those of a card of any other shape
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise InputError(f"The configs in {card} cannot be read ({cause}). Name the files, or give a glob.") from None

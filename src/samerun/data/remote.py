@@ -4,13 +4,16 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.text import Text
 
 from samerun.data.cache import cached_file, is_settled
 from samerun.errors import InputError, suggest
@@ -186,7 +189,9 @@ class RemotePath:
 
         def build(to: Path) -> None:
             logger.info("Downloading %s.", self)
-            self.server.call(self._url, partial(download, to))
+            console = Console(stderr=True)
+            with console.status(Text(f"Downloading {self}")) if console.is_terminal else nullcontext():
+                self.server.call(self._url, partial(download, to))
 
         # With no version to go by, only a copy that another rank has just finished is known to be current.
         return cached_file("downloads", key, build, newer_than=0 if version else self.server.asked_at)

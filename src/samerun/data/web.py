@@ -93,7 +93,8 @@ class WebServer(Server):
         if status in (401, 403):
             return (
                 f"the server refuses it ({status}). Give the URL with a valid password or token. A run folder keeps "
-                "none, so a command that starts from one needs the URL again."
+                "none, so a command that starts from one needs the URL again. For a folder or a glob, the "
+                "server must also allow index pages."
             )
         if status >= 400:
             return f"the server answers {status}. Check the URL, or try again later."
@@ -101,6 +102,8 @@ class WebServer(Server):
             return "it does not exist (404). A folder or a glob needs an index page. Without one, list the files."
         if isinstance(error, ValueError) and not isinstance(error, OSError):  # its text may quote the password
             return "it is no valid URL. Check its host and port, and percent-encode any / ? # or @ in a password."
+        if type(error).__name__ == "TooManyRedirects":
+            return "it redirects without end, as a site that wants a login may. Give the link to the raw file."
         if isinstance(error, EOFError) or "Payload" in type(error).__name__:
             return "the download was cut short, again and again. Check the connection, and start again."
         return super()._cause(error)
