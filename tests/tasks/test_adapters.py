@@ -16,6 +16,7 @@ from samerun.cli.train import train
 from samerun.hf.lora import Lora
 from samerun.tasks.language_model import export_folder, make_task
 from tests import runs
+from tests.commands import output_of
 from tests.runs import allocated_peak, assert_same_run, assert_weights, logged, make_trainer
 from tests.tasks.test_hugging_face import RUN, load, own_loss, save_model, sentences, write_records
 from tests.tasks.test_large_models import WIDE, write_config
@@ -80,6 +81,8 @@ def save_adapter(folder, base, **settings):
             for case in [
                 ("granitemoehybrid", {"in_proj", "q_proj", "experts"}, {"out_proj"}),
                 ("falcon_h1", {"in_proj", "q_proj"}, {"out_proj"}),
+                ("falcon_mamba", {"in_proj"}, {"out_proj"}),  # which only peft refuses
+                ("laguna", {"up_proj", "experts"}, set()),  # peft renames its shared experts as it loads them
                 ("phimoe", {"experts"}, {"router"}),
                 ("falcon", {"query_key_value", "dense"}, set()),  # its layers are a subclass of nn.Linear
                 ("qwen3_5_moe_text", {"in_proj_qkv", "out_proj", "experts"}, set()),
@@ -307,3 +310,34 @@ def test_the_merged_experts_of_all_layers_are_never_held_at_once():
     Lora.parse({"rank": 1}).add_to(model, set())
     forward = partial(model, TOKENS[:, :2], use_cache=False)
     assert allocated_peak(lambda: forward().logits.sum().backward()) < experts / 3
+
+
+@pytest.mark.lengthy
+def test_an_adapter_from_trls_trainer_starts_as_peft_loads_it_and_can_be_planned(tmp_path, arguments):
+    from datasets import Dataset
+    from peft import LoraConfig, PeftModel
+    from trl import SFTConfig, SFTTrainer
+
+    model, tokenizer = load(save_model(arguments["model"], "qwen3_moe"))
+    settings = SFTConfig(
+        tmp_path / "start", max_steps=2, learning_rate=0.02, use_cpu=True, bf16=False, report_to="none"
+    )
+    lora = LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+    texts = Dataset.from_dict({"text": TEXTS})
+    SFTTrainer(model, settings, train_dataset=texts, processing_class=tokenizer, peft_config=lora).train()
+    arguments["lora"] = {"path": tmp_path / "start/checkpoint-2"}
+    theirs = PeftModel.from_pretrained(load(arguments["model"])[0], arguments["lora"]["path"])
+    trainer = make_trainer(make_task(**arguments), precision="fp32", **SGD)
+    assert_close(logits_now(trainer), logits_of(theirs), atol=1e-5, rtol=0)
+    trained = sum(tensor.numel() for name, tensor in theirs.named_parameters() if ".default." in name)
+    assert f"{trained:,} trainable" in output_of("plan", write_config(tmp_path, arguments, layout="fsdp=2"))
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "zero=2"])
+@pytest.mark.lengthy
+def test_an_adapter_on_experts_and_routers_trains_alike_on_other_layouts(tmp_path, arguments, layout):
+    kind, settings = FROM_PEFT["experts"]
+    start = save_adapter(tmp_path / "start", save_model(arguments["model"], kind), **settings)
+    task = make_task(**arguments | {"packing": True}, lora={"path": start})
+    # The model computes its norms and its routing in fp32.
+    assert_same_run(runs.train(task, layout, **SGD), runs.train(task, **SGD), 1e-6)

@@ -232,21 +232,17 @@ class Lora(BaseModel):
                     raise self._start.refuse_layer(adapter.target, reason)
             return adapters
         named = {"targets": self.targets, "target_parameters": self.target_parameters}
-        for key, suffixes in named.items():
-            for suffix in suffixes or ():
+        for key, names in named.items():
+            for suffix in names or ():
                 matched = [a for a in adapters if a.is_of_layer == (key == "targets") and _ends_in(a.target, [suffix])]
                 if all(adapter.weight in obstacles for adapter in matched):
                     problem = f"has {suffix!r}, but {matched[0].target} cannot take an adapter: "
                     raise bad_argument(f"lora.{key}", f"{problem}{obstacles[matched[0].weight]}. Remove it.")
-        usable = [
-            adapter
-            for adapter in adapters
-            if adapter.weight not in obstacles
-            and (
-                model.get_parameter(adapter.weight).requires_grad
-                or _ends_in(adapter.target, [*(self.targets or ()), *(self.target_parameters or ())])
-            )
-        ]
+        # A module's adapters go or stay together, as an export tells them apart by their order.
+        blocked = {adapter.module for adapter in adapters if adapter.weight in obstacles}
+        suffixes = [*(self.targets or ()), *(self.target_parameters or ())]
+        wanted = (a for a in adapters if model.get_parameter(a.weight).requires_grad or _ends_in(a.target, suffixes))
+        usable = [adapter for adapter in wanted if adapter.module not in blocked]
         if not usable:
             raise bad_argument("lora", "finds no layer in this model that can take an adapter. Remove it.")
         return usable
@@ -316,15 +312,15 @@ class Lora(BaseModel):
 
 def _settings_from(start: PeftAdapter, given: Mapping[str, Any]) -> dict[str, Any]:
     """The adapter's own. Those that are `given` must agree, but for the ones that leave its tensors as they are."""
-    own = {"alpha": 8, "rank": 8, "use_dora": False, "use_rslora": False, "modules_to_save": [], "dropout": 0.0}
+    defaults = {"rank": 8, "alpha": 8, "dropout": 0.0, "use_dora": False, "use_rslora": False, "modules_to_save": []}
+    own: dict[str, Any] = defaults | {"targets": [], "target_parameters": []}
     own |= {_PEFT_NAMES.get(key, key): value for key, value in start.config.items() if value is not None}
-    for key in sorted(given.keys() - {"path", "dropout", "quantize"}):
-        values = given[key], own.get(key) or (own.get(key) if key != "target_parameters" else [])
-        ours, theirs = (sorted(map(str, value)) if isinstance(value, list) else value for value in values)
-        if ours != theirs:
+    free = {key: given[key] for key in given.keys() & {"dropout", "quantize"}} | {"path": start.path}
+    for key in sorted(given.keys() - free.keys()):
+        ours, theirs = (sorted(map(str, v)) if isinstance(v, list) else v for v in (given[key], own[key]))
+        if ours not in (None, theirs):
             raise bad_argument(f"lora.{key}", f"is {ours!r}, but the adapter in lora.path has {theirs!r}. Remove it.")
-    taken = {key: own[key] for key in ("rank", "alpha", "dropout", "use_dora", "use_rslora", "modules_to_save")}
-    return taken | {key: given[key] for key in given.keys() & {"dropout", "quantize"}} | {"path": start.path}
+    return {key: own[key] for key in defaults} | free
 
 
 def _plan_of(start: PeftAdapter, model: Any, placeholders: set[Tensor]) -> tuple[list[_Adapter], list[str]]:

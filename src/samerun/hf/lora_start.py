@@ -17,6 +17,7 @@ from samerun.hf import model_files
 from samerun.hf.hub import is_hub_name
 from samerun.hf.lora_targets import with_parameters
 from samerun.hf.model_files import ModelFiles
+from samerun.tensors.meta import is_planning
 
 PREFIX = "base_model.model."
 """What peft puts before the model's names."""
@@ -88,12 +89,14 @@ class PeftAdapter:
         """A copy of the model on the meta device, with the adapter's layers as peft puts them in."""
         from peft import LoraConfig, get_peft_model
 
-        def on_meta(tensor: Tensor) -> Tensor:
-            return nn.Parameter(torch.empty(tensor.shape, device="meta"))
+        is_fake = is_planning.get()  # a plan's tensors have no values either, and cannot move to the meta device
+
+        def empty(tensor: Tensor) -> Tensor:
+            return nn.Parameter(torch.empty_like(tensor, device=None if is_fake else "meta"))
 
         with self._loading(), warnings.catch_warnings(action="ignore"):
             config = LoraConfig(**{key: self.config[key] for key in _UNDERSTOOD if self.config.get(key) is not None})
-            self._fitted = get_peft_model(with_parameters(model, on_meta), config, low_cpu_mem_usage=True)
+            self._fitted = get_peft_model(with_parameters(model, empty), config, low_cpu_mem_usage=not is_fake)
         return self._fitted.get_base_model()
 
     def tensors(self, base: Mapping[str, Any]) -> dict[str, Tensor]:
