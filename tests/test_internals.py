@@ -30,7 +30,8 @@ NOT_PYTORCHS = {
     "_reassign_or_swap_out_partitioned_parameters",
     "peft": "_active_adapter",
     "torchmetrics": "_enable_compute_groups _groups_checked _reductions _to_sync",
-    "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save",
+    "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save "
+    "_dequantize_one _from_config _keys_to_ignore_on_load_unexpected",
 }
 """The names with an underscore that one module may use on the objects of another."""
 

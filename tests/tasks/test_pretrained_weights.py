@@ -158,14 +158,14 @@ def test_a_checkpoint_whose_tower_was_taken_out_is_tuned_as_its_text_class(tmp_p
 @pytest.mark.parametrize("layout", ["ddp=2", "fsdp=2", "tp=2", "pp=2"])
 @lengthy
 def test_a_tower_gets_no_weight_decay_on_any_layout(layout, tmp_path):
-    base = save_multimodal(tmp_path / "base", "qwen3_vl")
+    base = save_multimodal(tmp_path / "base", "mistral3")
     task, settings = (
         make_task(**arguments(base, packing=True)),
         RUN | {"optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 0.1}},
     )
     run = train(task, layout, **settings)
     assert_close(run.weights, train(task, **settings).weights)
-    tower = {name: tensor for name, tensor in sliced(base).items() if "visual" in name}
+    tower = {name: tensor for name, tensor in sliced(base).items() if "vision_tower" in name}
     assert_same({name: run.weights[name] for name in tower}, tower)
 
 

@@ -69,5 +69,5 @@ def _multimodal_classes(config: Any) -> dict[str, Any]:
         # Some decoders with an audio tower are listed only here.
         auto.AutoModelForSeq2SeqLM: auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }
-    kind = config.model_type if config.sub_configs else None
+    kind = config.model_type if config.sub_configs else ""
     return {names[kind]: auto_model for auto_model, names in mappings.items() if kind in names}

@@ -23,7 +23,7 @@ Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 def to_model_format(stored: Mapping[str, LazyTensor], model: Any, names: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """A file's tensors under the model's `names`. One that has no place there keeps its own."""
-    renamed, fused, converter_of = {}, dict[str, dict[str, str]](), {}
+    renamed, fused, converter_of = {}, dict[str, dict[str, str]](), dict[str, Any]()
     for key, name, pattern, converter in _places(stored, model, names):
         if name and pattern:
             fused.setdefault(name, {})[key] = pattern
