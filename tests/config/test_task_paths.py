@@ -8,6 +8,8 @@ import pytest
 from samerun.cli.code import bind_arguments
 from samerun.config.files import ConfigSource
 from samerun.tasks.language_model import make_task
+from tests.commands import output_of
+from tests.tasks.test_hugging_face import TEMPLATE, save_model, write_records
 
 
 @pytest.fixture
@@ -45,3 +47,25 @@ def test_urls_keep_their_slashes_and_secrets(tmp_path, bound):
     url, local = "https://ada:hunter2@host/a//b.jsonl?token=1", Path(tmp_path / "project/a.jsonl")
     arguments = bound(data={url: 3, "a.jsonl": 1}, val_data={"one": url, "two": ["a.jsonl", url]})
     assert (arguments["data"], arguments["val_data"]) == ({url: 3, local: 1}, {"one": url, "two": [local, url]})
+
+
+@pytest.mark.lengthy
+def test_a_resume_needs_no_template_file_and_reads_a_new_one(tmp_path):
+    save_model(tmp_path / "tiny")
+    chat = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sleeps"}]
+    write_records(tmp_path / "chats.jsonl", [{"messages": chat}] * 8)
+    for name, template in ("first", TEMPLATE), ("second", f"the dog {TEMPLATE}"):
+        (tmp_path / name).write_text(template)
+    task_args = {"model": "./tiny", "chat_template": "first", "data": "chats.jsonl", "context": 32, "val_share": 0}
+    settings = {"task": "language-model", "task_args": task_args, "duration": "3 steps", "batch.size": 1}
+    (config := tmp_path / "a.json").write_text(json.dumps(settings))
+
+    def templates():
+        return {path.read_text() for path in tmp_path.glob("runs/a/model/*/chat_template.jinja")}
+
+    output_of("train", config, "stop_after=1 step")
+    (tmp_path / "first").unlink()
+    assert "resumed" in output_of("train", config, "stop_after=2 steps")
+    assert templates() == {TEMPLATE}
+    output_of("train", config, f"task_args.chat_template={tmp_path / 'second'}", "resume.accept_changes=true")
+    assert templates() == {TEMPLATE, f"the dog {TEMPLATE}"}

@@ -383,3 +383,12 @@ def test_the_command_reads_the_hub_at_hf_endpoint_on_two_ranks(site, hub, tmp_pa
     subprocess.run([sys.executable, "-m", "samerun", "train", config, "--layout=ddp=2"], env=environ, check=True)
     assert logged(tmp_path / "runs/hub") == logged(tmp_path / "runs/local")
     assert sorted(hub.downloads) == ["README.md", *SHARDS[:2]]
+
+
+@pytest.mark.lengthy
+def test_eval_takes_the_datas_url_again_with_a_new_token(site, web, tmp_path):
+    settle(write(site / "a.jsonl", records("a", 20)))
+    web.intercept = lambda request: TOKEN not in request.path and request.answer(401)
+    url, run = f"{web.url}/a.jsonl?token={TOKEN}", tmp_path / "runs/a"
+    assert f"Downloading {web.url}/a.jsonl.\n" in output_of("train", config_with(tmp_path / "a.yaml", data=url))
+    assert f'"val/loss": {logged(run)[-1]["val/loss"]}' in output_of("eval", run, f"task_args.data={url}-new")
