@@ -257,7 +257,7 @@ def test_a_head_for_multi_token_prediction_goes_into_the_export(kind, name, tmp_
     assert "multi-token prediction, as its safetensors files are not on this machine" in caplog.text
 
 
-def to_fp8(folder, block, is_packed=lambda name, tensor: "proj" in name and tensor.ndim > 1, suffix="_scale_inv"):
+def to_fp8(folder, block, is_packed=lambda name, tensor: "proj" in name and tensor.ndim > 1):
     """Quantizes as DeepSeek V3's report defines it, and returns the values that the files then stand for."""
     stored, meant = tensors_in(folder), tensors_in(folder)
     for name, tensor in list(stored.items()):
@@ -265,7 +265,7 @@ def to_fp8(folder, block, is_packed=lambda name, tensor: "proj" in name and tens
             rows, columns = (torch.arange(size) // side for size, side in zip(tensor.shape[-2:], block, strict=True))
             scales = (torch.rand(*tensor.shape[:-2], rows[-1] + 1, columns[-1] + 1) + 0.5) / 100
             spread = scales[..., rows, :][..., columns]
-            stored[name], stored[name + suffix] = (tensor / spread).to(torch.float8_e4m3fn), scales
+            stored[name], stored[f"{name}_scale_inv"] = (tensor / spread).to(torch.float8_e4m3fn), scales
             meant[name] = (stored[name].float() * spread).to(tensor.dtype)
     rewrite(folder, stored, quantization_config={"quant_method": "fp8", "weight_block_size": block})
     return meant
@@ -320,6 +320,19 @@ def test_fp8_with_a_smaller_last_block_or_fused_experts_has_the_values_that_its_
     shutil.copytree(base, plain := tmp_path / "plain")
     rewrite(plain, to_fp8(base, block, lambda name, _: name.endswith(("_proj", "_proj.weight"))))
     assert_same(sliced(base), AutoModelForCausalLM.from_pretrained(plain).state_dict())
+
+
+def test_fp8_as_mistral_and_deepseek_v4_store_it_is_unpacked_as_transformers_does_it(tmp_path):
+    stored = tensors_in(base := save_model(tmp_path / "base", dtype=torch.bfloat16))
+    gate, up, down = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))
+    stored |= {f"{name}.weight": stored[f"{name}.weight"].to(torch.float8_e4m3fn) for name in (gate, up)}
+    stored |= {f"{gate}.weight_scale_inv": torch.tensor(0.3), f"{gate}.activation_scale": torch.tensor(2.0)}
+    stored[f"{up}.scale"] = (2.0 ** torch.randint(-3, 3, (3, 2))).to(torch.float8_e8m0fnu)
+    stored[f"{down}.weight"] = torch.randint(-128, 128, (16, 12), dtype=torch.int8)  # two FP4 values in each
+    stored[f"{down}.scale"] = (2.0 ** torch.randint(-3, 3, (16, 3))).to(torch.float8_e8m0fnu)
+    rewrite(base, stored, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    dequantize = transformers.FineGrainedFP8Config(dequantize=True)
+    assert_same(sliced(base), AutoModelForCausalLM.from_pretrained(base, quantization_config=dequantize).state_dict())
 
 
 def test_quantized_weights_that_cannot_be_unpacked_are_refused(tmp_path):
