@@ -172,7 +172,7 @@ def test_prompt_tuning_exports_only_as_an_adapter(base, tmp_path):
     sizes = {"num_layers": 2, "token_dim": 16, "num_attention_heads": 2, "encoder_hidden_size": 8}
     config = peft.PromptEncoderConfig(task_type="SEQ_CLS", num_virtual_tokens=2, **sizes)
     model = trained(peft_task(base, lambda: config), tmp_path)
-    with pytest.raises(InputError, match="cannot be merged.*--adapter"):
+    with pytest.raises(InputError, match=r"cannot be merged.*--adapter"):
         export(tmp_path / "run", tmp_path / "out")
     export(tmp_path / "run", tmp_path / "out", adapter=True)
     assert_adapter_gives(model, base, tmp_path / "out")
@@ -180,7 +180,7 @@ def test_prompt_tuning_exports_only_as_an_adapter(base, tmp_path):
 
 def test_an_adapter_that_lacks_the_new_head_is_refused(base, tmp_path):
     model = trained(peft_task(base, lambda: lora(task_type=None)), tmp_path)
-    with pytest.raises(InputError, match="pre_classifier.weight.*it was new"):
+    with pytest.raises(InputError, match=r"pre_classifier\.weight.*it was new"):
         export(tmp_path / "run", tmp_path / "out", adapter=True)
     export(tmp_path / "run", tmp_path / "out")
     assert_classifies_as(model, tmp_path / "out")

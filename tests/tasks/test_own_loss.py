@@ -177,13 +177,16 @@ def test_pytorchs_criteria_get_the_logits_and_a_function_gets_the_output(kind, c
 
 
 @pytest.mark.slow
-def test_a_layout_is_refused_if_it_has_no_cuts_or_its_padding_would_change_the_run():
+def test_a_layout_is_refused_if_it_has_no_cuts_or_its_types_or_padding_do_not_suit_the_loss():
     task = task_of("answers")
     ragged = [one | {"input_ids": one["input_ids"] * (1 + number % 4)} for number, one in enumerate(task.train_data)]
 
     def run():
         with pytest.raises(InputError, match=r"pp, which needs Task\.layers"):
             make_trainer(task, layout="pp=2", **RUN)
+        narrow = {"precision": "bf16", "parallel": {"param_dtype": "bf16"}}
+        with pytest.raises(InputError, match="detection losses need fp32"):
+            make_trainer(task_of("boxes"), layout="fsdp=2", **RUN | narrow).evaluate()
         with pytest.raises(InputError, match=r"(?s)depends on the padding.*batch\.micro=2"):
             make_trainer(replace(task, train_data=ragged), layout="ddp=2", **RUN | {"batch": {"size": SIZE}}).fit()
 

@@ -33,8 +33,7 @@ def in_own_folder_without_dropout(tmp_path, monkeypatch):
 
 def tuned(example, file, rows, tiny, changes=()):
     """Runs it on one batch of rows, and exports it. `tiny` is a model and a processor to take in its name's place."""
-    with open(file, "w") as lines:
-        lines.writelines(json.dumps(row) + "\n" for row in rows)
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
     code = (ROOT / "examples/tuning" / example).read_text()
     for part in tiny or ():
         part.save_pretrained("tiny")
@@ -49,7 +48,8 @@ def tuned(example, file, rows, tiny, changes=()):
 def assert_plain_loop(model, batch, lr, export):
     """Each step's loss, and that of the export."""
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.0)
-    assert len(lines := logged("run")) > 1
+    lines = logged("run")
+    assert len(lines) > 1
     for line in lines:
         (loss := model(**batch).loss).backward()
         assert line["loss"] == pytest.approx(loss.item(), rel=1e-4)

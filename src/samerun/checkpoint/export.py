@@ -53,7 +53,8 @@ def export_weights(
     elif task_args.get("model"):
         with model_copy.read(record, first.run_dir).in_use():
             check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
-            write_folder(Builder.of(task_args), tensors, output, dtype, adapter, check, bool(has_init))
+            builder = Builder.of(task_args, has_old_defaults=settings.get("defaults", "v0.1") == "v0.1")
+            write_folder(builder, tensors, output, dtype, adapter, check, bool(has_init))
     elif described:  # built by the user's task, or in Python
         files = model_copy.read(record, first.run_dir) if record.model_files else None
         with output.folder(replace_model) as folder:

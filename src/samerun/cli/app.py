@@ -1,5 +1,6 @@
 """Puts the subcommands together, and turns an error into a message and an exit code."""
 
+import logging
 import sys
 from typing import Annotated
 
@@ -55,6 +56,7 @@ def _options(
 def run() -> None:
     if sys.argv[1:2] in (["train"], ["demo"]):  # what the others print is their result
         sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
+    _show_notes()
     try:
         with naming_missing_names():
             app(prog_name="samerun")
@@ -67,6 +69,19 @@ def run() -> None:
         if message := out_of_memory(error):
             sys.exit(message)
         raise
+
+
+def _show_notes() -> None:
+    """Such as what a task downloads, or leaves out of its data. Every rank finds the same, so only the first tells."""
+    logger = logging.getLogger("samerun")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(_is_shown)
+    if logging.lastResort:  # which prints unless the task sets up logging of its own
+        logging.lastResort.setLevel(logging.INFO)
+
+
+def _is_shown(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING or Launch.find().rank == 0
 
 
 def _another_rank_has_reported() -> bool:

@@ -22,7 +22,7 @@ from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
 from samerun.engine.local_ranks import run_on_ranks
 from samerun.errors import InputError, listing
-from samerun.paths import is_url
+from samerun.paths import is_url, without_secrets
 
 if TYPE_CHECKING:
     from samerun.checkpoint.choice import Choice
@@ -66,7 +66,7 @@ def evaluate(
     config_of = partial(_config, checkpoint.manifest, checkpoint.run_dir or run, layout or "auto")
     info = tasks.info_of((config := config_of(source)).task)
     if info.has_standard_arguments:
-        _refuse_mistakes(source, config_of(replace(source, overrides=())))
+        _refuse_mistakes(source, config, config_of(replace(source, overrides=())))
     if info.scores_without_training_data and (files := _in_place_of_training_data(config, source)):
         as_data = f"task_args.data={json.dumps(files, ensure_ascii=False)}"
         config = config_of(source := replace(source, overrides=[*source.overrides, as_data]))
@@ -76,12 +76,14 @@ def evaluate(
     run_on_ranks(config.layout, partial(_evaluate, config, source, choice, checkpoint, micro, ema))
 
 
-def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
-    """An override of `data` or `model` serves only to say where they have moved to."""
+def _refuse_mistakes(source: ConfigSource, config: FileConfig, stored: FileConfig) -> None:
+    """An override of `data` or `model` serves only to say where they have moved to, or to give a URL's secrets."""
 
     def is_in_place(name: str) -> bool:
-        value = stored.task_args.get(name) or []
-        return all(not path.startswith("/") or _exists(path) for path in ([value] if isinstance(value, str) else value))
+        given, paths = (_as_list(one.task_args.get(name)) for one in (config, stored))
+        if any(map(is_url, paths)) and [without_secrets(str(path)) for path in given] == paths:
+            return False
+        return all(not path.startswith("/") or _exists(path) for path in paths)
 
     if source.is_overridden("task_args.data") and not _gives_val_data(source) and is_in_place("data"):
         raise InputError(
@@ -93,6 +95,10 @@ def _refuse_mistakes(source: ConfigSource, stored: FileConfig) -> None:
             "task_args.model has no effect, as eval scores the checkpoint's weights. To score that model, train it "
             "for one step with optimizer.lr=0 in another run_dir."
         )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | dict) else [value] if value else []
 
 
 def _require_same(record: "Record", config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> None:

@@ -61,9 +61,8 @@ def forbid_made_up_tokenizer(model: Any, folder: Path) -> bool:
 
     From the config alone, Transformers would make up a tokenizer that reads every word as unknown.
     """
-    if (folder / "tokenizer_config.json").exists() or not hasattr(model.config.get_text_config(), "vocab_size"):
-        return False
-    if any(folder.glob("vocab.*")) or any(folder.glob("tokenizer.*")) or any(folder.glob("*.model")):
+    has_text = model.main_input_name == "input_ids" or model.can_generate() or type(model).__name__.endswith("ForCTC")
+    if not has_text or any(path for pattern in ("tokenizer*", "vocab.*", "*.model") for path in folder.glob(pattern)):
         return False
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}) + "\n")
     return True

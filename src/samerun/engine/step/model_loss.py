@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -63,6 +64,12 @@ class ModelLoss(Objective):
     def _check(self, batch: Any) -> None:
         if not isinstance(batch, Mapping):
             raise InputError(f"{_NO_LOSS}, but a batch is a {type(batch).__name__}.\nMake it a dict, or {_REMEDY}")
+        if self._precision.param_dtype in (torch.bfloat16, torch.float16) and _boxes_of(batch) is not None:
+            raise InputError(
+                "parallel.param_dtype computes all in 16 bits, but Transformers' detection losses need fp32.\n"
+                "Remove it. precision alone keeps them so.",
+                "parallel.param_dtype",
+            )
         if self._main_input in batch and isinstance(batch[self._main_input], list):
             raise InputError(
                 f"A batch's {self._main_input} is a list, but the model needs a tensor.\nGive a tokenizer as "
