@@ -83,6 +83,7 @@ def save_adapter(folder, base, **settings):
                 ("falcon_h1", {"in_proj", "q_proj"}, {"out_proj"}),
                 ("falcon_mamba", {"in_proj"}, {"out_proj"}),  # which only peft refuses
                 ("laguna", {"up_proj", "experts"}, set()),  # peft renames its shared experts as it loads them
+                ("gemma3n_text", {"q_proj"}, {"correction_coefs"}),  # only training reads that weight itself
                 ("phimoe", {"experts"}, {"router"}),
                 ("falcon", {"query_key_value", "dense"}, set()),  # its layers are a subclass of nn.Linear
                 ("qwen3_5_moe_text", {"in_proj_qkv", "out_proj", "experts"}, set()),

@@ -119,7 +119,7 @@ def _uses(model: Any, weights: Collection[str]) -> tuple[set[str], set[str]]:
     def like(tensor: Tensor) -> Tensor:
         return nn.Parameter(placeholder(tensor.shape, torch.float32))
 
-    twin = with_parameters(model, like).float().eval()
+    twin = with_parameters(model, like).float()
     inner, outer, called = {}, {}, set[str]()
     for name in weights:
         path, _, key = name.rpartition(".")
@@ -130,7 +130,8 @@ def _uses(model: Any, weights: Collection[str]) -> tuple[set[str], set[str]]:
     for path, module in twin.named_modules():
         module.register_forward_pre_hook(lambda *_, path=path: called.add(path))
     try:
-        leaves = _leaves(_dry_run(twin))
+        # Training may skip layers at random, and may take a weight that evaluation calls the layer for.
+        leaves = _leaves(_dry_run(twin.eval())) | _leaves(_dry_run(twin.train()))
     except Exception:  # such as a kernel that is only for GPUs. The other checks still apply
         return set(weights), set()
     inside = {name for name in weights if inner[name] in leaves}
