@@ -253,7 +253,8 @@ class Lora(BaseModel):
         adapters = [adapter for adapter in adapters if f"{adapter.module}.{_DOWN}" in tensors]
         firsts = dict(model.named_modules())
         found = {name for name in tensors if name.endswith(_DOWN) and _plain_name(name)[: -len(_DOWN) - 1] in firsts}
-        if differing := found ^ {f"{place}.{_DOWN}" for place in _places(adapters).values()} or not found:
+        differing = found ^ {f"{place}.{_DOWN}" for place in _places(adapters).values()}
+        if differing or not found:
             detail = f"they differ in {listing(sorted(differing), 2)}" if found else "they have no adapter"
             raise InputError(f"The run's weights do not fit task_args.lora: {detail}.")
         return adapters, saved

@@ -1,9 +1,9 @@
 """The adapter of a parameter that is in no linear layer, above all of a stack of experts. Importing it needs peft."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
@@ -28,7 +28,8 @@ class ParameterLora(ParamWrapper):
         module: Any = self.get_base_layer()
         layers = [layer for layer in self.modules() if isinstance(layer, ParameterLora)]
         merges = {layer.parameter_name: merge for layer in layers if (merge := layer._merge_in(module))}
-        slots, saving = parameter_slots(module), nullcontext[Any]()
+        slots = parameter_slots(module)
+        saving: AbstractContextManager[None] = nullcontext()
         own = {key: slots[key] for key in merges}
         try:
             if torch.compiler.is_compiling():
@@ -48,7 +49,8 @@ class ParameterLora(ParamWrapper):
         if self.disable_adapters or (adapter := self.active_adapters[0]) not in self.lora_A:
             return None
         key, scale = self.parameter_name, self.scaling[adapter]
-        weight, down, up = getattr(module, key), self.lora_A[adapter].weight, self.lora_B[adapter].weight
+        weight = getattr(module, key)
+        down, up = (cast(Tensor, factor[adapter].weight) for factor in (self.lora_A, self.lora_B))
         # fsdp may have gathered such a weight in 16 bits, so every layout rounds it first.
         dtype = product_dtype(weight) if is_cast_only(module, key) else weight.dtype
 
@@ -72,7 +74,7 @@ def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: b
     return torch.baddbmm(weight, *factors, alpha=scale).view(weight.shape)
 
 
-def _pack(slots: dict[str, Tensor], again: dict[str, Callable[[], Tensor]], tensor: Tensor) -> Callable[[], Tensor]:
+def _pack(slots: dict[str, Tensor], again: Mapping[str, Callable[[], Tensor]], tensor: Tensor) -> Callable[[], Tensor]:
     key = next((key for key in again if base_of(tensor) is base_of(slots[key])), None)
     if key is None:
         saved = tensor.detach()
