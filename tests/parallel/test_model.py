@@ -139,7 +139,7 @@ def test_recomputation_runs_the_given_share_of_blocks_twice():
         ({"blocks": lambda model: [model.blocks[0], model.blocks[0].up]}, "inside it"),
         ({"train_data": []}, "train_data is empty"),
         ({"loss": nn.CrossEntropyLoss()}, "Give it as criterion"),
-        ({"loss": lambda model, batch: 0}, "both criterion and loss"),
+        ({"loss": max, "criterion": nn.MSELoss()}, "both criterion and loss"),
         ({"processor": "bert-base-uncased"}, "has no save_pretrained"),
         ({"criterion": nn.CrossEntropyLoss}, "Give an instance"),
     ],

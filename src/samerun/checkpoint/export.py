@@ -42,7 +42,7 @@ def export_weights(
     described = first.manifest.get("transformers")
     has_adapter = task_args.get("lora") or "peft" in (described or ())
     if adapter and not has_adapter:
-        raise InputError("--adapter writes a folder, from a run with task_args.lora or of a peft model.")
+        raise InputError("--adapter writes a folder, from a run of a Transformers model with task_args.lora or peft.")
     if is_file:
         steps = ",".join(str(checkpoint.step) for checkpoint in checkpoints)
         metadata = {"format": "pt", "samerun_steps": steps, "samerun_ema": str(ema).lower(), RUN_KEY: record.run_id}

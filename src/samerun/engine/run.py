@@ -67,7 +67,7 @@ class Run:
         files = files_of(self.placed.model)
         if self.config.run_dir and not files:
             files = self.runtime.world.cpu_group.on_first(lambda: files_of_task(self.task, record))
-            record = replace(record, model_files=files and files.checksums())
+            record = replace(record, model_files=files.checksums() if files else None)
         origin = self.checkpointer.restore(record, files)
         if origin.manifest:
             self.counters.step = origin.manifest["step"]

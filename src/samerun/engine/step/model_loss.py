@@ -98,9 +98,9 @@ class ModelLoss(Objective):
 def _boxes_of(batch: Mapping[str, Any]) -> int | None:
     """How many objects the labels have, in the format of Transformers' image processors. None for other labels."""
     labels = batch.get("labels", batch.get("class_labels"))
-    if not (labels is not None and isinstance(labels, list | tuple)):
+    if not isinstance(labels, list | tuple):
         return None
-    classes = [one.get("class_labels") if isinstance(one, Mapping) else one for one in labels]
+    classes: list[Any] = [one.get("class_labels") if isinstance(one, Mapping) else one for one in labels]
     return sum(map(len, classes)) if all(isinstance(one, Tensor) and one.ndim for one in classes) else None
 
 
