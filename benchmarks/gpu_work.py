@@ -10,9 +10,9 @@ from torch.utils.data import Dataset
 
 import samerun
 from benchmarks.loops import device
-from samerun.hf import attention
 from samerun.hf.lora import Lora
 from samerun.hf.loss import causal_loss
+from samerun.hf.probing import probe
 from samerun.tasks.language_model import GPT, next_token_loss
 
 Sample = dict[str, Tensor]
@@ -148,7 +148,7 @@ class Adapting:
         """What the task `language-model` makes, but for the model being drawn on the device, which saves minutes."""
 
         def build() -> nn.Module:
-            attention.install(llama := self._llama())
+            probe(llama := self._llama(), "llama").install(llama)
             Lora.parse({"rank": _LORA_RANK}).add_to(llama, set())
             return llama.train()
 

@@ -30,7 +30,7 @@ NOT_PYTORCHS = {
     "_reassign_or_swap_out_partitioned_parameters",
     "peft": "_active_adapter",
     "torchmetrics": "_enable_compute_groups _groups_checked _reductions _to_sync",
-    "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save "
+    "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save _no_split_modules "
     "_dequantize_one _from_config _keys_to_ignore_on_load_unexpected",
 }
 """The names with an underscore that one module may use on the objects of another."""
@@ -506,3 +506,11 @@ def test_a_tensor_subclass_can_count_as_a_parameter():
         pass
 
     assert isinstance(torch.ones(1).as_subclass(Subclass), nn.Parameter)
+
+
+def test_function_modes_are_listed_outermost_first():
+    class Mode(TorchFunctionMode):
+        pass
+
+    with Mode() as outer, Mode() as inner:
+        assert core.function_modes()[-2:] == [outer, inner]

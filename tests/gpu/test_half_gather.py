@@ -11,7 +11,6 @@ from torch.utils.data import default_collate
 from samerun import Mean
 from samerun.config.layout import ParallelDims
 from samerun.device.precision import is_cast_only
-from tests.tasks.test_hugging_face import KNOWN
 from samerun.model.forwards import Forwards
 from samerun.model.layers import autocast_experts
 from samerun.parallel import fsdp, half_gather
@@ -19,7 +18,7 @@ from samerun.tasks.language_model import make_task
 from tests.gpu import DEVICE
 from tests.ranks import on_ranks
 from tests.runs import make_trainer
-from tests.tasks.test_hugging_face import save_model, sentences, write_records
+from tests.tasks.test_hugging_face import KNOWN, save_model, sentences, write_records
 
 RUN = {"duration": "2 steps", "batch": {"size": 8, "micro": 1}, "precision": "bf16", "deterministic": True}
 

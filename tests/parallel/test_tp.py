@@ -114,7 +114,7 @@ def test_attention_dropout_of_a_transformers_model_with_lora(attention):
     from peft import LoraConfig, inject_adapter_in_model
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
-    from samerun.hf.parallel import tensor_plan
+    from samerun.hf.tensor_plan import tensor_plan
 
     def model():
         sizes = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1, "vocab_size": 9}

@@ -1,4 +1,4 @@
-"""The parts of hf/ take a model that a user has built, also one that peft has wrapped."""
+"""The parts of hf/ take a model whose class or head a user has changed."""
 
 import peft
 import pytest
@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from samerun import InputError, Packer
-from samerun.hf import attention, parallel
+from samerun import Packer
 from samerun.hf.loss import causal_loss, row_losses
+from samerun.hf.probing import probe
 
 # Large enough a vocabulary for the chunked loss, which reads the head's weight and does not call the head.
 SHAPE = {"vocab_size": 2100, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -29,7 +29,7 @@ def llama(kind=LlamaForCausalLM):
 
 def with_lora(*targets):
     config = peft.LoraConfig(r=2, target_modules=[*targets], init_lora_weights=False, task_type="CAUSAL_LM")
-    return peft.get_peft_model(llama(), config)
+    return peft.inject_adapter_in_model(config, llama())
 
 
 def plain_total(model, documents):
@@ -49,29 +49,9 @@ def packed():
 )
 def test_packed_rows_give_the_loss_and_gradients_of_the_models_own_forward(build):
     model, plain = build(), build()
-    attention.install(model)
+    probe(model, "llama").install(model)
     total, expected = causal_loss(model, packed()).total, plain_total(plain, DOCUMENTS)
     torch.autograd.backward([total, expected])
     torch.testing.assert_close(row_losses(model, packed()), expected[None])
     torch.testing.assert_close(total, expected)
     torch.testing.assert_close(*([p.grad for p in m.parameters() if p.requires_grad] for m in (model, plain)))
-
-
-def test_a_peft_model_is_cut_into_layers_unless_its_head_is_adapted():
-    model, hidden, batch = with_lora("q_proj"), None, packed()
-    for layer in parallel.layers(model):
-        hidden = layer(hidden, batch)
-    torch.testing.assert_close(hidden.total, plain_total(model, DOCUMENTS))
-    assert set(parallel.tensor_plan(model)) <= set(dict(model.named_modules()))
-    with pytest.raises(InputError, match="with its own head"):
-        parallel.layers(with_lora("lm_head"))
-
-
-def test_prompt_tuning_trains_on_unpacked_rows_only():
-    model = peft.get_peft_model(llama(), peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
-    attention.install(model)
-    row = torch.tensor(DOCUMENTS[:1])
-    total = causal_loss(model, {"tokens": row[:, :-1], "targets": row[:, 1:]}).total
-    torch.testing.assert_close(total, plain_total(model, DOCUMENTS[:1]))
-    with pytest.raises(InputError, match="Do not pack them"):
-        causal_loss(model, packed())

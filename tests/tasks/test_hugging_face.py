@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
-from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from samerun import InputError
@@ -108,7 +107,8 @@ def own_loss(model, tokenizer, texts):
     total, count = 0, 0
     for text in texts:
         tokens = torch.tensor([*tokenizer(text)["input_ids"], tokenizer.eos_token_id])
-        total += torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:], reduction="sum")
+        logits = model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
+        total += torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="sum")
         count += len(tokens) - 1
     return total / count
 
@@ -139,63 +139,20 @@ def in_float64(model):
 class OnlyFloat64(TorchFunctionMode):
     """Most models take norms and softmaxes in float32 whatever their dtype, whose rounding could hide a small leak."""
 
+    def __enter__(self):
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        torch.set_default_dtype(torch.float32)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         def wide(value):
             return torch.float64 if value is torch.float32 else value
 
         function = torch.Tensor.double if function is torch.Tensor.float else function
         return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
-
-
-@pytest.mark.parametrize("kind", KNOWN)
-@pytest.mark.slow
-def test_packed_and_unpacked_give_the_models_own_loss_and_gradients(tmp_path, data, kind):
-    folder = save_model(tmp_path / kind, kind, vocab_size=2100)
-    oracle, tokenizer = load(folder, **IN_FLOAT64)
-    with OnlyFloat64():
-        expected = own_loss(oracle, tokenizer, sentences(12))
-    expected.backward()
-    rows = []
-    for packing in True, False:
-        task = make_task(model=folder, data=data, context=48, val_share=0, packing=packing)
-        model, heads_run = in_float64(task.model()), []
-        model.get_output_embeddings().register_forward_hook(lambda *_, calls=heads_run: calls.append(1))
-        with OnlyFloat64():
-            loss = task_loss(task, model)
-        loss.backward()
-        assert type(model) is type(oracle)
-        assert not heads_run, "which would make all the logits"
-        assert_close(loss, expected, atol=1e-12, rtol=0)
-        assert_close(*({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle)), atol=1e-12, rtol=0)
-        rows.append(len(task.train_data))
-    assert rows[0] <= rows[1] / 2
-
-
-def test_another_architecture_trains_unpacked_only(tmp_path, data):
-    folder = save_model(tmp_path / "bloom", "bloom")
-    with pytest.raises(InputError, match=r"type bloom\. Set task_args\.packing to false"):
-        make_task(model=folder, data=data, context=48)
-    task = make_task(model=folder, data=data, context=48, val_share=0, packing=False)
-    model = task.model().eval()
-    assert_close(task_loss(task, model), own_loss(*load(folder), sentences(12)))
-    for split in task.layers, task.tensor_plan:
-        with pytest.raises(InputError, match="this one is a bloom"):
-            split(model)
-
-
-@pytest.mark.parametrize("packing", [True, False])
-@pytest.mark.parametrize("kind", [kind for kind in KNOWN if kind not in ("gpt2", "olmoe")])
-@pytest.mark.slow
-def test_the_chain_of_layers_gives_the_models_own_loss(tmp_path, data, kind, packing):
-    folder = save_model(tmp_path / kind, kind)
-    task = make_task(model=folder, data=data, context=48, val_share=0, packing=packing)
-    hidden, batch = None, next(iter(DataLoader(task.train_data, 12, collate_fn=task.collate)))
-    model, oracle = in_float64(task.model()), load(folder, **IN_FLOAT64)
-    with OnlyFloat64():
-        for layer in task.layers(model):
-            hidden = layer(hidden, batch)
-        expected = own_loss(*oracle, sentences(12))
-    assert_close(hidden.total / hidden.count, expected, atol=1e-12, rtol=0)
 
 
 @pytest.mark.lengthy
@@ -410,7 +367,7 @@ def test_lora_trains_fp32_adapters_on_a_bf16_base(tmp_path, data, is_stored_so):
         ({"model_config": {"vocab_size": 200}}, "data", "vocab_size is 200"),
         ({"lora": {}}, "lora.rank", "not set"),
         ({"lora": {"r": 8}}, "lora.r", "Here that is lora.rank"),
-        ({"lora": {"use_dora": True}}, "lora.use_dora", "rank, alpha, dropout, targets"),
+        ({"lora": {"bias": "all"}}, "lora.bias", "rank, alpha, dropout, targets"),
         ({"lora": {"rank": 1, "alpha": 0}}, "lora.alpha", "above 0"),
         ({"lora": {"rank": 1, "targets": ["q_proj", "lm_head"]}}, "lora.targets", "has 'lm_head'"),
     ],

@@ -14,11 +14,10 @@ from samerun import InputError
 from samerun.cli.export import export
 from samerun.cli.train import train
 from samerun.hf import pretrained
-from tests.tasks.test_hugging_face import KNOWN
 from samerun.tasks.language_model import export_folder, make_task
 from tests.commands import output_of, verified
 from tests.runs import assert_weights, logged, make_trainer, on_layout
-from tests.tasks.test_hugging_face import RUN, data, load, own_loss, save_model, sentences  # noqa: F401
+from tests.tasks.test_hugging_face import KNOWN, RUN, data, load, own_loss, save_model, sentences  # noqa: F401
 
 # ruff: noqa: F811  (the fixture)
 

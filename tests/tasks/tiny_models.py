@@ -14,13 +14,19 @@ LAYERS = 4
 HYBRID = ["linear_attention", "full_attention"] * 2
 WINDOWS = ["sliding_attention", "full_attention"] * 2
 WIDE = {"head_dim": 32}
-INDEXER = {
-    f"indexer_{key}": size
-    for key, size in dict(n_heads=4, kv_heads=1, head_dim=16, budget=16, compress_ratio=4).items()
-}
+INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 4}
 WHOLE_HEADS = "dots3_note_text", "xlstm"
 # Their default configs do not build, or hold sizes that cannot be narrowed one by one.
-TOO_PECULIAR = "blt gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody reformer".split()
+TOO_PECULIAR = [
+    "blt",
+    "dots3_note",
+    "gemma3n",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "musicgen",
+    "musicgen_melody",
+    "reformer",
+]
 # What a default config leaves open, or would lose with so few layers.
 PECULIAR = {
     "bamba": {"attn_layer_indices": [1]},
@@ -33,14 +39,14 @@ PECULIAR = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "num_key_value_heads": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"layer_types": WINDOWS, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": WINDOWS},
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": WINDOWS, "per_layer_config": {"1": WIDE, "3": WIDE}},
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": INDEXER,
+    "qwen4_exp_text": {f"indexer_{key}": size for key, size in INDEXER.items()},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},

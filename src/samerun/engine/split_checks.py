@@ -85,7 +85,9 @@ class SplitChecks:
             self._report("collate draws random numbers", "Draw in the dataset or in the loss, or keep one size.")
         if seeder.has_used_numpy:
             self._report("the model or loss draws numbers from numpy.random", "Draw with torch.")
-        if self._is_ragged and seeder.has_random_rows:
+        if seeder.has_uneven_calls and seeder.has_random_rows:
+            self._report("the model has dropout, and runs on one document at a time", "Turn it off, or keep one size.")
+        elif self._is_ragged and seeder.has_random_rows:
             self._report(
                 "micro-batches differ in shape, as when each is padded to its longest row, and so do dropout's masks",
                 "Pad or pack to one length, turn dropout off, or keep one size.",

@@ -96,7 +96,7 @@ class Abilities:
 
 def blocks_of(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """The modules of the outermost lists, by name."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
         found |= {prefix + name: child} if is_block else blocks_of(child, f"{prefix}{name}.")

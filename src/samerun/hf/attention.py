@@ -65,8 +65,8 @@ def install(model: Any, attending: Iterable[nn.Module]) -> None:
 
 
 def _width_of_heads(block: nn.Module, config: Any) -> int:
-    widths = (layer.in_features for name, layer in block.named_modules() if name.endswith("o_proj"))
-    return next(widths, config.hidden_size)  # type: ignore[return-value]
+    outputs = (layer for name, layer in block.named_modules() if name.endswith("o_proj"))
+    return getattr(next(outputs, None), "in_features", config.hidden_size)
 
 
 def _count_flops(width: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -45,7 +45,7 @@ class Builder:
                 "dpo's reference shares the base, but lora.modules_to_save changes that. Remove one of them.",
                 "task_args.dpo",
             )
-        source = ModelSource.of(arguments)
+        source = ModelSource.of(arguments, has_old_defaults)
         if dpo and getattr(source.config.get_text_config(decoder=True), "output_router_logits", False):
             raise bad_argument("dpo", "has no router loss. Set model_config.output_router_logits to false.")
         return cls(source, arguments.get("pretrained") is not False, lora, dpo, has_old_defaults)

@@ -24,12 +24,12 @@ class Documents:
         )
 
     @cached_property
-    def spans(self) -> list[list[slice]]:
-        """The documents of each row, padding included. On a GPU this needs one sync."""
+    def places(self) -> list[tuple[int, slice]]:
+        """Each document's row and tokens. A row's padding counts as one. On a GPU this needs one sync."""
         if not (self.is_packed and holds_values(self.positions)):
-            return [[slice(0, self.length)]] * self.rows
+            return [(row, slice(0, self.length)) for row in range(self.rows)]
         starts = ([0, *((row[1:] == 0).nonzero()[:, 0] + 1).tolist(), self.length] for row in self.positions.cpu())
-        return [[slice(*bounds) for bounds in itertools.pairwise(row)] for row in starts]
+        return [(row, slice(*bounds)) for row, own in enumerate(starts) for bounds in itertools.pairwise(own)]
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class Reference:
         self._alone = [self._outputs_on(document) for document in DOCUMENTS]
         self.logits = _packed([outputs[""][0] for outputs in self._alone])
         if not self.logits.isfinite().all():
-            raise ValueError("its logits are not finite")
+            raise RuntimeError("its logits are not finite")
 
     def _outputs_on(self, document: Tensor) -> dict[str, list[Any]]:
         outputs: dict[str, list[Any]] = defaultdict(list)
@@ -208,7 +208,7 @@ def _watching(model: nn.Module, names: list[str], watch: Callable[[str, Any], An
     with ExitStack() as hooks:
         for name in (name for name in names if not name.startswith(tuple(f"{outer}." for outer in restarts))):
             hook = partial(lambda name, _layer, _inputs, output: watch(name, output), name)
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))  # type: ignore[arg-type]
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
         yield
 
 

@@ -12,6 +12,7 @@ from samerun.data.packing import Packer
 from samerun.hf.abilities import Abilities, Head
 from samerun.hf.documents import Documents, running_on
 from samerun.internals.core import holds_values
+from samerun.model.random.operators import note_uneven_calls
 from samerun.task import Mean
 from samerun.text.loss import head_loss, logits_loss, soft_capped
 
@@ -24,7 +25,7 @@ class _Pass(NamedTuple):
     outputs: Tensor
     """The head's input, or the logits where the model alone can make them."""
     targets: Tensor
-    router_loss: Tensor | None
+    router_loss: Any
 
 
 def causal_loss(model: Any, batch: Batch) -> Mean | dict[str, Mean]:
@@ -38,7 +39,7 @@ def causal_loss(model: Any, batch: Batch) -> Mean | dict[str, Mean]:
     )
     if factor is None:
         return loss
-    total = sum(p.router_loss * (p.targets != Packer.IGNORED).sum() for p in passes)  # type: ignore[operator]
+    total: Any = sum(p.router_loss * (p.targets != Packer.IGNORED).sum() for p in passes)
     return {"loss": Mean(loss.total + factor * total, loss.count), "router_loss": Mean(total, loss.count)}
 
 
@@ -68,7 +69,10 @@ def inputs_of(abilities: Abilities, batch: Batch) -> dict[str, Any]:
     # With any mask, Transformers does not look for packed documents itself, which would need a GPU sync.
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
     if abilities.router_loss_factor is not None:  # that leaves out what the mask does
-        inputs |= {"attention_mask": _before_padding(batch["targets"]).long(), "output_router_logits": True}
+        inputs |= {
+            "attention_mask": _before_padding(batch["targets"] != Packer.IGNORED).long(),
+            "output_router_logits": True,
+        }
     if "positions" in batch and packing and packing.takes_positions:
         inputs["position_ids"] = batch["positions"]
     return inputs
@@ -79,15 +83,15 @@ def _passes(model: Any, batch: Batch) -> list[_Pass]:
     documents = Documents(tokens, batch.get("positions"))
     if abilities.takes_whole_rows(documents.length, documents.is_packed):
         return [_call(model, batch, documents)]
+    note_uneven_calls()
     passes = []
     is_target = (targets != Packer.IGNORED).cpu() if holds_values(targets) else None
-    for row, spans in enumerate(documents.spans):
-        for span in spans:
-            length = span.stop - span.start if is_target is None else int(_before_padding(is_target[row, span]).sum())
-            if length or span is spans[0]:  # even a row of padding has a loss, of zero
-                place = slice(row, row + 1), slice(span.start, span.start + max(length, 1))
-                document = {"tokens": tokens[place], "targets": targets[place]}
-                passes.append(_call(model, document, Documents(document["tokens"], None)))
+    for row, span in documents.places:
+        counted = None if is_target is None else is_target[row, span]
+        if counted is None or counted.any() or not span.start:  # even a row of padding has a loss, of zero
+            stop = span.stop if counted is None else span.start + int(_before_padding(counted).sum())
+            document = {name: batch[name][row : row + 1, span.start : stop] for name in ("tokens", "targets")}
+            passes.append(_call(model, document, Documents(document["tokens"], None)))
     return passes
 
 
@@ -118,8 +122,8 @@ def computing(layer: nn.Module, forward: Callable[[Tensor], Tensor] | None) -> I
         vars(layer).update({"forward": own} if own else {})
 
 
-def _before_padding(targets: Tensor) -> Tensor:
+def _before_padding(is_target: Tensor) -> Tensor:
     """What follows a row's last target is padding, but for the row's first token."""
-    counted = (targets if targets.dtype == torch.bool else targets != Packer.IGNORED).flip(-1).cumsum(-1).flip(-1) > 0
+    counted = is_target.flip(-1).cumsum(-1).flip(-1) > 0
     counted[..., 0] = True
     return counted

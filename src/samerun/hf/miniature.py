@@ -21,7 +21,7 @@ _HEADS = 4
 CONSTANT = re.compile(r"logit|lm_head|scal(ing|e)$|cap(ping)?$|multiplier|coef|loss_weight")
 """Settings that may scale or cap the logits, or weigh a term of the loss."""
 _KEPT = re.compile(
-    r"layers?$|layer_index|num_blocks|max_(\w+_)?(position|seq)|n_positions|n_ctx|context_length|rope_(theta|param)"
+    r"layers?$|layer_index|num_blocks|max_(\w+_)?(position|seq)|n_positions|n_ctx|context_length|max_length|rope_(theta|param)"
 )
 _TOKEN = re.compile(r"token_ids?$|_index$")
 _WIDTH = re.compile(r"^(\w+_)?(?<!ffn_)(hidden_size(_global)?|embed(ding)?_(proj_)?(size|dim))$|d_model|n_embd|emb_dim")
@@ -31,10 +31,10 @@ _HEAD_WIDTH = re.compile(r"head_?(dim|size)|^d(im)?_(head|kv)$|kv_channels|rotar
 
 
 def narrowed(settings: Mapping[str, Any], keeps_heads: bool = False) -> dict[str, Any]:
-    """A config's settings for the copy. `keeps_heads` keeps each head's width, which rotary sections may add up to."""
+    """A config's settings for the copy. `keeps_heads` keeps each head's width, which some models' code fixes."""
     heads = next((settings[key] for key in ("num_attention_heads", "num_heads", "n_head") if key in settings), None)
     width = settings.get("hidden_size")
-    head_width = width // heads if keeps_heads and type(heads) is type(width) is int and heads else SIZE  # type: ignore[operator]
+    head_width = width // heads if keeps_heads and type(heads) is type(width) is int and heads else SIZE
     new_width = _HEADS * head_width
 
     def narrow(key: str, value: Any) -> Any:
@@ -52,13 +52,17 @@ def narrowed(settings: Mapping[str, Any], keeps_heads: bool = False) -> dict[str
             return VOCABULARY - 8 * (value < settings.get("vocab_size", 0))  # a head may be padded beyond the tokens
         if _HEAD_WIDTH.search(key):
             return value if keeps_heads else min(value, SIZE)
-        if _WIDTH.search(key) or (value == width and key.endswith(("_width", "input_size"))):
+        if _WIDTH.search(key) or (value == width and key.endswith(("_width", "input_size", "_in_dim"))):
             return new_width * max(1, value // width if type(width) is int else 1)
         if _HEAD_COUNT.search(key):
             return _HEADS // 2 if _SHARED_HEAD_COUNT.search(key) and value != heads else _HEADS
         return min(value, SIZE)
 
     new = {key: narrow(str(key), value) for key, value in settings.items()}
+    if not keeps_heads and (sections := (settings.get("rope_parameters") or {}).get("mrope_section")):
+        total = sum(sections) * SIZE // (settings.get("head_dim") or settings["hidden_size"] // heads)
+        equal = [total // len(sections)] * (len(sections) - 1)
+        new["rope_parameters"] = settings["rope_parameters"] | {"mrope_section": [*equal, total - sum(equal)]}
     if new.get("qk_head_dim"):
         new["qk_head_dim"] = new["qk_nope_head_dim"] + new["qk_rope_head_dim"]
     return new | _state_space_sizes(new)

@@ -42,11 +42,18 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
     for keeps_heads in False, True:
         build = partial(_seeded_miniature, kind, config, keeps_heads)
         try:
+            model = None
             reference = Reference(model := build("eager"))
             break
         except Exception as error:  # any model's code may raise anything on sizes that it was not made for
-            cause = f"a miniature of it could not be checked ({type(error).__name__}: {str(error).strip()[:100]})"
+            failure, is_of_sizes = (
+                f"{type(error).__name__}: {str(error).strip()[:100]}",
+                isinstance(error, RuntimeError),
+            )
     else:
+        if model is not None and not is_of_sizes:
+            raise _refusal(name, f"cannot be called on text alone ({failure}). Write a task of your own.")
+        cause = f"a miniature of it could not be checked ({failure})"
         if getattr(config.get_text_config(decoder=True), "output_router_logits", False):
             raise _refusal(name, f"has a router loss, but {cause}. Set model_config.output_router_logits to false.")
         return Abilities(cause=cause)
@@ -58,7 +65,9 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
     numbers = _constants(model.config)
     found = Abilities(head=_head(model, numbers), router_loss_factor=_router_loss_factor(model, numbers, name))
     may_attend = attention.can_install(config) and not keeps_attention
-    found, packing_model = reference.find_packing(found, partial(build, config._attn_implementation), may_attend)
+    # A tower may have no sdpa, so that is left to be the default.
+    usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None
+    found, packing_model = reference.find_packing(found, partial(build, usual), may_attend)
     return replace(found, cast_only=_cast_only(model, found), chain=_chain(packing_model, reference))
 
 
@@ -206,10 +215,11 @@ def _chain(model: Any, reference: Reference) -> Chain | None:
         shapes = (tuple(map(torch.is_tensor, output)) if isinstance(output, tuple) else None for output in outputs)
         chain = Chain(lists[0], tuple(shapes), tuple(names[names.index([*blocks][-1]) + 1 :]))
         model.samerun_abilities = replace(abilities, chain=chain, router_loss_factor=None)
-        flow, batch = None, packed_batch()
+        flow: Any = None
+        batch = packed_batch()
         for layer in pipeline.layers(model, batch["tokens"].shape[1], is_packed=True):
             flow = layer(flow, batch)
     except Exception:
         return None
     expected: Any = logits_loss(reference.logits, batch["targets"]).total
-    return chain if is_close(flow.total, expected, 1e-4) else None  # type: ignore[attr-defined]
+    return chain if is_close(flow.total, expected, 1e-4) else None

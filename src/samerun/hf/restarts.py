@@ -4,7 +4,9 @@ That is for state-space layers, linear attention, convolutions, and attention th
 Their scans keep many times their input for the backward pass, so each call is recomputed there.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from samerun.hf.attention import DocumentMask
 from samerun.hf.documents import Documents, current, running_on
+from samerun.internals.core import function_modes
+from samerun.model.random.operators import one_row, row_seed
 
 _KEYWORD = "samerun_documents"
 
@@ -47,30 +51,41 @@ def _with_documents(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _by_document(forward: Any, is_in_block: bool, /, *args: Any, **kwargs: Any) -> Any:
     if (documents := current.get()) is None:
         return forward(*args, **kwargs)
-    if is_in_block and torch.is_grad_enabled():
-        forward = partial(_recomputed, forward)
-    elif not is_in_block and "position_ids" in kwargs:
+    if not is_in_block and "position_ids" in kwargs:
         kwargs["position_ids"] = None  # an embedding then counts them from its own first position
+    run = _recomputed if is_in_block and torch.is_grad_enabled() else operator.call
     with running_on(None):
         if not documents.is_packed:
-            return forward(*args, **kwargs)
-        pieces = iter(zip(_split(args, documents), _split(kwargs, documents), strict=True))
-        results = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in pieces]
+            return run(forward, *args, **kwargs)
+        seed, results = row_seed(), []
+        for (row, span), own_args, own_kwargs in zip(
+            documents.places, _split(args, documents), _split(kwargs, documents), strict=True
+        ):
+            results.append(run(partial(_seeded, forward, seed, row, span.start), *own_args, **own_kwargs))
     return _joined(results, documents)
 
 
+def _seeded(forward: Any, seed: int | None, row: int, start: int, /, *args: Any, **kwargs: Any) -> Any:
+    with one_row(seed, row, start):
+        return forward(*args, **kwargs)
+
+
 def _recomputed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    keys, count = list(kwargs), len(args)
+    """Under the torch function modes of the first pass, such as the one that gives `tp` its dropout masks."""
+    keys, count, modes = list(kwargs), len(args), function_modes()
 
     def run(*values: Any) -> Any:
-        return forward(*values[:count], **dict(zip(keys, values[count:], strict=True)))
+        with ExitStack() as entered:
+            for mode in [mode for mode in modes if mode not in function_modes()]:
+                entered.enter_context(mode)
+            return forward(*values[:count], **dict(zip(keys, values[count:], strict=True)))
 
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
 
 
 def _split(value: Any, documents: Documents) -> Sequence[Any]:
     """What each document gets of an argument. The probe has shown that this suits the layer."""
-    places = [(row, span) for row, spans in enumerate(documents.spans) for span in spans]
+    places = documents.places
     if isinstance(value, DocumentMask):
         return [value.of_document(*place) for place in places]
     if type(value) is dict and value:
@@ -101,4 +116,4 @@ def _joined(results: Sequence[Any], documents: Documents) -> Any:
 
 
 def _lengths(documents: Documents) -> list[int]:
-    return [span.stop - span.start for spans in documents.spans for span in spans]
+    return [span.stop - span.start for _, span in documents.places]

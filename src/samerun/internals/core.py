@@ -38,6 +38,8 @@ with naming_missing_names():
     """Where `cross_entropy` and `nll_loss` look up their C functions. A function mode would slow every operator."""
     without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
     """For a `__torch_function__` that gives plain tensors. The inherited one would convert each result."""
+    function_modes = torch.overrides._get_current_function_mode_stack
+    """The torch function modes that are on, outermost first. A recomputation would not be in them by itself."""
 
 RESET_METHODS = "reset_parameters", "_reset_parameters"
 """The methods that initialise a module. `nn.MultiheadAttention` and `nn.Transformer` have only the private one."""

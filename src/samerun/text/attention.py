@@ -79,6 +79,7 @@ def _flex_attention(
     options: Any = {"BACKEND": "TRITON"}
     if sinks is None:
         return flex_attention(*arguments, kernel_options=options)
+    extra: Any
     output, extra = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
     return output * torch.sigmoid(extra.lse - sinks[:, None])[..., None].to(output.dtype)
 

@@ -33,6 +33,7 @@ class PerSampleRng:
         """While the generator has this seed, the running code sees the whole batch, and is not intercepted."""
         self.has_random_rows = False
         """Whether a call has made several values for each sample. Those would change with the amount of padding."""
+        self.has_uneven_calls = False
         self._weight_shapes = {tuple(weight.shape) for weight in model.parameters()}
         self._prefers_second = any(map(_has_batch_second, model.modules()))
         self._thread, self._is_busy = 0, False
@@ -154,6 +155,33 @@ _METHODS: dict[Method, str] = {
 }
 _active: PerSampleRng | None = None
 """Not a `ContextVar`, since autograd recomputes blocks on its own threads."""
+
+
+def row_seed() -> int | None:
+    """For code that takes a micro-batch apart, to give to `one_row`. None unless random numbers are per sample."""
+    return random_integer(2**32) if _active else None
+
+
+@contextmanager
+def one_row(seed: int | None, row: int, part: int) -> Iterator[None]:
+    """Around a call on one part of one sample. Its random numbers do not depend on the other calls."""
+    if seed is None or _active is None:
+        yield
+        return
+    rng, outer = _active, _active.samples
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed + part)
+        rng.samples = Samples(outer.first + row, 1)
+        try:
+            yield
+        finally:
+            rng.samples = outer
+
+
+def note_uneven_calls() -> None:
+    """For a loss that calls the model's blocks once for each part of a micro-batch. Each call has its own seed."""
+    if _active:
+        _active.has_uneven_calls = True
 
 
 @cache

@@ -43,6 +43,10 @@ class BlockSeeder:
     def has_random_rows(self) -> bool:
         return self._rng is not None and self._rng.has_random_rows
 
+    @property
+    def has_uneven_calls(self) -> bool:
+        return self._rng is not None and self._rng.has_uneven_calls
+
     def running(self, device: torch.device) -> AbstractContextManager[object]:
         """Enter it around all passes of a step or an evaluation."""
         has_fused_dropout = self._rng is not None and device.type != "cpu"
