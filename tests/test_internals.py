@@ -514,3 +514,15 @@ def test_function_modes_are_listed_outermost_first():
 
     with Mode() as outer, Mode() as inner:
         assert core.function_modes()[-2:] == [outer, inner]
+
+
+def test_grouped_mm_is_the_operator_of_the_public_function():
+    class Mode(core.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket)
+            return func(*args, **kwargs or {})
+
+    seen, matrices = [], torch.ones(2, 8, 8)
+    with Mode():
+        functional.grouped_mm(matrices, matrices)
+    assert core.grouped_mm in seen

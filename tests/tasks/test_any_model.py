@@ -16,7 +16,7 @@ DOCUMENTS = [[5, 9, 2000, 7], [3, 1, 4], [8, 8, 6]]
 
 
 class Sharpened(LlamaForCausalLM):
-    def forward(self, **inputs):
+    def forward(self, labels=None, **inputs):
         outputs = super().forward(**inputs)
         outputs.logits = 3 * outputs.logits
         return outputs

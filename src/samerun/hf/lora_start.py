@@ -33,7 +33,7 @@ _UNDERSTOOD = (
     *("base_model_name_or_path", "revision", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
 )
 """Any other key that is set belongs to a variant of LoRA that computes something else."""
-_PLAIN = {
+_PLAIN: dict[str, Any] = {
     "bias": ["none"],
     "task_type": ["CAUSAL_LM"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others, such as PiSSA, change the base

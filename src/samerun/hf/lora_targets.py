@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun.internals.core import TorchDispatchMode, parameter_slots, shallow_copy
+from samerun.internals.core import TorchDispatchMode, grouped_mm, parameter_slots, shallow_copy
 from samerun.tensors.meta import placeholder
 
 UNUSED = "the loss on text gives it no gradient"
@@ -26,7 +26,7 @@ _OWN_FORWARD = "it computes something other than a linear layer's product"
 
 _ARGUMENT = re.compile(r"self\.(\w+)\.(\w+)\s*[,)]")
 _aten = torch.ops.aten
-_PRODUCTS = _aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten._grouped_mm
+_PRODUCTS = _aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, grouped_mm
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:
@@ -67,7 +67,7 @@ def obstacles(model: Any, weights: Collection[str]) -> dict[str, str]:
             found[name] = _SHARED
         elif isinstance(modules[path], nn.Linear) and not _is_plain(modules[path]):
             found[name] = _OWN_FORWARD
-        elif name in outside or (attribute, key) in _read_by(type(modules[parent])):
+        elif name in outside or (attribute, key) in _read_by(type(modules[parent])):  # type: ignore[arg-type]
             found[name] = _READ
         elif _is_refused_by_peft(model, attribute):
             found[name] = _REFUSED

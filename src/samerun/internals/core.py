@@ -34,6 +34,8 @@ with naming_missing_names():
     """Unlike the public function, it gives the log-sum-exp, so that a backward pass can be run in chunks."""
     cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     """The backward pass of `cpu_attention`."""
+    grouped_mm = torch.ops.aten._grouped_mm
+    """The operator that a dispatch mode sees for the public function of that name."""
     loss_functions: Any = torch._C._nn
     """Where `cross_entropy` and `nll_loss` look up their C functions. A function mode would slow every operator."""
     without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
