@@ -42,14 +42,17 @@ def packed_positions(seed, rows, length):
     return torch.tensor(positions, device=DEVICE)
 
 
-def written_out_attention(query, key, value, positions, window, cap):
+def written_out_attention(query, key, value, positions, window, cap, sinks=None):
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
     scores = query.shape[-1] ** -0.5 * query @ key.mT
     scores = cap * (scores / cap).tanh() if cap else scores
     index = torch.arange(positions.shape[1], device=DEVICE)
     distance = index[:, None] - index
     sees = (distance >= 0) & (distance <= positions[:, None, :, None]) & (distance < (window or math.inf))
-    return scores.masked_fill(~sees, -math.inf).softmax(-1) @ value
+    scores = scores.masked_fill(~sees, -math.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ value
+    return torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ value
 
 
 def heads_of(counts, length, width, dtype, device=DEVICE):
@@ -127,6 +130,45 @@ def test_heads_that_are_padded_for_flex_attention_give_the_same_values():
     with torch.compiler.set_stance("force_eager"):
         output = attention.attend(*inputs, attention.block_mask(attention.first_keys(positions)), 24**-0.5)
     assert_close(output, written_out_attention(*inputs, positions, None, None), atol=1e-13, rtol=0)
+
+
+def with_sinks_and_narrow_values(dtype, device=DEVICE):
+    """gpt-oss has the first, and latent attention the second."""
+    torch.manual_seed(0)
+    parts = *heads_of((4, 2), 150, 24, dtype, device), *heads_of((2,), 150, 16, dtype, device)
+    return [part.requires_grad_() for part in (*parts, torch.randn(4, device=device).to(dtype))]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.bfloat16, 2e-2)])
+def test_a_sink_takes_its_share_of_the_softmax(dtype, tolerance):
+    positions, inputs = packed_positions(0, 2, 150), with_sinks_and_narrow_values(dtype)
+    exact, starts = [part.detach().double().requires_grad_() for part in inputs], attention.first_keys(positions)
+    expected = written_out_attention(*exact[:3], positions, None, None, exact[3])
+    output = attention.attend(*inputs[:3], attention.document_mask(starts, 24, dtype), 24**-0.5, None, inputs[3])
+    results = ([y, *torch.autograd.grad(y.square().sum(), x)] for y, x in [(output, inputs), (expected, exact)])
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        detached = [part.detach() for part in exact]
+        flex = attention.attend(*detached[:3], attention.block_mask(starts), 24**-0.5, None, detached[3])
+    assert_close(flex, expected, atol=1e-13, rtol=0)
+    for actual, wanted in zip(*results, strict=True):
+        assert (actual - wanted).norm() <= tolerance * wanted.norm()
+
+
+@pytest.mark.h100
+@pytest.mark.lengthy
+def test_flex_attention_with_sinks_is_lowered_for_an_h100():
+    def lower():
+        from tests.gpu import h100
+
+        *inputs, sinks = with_sinks_and_narrow_values(torch.bfloat16, "cpu")
+        with h100.lowering() as sources, Compiler(is_on=False).running():
+            mask = attention.block_mask(attention.first_keys(torch.arange(150).repeat(2, 1)))
+            attention.attend(*inputs, mask, 0.1, None, sinks).sum().backward()
+        return sources, sinks.grad is not None
+
+    sources, has_gradient = on_ranks(1, lower)[0]
+    assert has_gradient and sum("triton_heuristics.template" in source for source in sources) == 2
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -85,7 +85,7 @@ def test_inference_shows_the_weights_unrounded(data):
     assert on_ranks(2, run) == [True, True]
 
 
-@pytest.mark.parametrize("kind", KNOWN)
+@pytest.mark.parametrize("kind", [kind for kind in KNOWN if kind != "gpt2"])  # whose layers are no nn.Linear
 def test_rounding_the_declared_weights_of_a_family_changes_no_bit(kind, tmp_path, data):
     def gradients():
         model.zero_grad()
@@ -95,12 +95,12 @@ def test_rounding_the_declared_weights_of_a_family_changes_no_bit(kind, tmp_path
         total.backward()
         return [total, *(weight.grad for weight in model.parameters())]
 
-    lora = {"rank": 2} if kind in ("gpt2", "qwen3") else None
+    lora = {"rank": 2} if kind == "qwen3" else None
     task = make_task(model=save_model(tmp_path / kind, kind), data=data, context=32, val_share=0, lora=lora)
     model, forwards = task.model(), Forwards()
     autocast_experts(model, forwards)
     before = gradients()
-    blocks = [module for module in model.modules() if type(module).__name__.endswith(("Layer", "GPT2Block"))]
+    blocks = [module for module in model.modules() if type(module).__name__.endswith("Layer")]
     inner = [module for block in blocks for module in block.modules()]
     declared = [weight for m in inner for name, weight in m.named_parameters(recurse=False) if is_cast_only(m, name)]
     for weight in declared:

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from samerun import InputError
 from samerun.tasks.language_model import export_folder, make_task
 from tests.ranks import on_ranks
-from tests.runs import assert_weights, make_trainer
+from tests.runs import assert_weights, counting_graphs, make_trainer
 from tests.tasks.test_every_model import TEXTS
 from tests.tasks.test_hugging_face import own_loss, write_records
 from tests.tasks.tiny_models import KINDS, can_be_tiny, save_tiny, tiny_config
@@ -96,3 +96,16 @@ def test_any_other_plan_gives_the_single_process_weights_or_is_refused(tmp_path,
         results, expected = on_ranks(2, lambda: [*map(run, layouts)])[0], run("single")
         for weights in filter(None, results):
             assert_weights(weights, expected, 1e-6)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("lfm2", marks=pytest.mark.slow), *cases(["gpt_oss", "gemma4_text"])])
+def test_compiled_blocks_need_no_new_graph_for_other_documents(tmp_path, kind):
+    def compiled(steps):
+        with counting_graphs() as graphs:
+            settings = {"compile": True, "parallel": {"activation_checkpointing": 0.5}}
+            return trained(arguments, precision="fp32", duration=f"{steps} steps", **settings), graphs
+
+    arguments = arguments_of(tmp_path, kind)
+    (_, first), (weights, later) = compiled(1), compiled(4)
+    assert len(later) == len(first) > 0
+    assert_weights(weights, trained(arguments, precision="fp32", duration="4 steps"), 1e-5)

@@ -105,4 +105,5 @@ def blocks_of(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
 def decoder_of(model: Any) -> Any:
     """The text model without its head, which Transformers' plans name their modules from."""
-    return model.get_decoder().base_model
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    return getattr(decoder, "model", decoder.base_model) if head in decoder.modules() else decoder

@@ -42,24 +42,24 @@ def attend(
     is_grouped = query.shape[1] != key.shape[1]
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped)
-    dtype, value_width = product_dtype(value), value.shape[-1]
-    width = max(query.shape[-1], value_width)
-    if not isinstance(mask, Tensor):
-        # That kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for
-        # other widths can need more shared memory than a GPU has.
-        width = min(power for power in _FLEX_WIDTHS if power >= width)
-    query, key, value = (_padded(part.to(dtype), width) for part in (query, key, value))
+    dtype = product_dtype(value)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if isinstance(mask, Tensor):
-        output = attend_by_document(query, key, value, mask, scale, cap, sinks)[0]
-    elif torch.compiler.is_compiling():
-        output = _flex_attention(query, key, value, mask, scale, cap, sinks)
-    else:
-        output = _flex_attention_alone(query, key, value, mask, scale, cap, sinks)
-    return output[..., :value_width].contiguous() if width > value_width else output
+        parts = _padded(query, key, value, max(query.shape[-1], value.shape[-1]))
+        return _as_wide_as(value, attend_by_document(*parts, mask, scale, cap, sinks)[0])
+    if torch.compiler.is_compiling():
+        return _flex_attention(query, key, value, mask, scale, cap, sinks)
+    return _flex_attention_alone(query, key, value, mask, scale, cap, sinks)
 
 
-def _padded(heads: Tensor, width: int) -> Tensor:
-    return F.pad(heads, (0, width - heads.shape[-1])) if width > heads.shape[-1] else heads
+def _padded(query: Tensor, key: Tensor, value: Tensor, width: int) -> list[Tensor]:
+    return [
+        F.pad(part, (0, width - part.shape[-1])) if width > part.shape[-1] else part for part in (query, key, value)
+    ]
+
+
+def _as_wide_as(value: Tensor, output: Tensor) -> Tensor:
+    return output[..., : value.shape[-1]].contiguous() if output.shape[-1] > value.shape[-1] else output
 
 
 @torch.overrides.wrap_torch_function(lambda *args: args[:1])
@@ -74,14 +74,16 @@ def _flex_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: Any, sinks: Tensor | None
 ) -> Tensor:
     capped = (lambda score, _row, _head, _query, _key: cap * torch.tanh(score / cap)) if cap else None
-    arguments = query, key, value, capped, mask, scale, query.shape[1] != key.shape[1]
+    # The kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for other
+    # widths can need more shared memory than a GPU has.
+    width = min(power for power in _FLEX_WIDTHS if power >= max(query.shape[-1], value.shape[-1]))
+    arguments: Any = *_padded(query, key, value, width), capped, mask, scale, query.shape[1] != key.shape[1]
     # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
     options: Any = {"BACKEND": "TRITON"}
     if sinks is None:
-        return flex_attention(*arguments, kernel_options=options)
-    extra: Any
+        return _as_wide_as(value, flex_attention(*arguments, kernel_options=options))
     output, extra = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
-    return output * torch.sigmoid(extra.lse - sinks[:, None])[..., None].to(output.dtype)
+    return _as_wide_as(value, output) * torch.sigmoid(extra.lse - sinks[:, None])[..., None].to(output.dtype)
 
 
 def first_keys(positions: Tensor, window: int | None = None) -> Tensor:
