@@ -20,9 +20,9 @@ from samerun.hf.documents import Documents, running_on
 from samerun.hf.loss import inputs_of
 from samerun.hf.miniature import PLAIN_TOKENS
 
-_LENGTHS = 19, 24
-"""Both cross the miniature's windows. Their sum is a prime, and so the size of no other dimension."""
-_ROWS = (0, 1), (1, 0)
+_LENGTHS = 19, 23, 1
+"""The first two cross the miniature's windows. The sum is a prime, and so the size of no other dimension."""
+_ROWS = (0, 1, 2), (1, 2, 0)
 DOCUMENTS = torch.tensor(
     [PLAIN_TOKENS[31 * place % len(PLAIN_TOKENS)] for place in range(sum(_LENGTHS))], device="cpu"
 ).split(_LENGTHS)

@@ -7,6 +7,7 @@ Their scans keep many times their input for the backward pass, so each call is r
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,13 @@ from samerun.internals.core import function_modes
 from samerun.model.random.operators import one_row, row_seed
 
 _KEYWORD = "samerun_documents"
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A result for each document, such as the keys that sparse attention has chosen, which a later layer is given."""
+
+    results: Sequence[Tensor]
 
 
 def install(layers: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
@@ -86,6 +94,8 @@ def _recomputed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _split(value: Any, documents: Documents) -> Sequence[Any]:
     """What each document gets of an argument. The probe has shown that this suits the layer."""
     places = documents.places
+    if isinstance(value, _Pieces):
+        return value.results
     if isinstance(value, DocumentMask):
         return [value.of_document(*place) for place in places]
     if type(value) is dict and value:
@@ -106,11 +116,14 @@ def _split(value: Any, documents: Documents) -> Sequence[Any]:
 
 
 def _joined(results: Sequence[Any], documents: Documents) -> Any:
-    """Only values for each token can be joined. Others, such as attention weights, become None."""
+    """Activations are joined if they have values for each token. Others, such as attention weights, become None."""
     if isinstance(first := results[0], tuple | list):
         return type(first)(_joined(items, documents) for items in zip(*results, strict=True))
-    shapes = [(1, length, *first.shape[2:]) for length in _lengths(documents)] if isinstance(first, Tensor) else None
-    if shapes is None or [result.shape for result in results] != shapes:
+    if not isinstance(first, Tensor):
+        return None
+    if not first.is_floating_point():
+        return _Pieces(results)
+    if [result.shape for result in results] != [(1, length, *first.shape[2:]) for length in _lengths(documents)]:
         return None
     return torch.cat(list(results), 1).view(documents.rows, documents.length, *first.shape[2:])
 
