@@ -114,12 +114,14 @@ def test_attention_dropout_of_a_transformers_model_with_lora(attention):
     from peft import LoraConfig, inject_adapter_in_model
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
+    from samerun.hf.probing import probe
     from samerun.hf.tensor_plan import tensor_plan
 
     def model():
         sizes = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1, "vocab_size": 9}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_dropout": 0.3}
         base = Qwen3ForCausalLM(Qwen3Config(attn_implementation=attention, initializer_range=0.5, **sizes, **heads))
+        probe(base, "qwen3").install(base)
         targets = ["q_proj", "v_proj", "o_proj", "down_proj"]
         lora = LoraConfig(r=2, target_modules=targets, lora_dropout=0.3, init_lora_weights=False)
         return inject_adapter_in_model(lora, base)

@@ -176,12 +176,12 @@ def test_every_family_and_lora_give_the_single_process_weights_on_other_layouts(
         return trainer.weights()
 
     def run_all():
-        task = make_task(model=folders["llama"], data=data, context=16, pretrained=False, model_config=one_head)
-        with pytest.raises(InputError, match="does not divide the 1 heads"):
+        task = make_task(model=folders["llama"], data=data, context=16, pretrained=False, model_config=odd_heads)
+        with pytest.raises(InputError, match="does not divide the 3 heads"):
             make_trainer(task, layout="tp=2", **RUN)
         return [run(*case) for case in cases]
 
-    one_head = {"num_key_value_heads": 1}
+    odd_heads = {"hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 3}
     for (kind, adapters, _), weights in zip(cases, on_ranks(2, run_all)[0], strict=True):
         # All but GPT-2 compute their norms in float32.
         assert_weights(weights, run(kind, adapters, "single"), 1e-12 if kind == "gpt2" else 1e-6)

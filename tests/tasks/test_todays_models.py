@@ -16,7 +16,8 @@ TODAYS = [
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
     *("nemotron_h", "granitemoehybrid", "falcon_h1", "jamba", "bamba", "mamba2"),
 ]
-IN_CI = "qwen3_5", "gemma4", "glm_moe_dsa"
+# Transformers' plan for the last splits an MLP that takes a mean over its width, which would be wrong.
+IN_CI = "qwen3_5", "gemma4", "gemma3n_text"
 RUN = {"duration": "2 steps", "batch": {"size": 2, "micro": 1}, "optimizer": {"name": "sgd", "lr": 0.01}}
 
 
@@ -49,7 +50,9 @@ def factors_with_a_plan(kind):
     return ["tp=2"] * splits_layers + ["pp=2"] * bool(text.base_model_pp_plan)
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.1}], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "lora", [pytest.param(None, marks=pytest.mark.lengthy), {"rank": 2, "dropout": 0.1}], ids=["whole", "lora"]
+)
 @pytest.mark.parametrize("kind", cases(TODAYS))
 def test_every_layout_gives_the_single_process_weights(tmp_path, kind, lora):
     arguments, layouts = arguments_of(tmp_path, kind) | {"lora": lora}, ["fsdp=2", *factors_with_a_plan(kind)]
@@ -80,15 +83,13 @@ def test_lora_in_bf16_on_fsdp_is_exported(tmp_path, kind):
     assert exported == pytest.approx(after, abs=0.05)
 
 
-@pytest.mark.lengthy
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if can_be_tiny(kind) and kind not in TODAYS])
+@pytest.mark.parametrize("kind", cases([kind for kind in KINDS if kind not in TODAYS]))
 def test_any_other_plan_gives_the_single_process_weights_or_is_refused(tmp_path, kind):
     def run(layout):
         try:
             return trained(arguments, layout=layout, duration="1 steps")
         except InputError as error:
-            assert error.setting == "layout", error
-            print("refused", kind, error)
+            assert error.setting == "layout" or "is no causal language model" in str(error), error
             return None
 
     if layouts := factors_with_a_plan(kind):

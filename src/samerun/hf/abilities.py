@@ -60,6 +60,8 @@ class Abilities:
     """None if only the model's own forward can make its logits, so that all are held."""
     router_loss_factor: float | None = None
     chain: Chain | None = None
+    unsplittable: tuple[str, ...] | None = None
+    """The modules for which Transformers' plan for tp is wrong. None if it could not be checked."""
     cast_only: tuple[str, ...] = ()
     """The linear layers whose weight is read only by their own product, under autocast."""
     longest_shared_row: float = math.inf

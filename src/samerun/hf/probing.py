@@ -21,6 +21,7 @@ from samerun.hf.abilities import Abilities, Chain, Head, blocks_of, decoder_of
 from samerun.hf.leaks import DOCUMENTS, Reference, is_close, packed_batch
 from samerun.hf.loss import computing
 from samerun.hf.miniature import CONSTANT, miniature
+from samerun.hf.tensor_plan_check import unsplittable
 from samerun.internals.core import tree_leaves
 from samerun.text.loss import logits_loss
 
@@ -68,7 +69,8 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
     # A tower may have no sdpa, so that is left to be the default.
     usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None
     found, packing_model = reference.find_packing(found, partial(build, usual), may_attend)
-    return replace(found, cast_only=_cast_only(model, found), chain=_chain(packing_model, reference))
+    chain = _chain(packing_model, reference)
+    return replace(found, cast_only=_cast_only(model, found), chain=chain, unsplittable=unsplittable(model))
 
 
 def _seeded_miniature(kind: type, config: Any, keeps_heads: bool, attention: str | None) -> Any:

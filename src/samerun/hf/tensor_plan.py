@@ -1,7 +1,7 @@
 """Transformers' own plan for `tp`, in PyTorch's styles."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from samerun.errors import InputError
 from samerun.hf.abilities import decoder_of
 from samerun.hf.nf4 import Nf4Linear
 
+HANDS_ON_A_PART, TAKES_A_PART = ("colwise", "unit_colwise"), ("rowwise", "unit_rowwise")
+"""Between such layers, a rank has only its part of the activations."""
 _SPLITS_OUTPUT: dict[str, Callable[[], ParallelStyle]] = {
-    **dict.fromkeys(("colwise", "unit_colwise"), ColwiseParallel),
+    **dict.fromkeys(HANDS_ON_A_PART, ColwiseParallel),
     **dict.fromkeys(("colwise_gather_output", "colwise_rep"), lambda: ColwiseParallel(output_layouts=Replicate())),
 }
 _SPLITS_INPUT: dict[str, Callable[[], ParallelStyle]] = {
-    **dict.fromkeys(("rowwise", "unit_rowwise"), RowwiseParallel),
+    **dict.fromkeys(TAKES_A_PART, RowwiseParallel),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), lambda: RowwiseParallel(input_layouts=Replicate())),
 }
 _SHARED_BY_HEADS, _SHARED_ROTARY_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
@@ -32,8 +34,10 @@ def tensor_plan(model: Any) -> dict[str, ParallelStyle]:
         raise InputError("layout has tp, which cannot split the 4-bit layers of lora.quantize. Use fsdp.", "layout")
     if any(getattr(module, "lora_magnitude_vector", None) for module in model.modules()):
         raise InputError("layout has tp, which cannot split the norms of lora.use_dora. Use fsdp.", "layout")
+    if (whole := model.samerun_abilities.unsplittable) is None:
+        raise InputError(f"layout has tp, but {model.samerun_abilities.cause}. Use fsdp.", "layout")
     plan: dict[str, ParallelStyle] = {}
-    for name, style in _styles_of(model, config.base_model_tp_plan or {}).items():
+    for name, style in styles_of(model, whole).items():
         module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
         if style == _SHARED_BY_HEADS:  # so its gradient is a sum over the ranks
             plan[name] = SequenceParallel(sequence_dim=2, use_local_output=True)
@@ -41,7 +45,7 @@ def tensor_plan(model: Any) -> dict[str, ParallelStyle]:
         if style == _SHARED_ROTARY_KEY:
             plan[name] = _SharedRotaryKey(parent.qk_rope_head_dim)
             continue
-        if _SPLITS_OUTPUT.get(style) is ColwiseParallel and hasattr(parent, "num_key_value_groups"):
+        if style in HANDS_ON_A_PART and hasattr(parent, "num_key_value_groups"):
             # `tp` looks here for the heads that it must not cut through; Transformers has them only in the config.
             parent.num_key_value_heads = _key_heads(parent, config)
         factor = "lora_B" if style in _SPLITS_OUTPUT else "lora_A"
@@ -57,10 +61,12 @@ def tensor_plan(model: Any) -> dict[str, ParallelStyle]:
     return plan
 
 
-def _styles_of(model: Any, given: dict[str, str]) -> dict[str, str]:
+def styles_of(model: Any, left_whole: Collection[str]) -> dict[str, str]:
     """By the modules' names. Layers of one parent are split together, so none is if one of them cannot be."""
-    modules, styles, whole = dict(model.named_modules()), {}, set()
-    prefix = next(f"{name}." for name, module in modules.items() if module is decoder_of(model))
+    if not (given := model.config.get_text_config(decoder=True).base_model_tp_plan):
+        return {}
+    modules, styles, whole, decoder = dict(model.named_modules()), {}, set(left_whole), decoder_of(model)
+    prefix = next(f"{name}." for name, module in modules.items() if module is decoder)
     for name in (*modules, *dict(model.named_parameters())):
         style = given.get(re.sub(r"\.\d+(?=\.|$)", ".*", name.removeprefix(prefix)))
         if style is None or not name.startswith(prefix) or ".experts" in name:
