@@ -21,7 +21,7 @@ from tests.runs import allocated_peak, assert_same_run, assert_weights, logged, 
 from tests.tasks.test_hugging_face import RUN, load, own_loss, save_model, sentences, write_records
 from tests.tasks.test_large_models import WIDE, write_config
 from tests.tasks.test_preferences import PAIRS
-from tests.tasks.tiny_models import save_tiny, tiny_model
+from tests.tasks.tiny_models import save_tiny, tiny_config, tiny_model
 
 TEXTS = sentences(4)
 TOKENS = torch.arange(40, 52)[None]
@@ -342,3 +342,32 @@ def test_an_adapter_on_experts_and_routers_trains_alike_on_other_layouts(tmp_pat
     task = make_task(**arguments | {"packing": True}, lora={"path": start})
     # The model computes its norms and its routing in fp32.
     assert_same_run(runs.train(task, layout, **SGD), runs.train(task, **SGD), 1e-6)
+
+
+def test_an_adapter_is_refused_on_its_own_merged_export(tmp_path, arguments):
+    arguments |= {"model": str(save_model(tmp_path / "base")), "lora": {"rank": 2}}
+    (trainer := make_trainer(make_task(**arguments), **RUN)).fit()
+    for name in "adapter", "merged":
+        export_folder(arguments, trainer.weights(), tmp_path / name, adapter=name == "adapter")
+    again = arguments | {"model": tmp_path / "merged", "lora": {"path": tmp_path / "adapter"}}
+    with pytest.raises(InputError, match="whose weights are not those of"):
+        make_trainer(make_task(**again), **RUN)
+    config = tmp_path / "adapter" / "adapter_config.json"
+    config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "name_or_path" not in k}))
+    assert adapted(make_trainer(make_task(**again), **RUN).weights())
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_class_without_a_tower_goes_on_and_its_export_names_the_full_class(tmp_path, arguments):
+    from peft import AutoPeftModel, LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    folder = save_tiny(tmp_path / "base", "qwen3_5")
+    AutoModelForImageTextToText.from_config(tiny_config("qwen3_5")).save_pretrained(folder)
+    config = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    (theirs := get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)).save_pretrained(tmp_path / "peft")
+    arguments |= {"model": str(folder), "lora": {"path": tmp_path / "peft"}}
+    trainer = make_trainer(make_task(**arguments), precision="fp32", **RUN)
+    assert_close(logits_now(trainer), logits_of(theirs))
+    export_folder(arguments, trainer.weights(), tmp_path / "ours", adapter=True)
+    assert_close(logits_of(AutoPeftModel.from_pretrained(tmp_path / "ours")), logits_of(theirs))

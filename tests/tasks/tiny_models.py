@@ -39,7 +39,14 @@ PECULIAR = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "num_key_value_heads": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"layer_types": WINDOWS, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    # With its two loops, a change of 1e-15 in these random weights moves a gradient by 3e-7.
+    "dory": {
+        "n_recurrent_loops": 1,
+        "layer_types": WINDOWS,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+    },
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": WINDOWS},
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": WINDOWS, "per_layer_config": {"1": WIDE, "3": WIDE}},

@@ -28,6 +28,13 @@ def auto_class(config: Any, class_name: str | None = None) -> Any:
     return [*named, *classes.values()][0]
 
 
+def is_causal_class(model: Any) -> bool:
+    """Whether `AutoModelForCausalLM` gives this class. For some checkpoints with a tower it gives one without."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type) == type(model).__name__
+
+
 def freeze_towers(model: Any) -> None:
     """Freezes the vision and audio towers of a multimodal model, with their projectors."""
     from transformers import PreTrainedModel

@@ -56,6 +56,12 @@ class Builder:
         if 0 < longest < context:
             problem = f"is {context}, but {self.source.name} has {longest} positions. Set it to {longest} or less."
             raise bad_argument("context", problem)
+        asked = self.source.changes.get("text_config", self.source.changes).get("output_router_logits")
+        if asked and self._abilities.router_loss_factor is None and not self.has_old_defaults:
+            problem = (
+                f"has output_router_logits, but Transformers has no router loss for {self.source.name}. Remove it."
+            )
+            raise bad_argument("model_config", problem)
         summary = self._abilities.summary(context, is_packed)
         return {
             "model": LazyModel(partial(self._loaded, summary), partial(self._unloaded, summary), self.is_pretrained),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samerun.errors import InputError
 from samerun.hf import pretrained
+from samerun.hf.architecture import is_causal_class
 from samerun.hf.building import Builder
 from samerun.hf.chats import NO_STOP, Template
 from samerun.hf.describing import describe
@@ -19,7 +20,7 @@ from samerun.hf.preference import REFERENCE
 from samerun.hf.source import ModelSource
 from samerun.internals.releases import naming_missing_names
 from samerun.storage.outputs import Output
-from samerun.tensors.lazy import LazyTensor
+from samerun.tensors.lazy import LazyTensor, starts_alike
 
 logger = logging.getLogger("samerun")
 
@@ -57,6 +58,8 @@ def write_folder(
             if has_init_path or not source.files.commit:  # else the run's base is that commit's
                 _require_own_base(source, stored)
             lora.write_adapter(model, stored, dtype, partial, source)
+            if not is_causal_class(model):
+                logger.warning("The adapter is for the whole %s. Load its base as that class.", type(model).__name__)
             if changes := source.changes:
                 logger.warning("The adapter was trained on a base with these changes. Load it with them: %s", changes)
             if lora.quantize:
@@ -82,14 +85,12 @@ def _require_own_base(source: ModelSource, stored: Mapping[str, LazyTensor]) -> 
         return
     for name, own in stored.items():
         other = named.get(name.replace(".base_layer.", "."))
-        if name.endswith(".base_layer.weight") and other and other.shape == own.shape:
-            rounding = max(torch.finfo(tensor.dtype).eps for tensor in (own, other))
-            row, other_row = (tensor.read_rows(0, 1).double() for tensor in (own, other))
-            if not torch.allclose(row, other_row, rtol=2 * rounding, atol=1e-7):
-                raise InputError(
-                    f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
-                    "has replaced them.\nExport without --adapter, which gives the whole model."
-                )
+        is_comparable = name.endswith(".base_layer.weight") and other and other.shape == own.shape
+        if is_comparable and not starts_alike(own, named[name.replace(".base_layer.", ".")]):
+            raise InputError(
+                f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
+                "has replaced them.\nExport without --adapter, which gives the whole model."
+            )
 
 
 def _stop_at_end_of_turn(file: Path, tokenizer: Any) -> None:

@@ -28,6 +28,8 @@ def locate(model: str | os.PathLike[str]) -> str:
     path = Path(name).expanduser()
     if not name or not (path / "config.json").is_file():
         problem = "has no config.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
+        if (path / "adapter_config.json").is_file():
+            raise bad_argument("model", f"is {name!r}, which is an adapter. Name its base here, and it in lora.path.")
         raise bad_argument(
             "model", f"is {name!r}, which {problem}. Give a hub name, or a folder that save_pretrained wrote."
         )

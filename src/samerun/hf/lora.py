@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from samerun.config.arguments import bad_argument, check_keys
 from samerun.device.precision import declare_cast_only, is_cast_only
-from samerun.errors import InputError, listing, missing_extra
+from samerun.errors import InputError, listing, missing_extra, suggest
 from samerun.hf import lora_targets, nf4
+from samerun.hf.architecture import is_causal_class
 from samerun.hf.lora_start import PREFIX, PeftAdapter, names_in_file
 from samerun.hf.model_files import ModelFiles
 from samerun.hf.preference import REFERENCE
@@ -187,6 +188,9 @@ class Lora(BaseModel):
         adapters, saved = self._of_run(model, tensors)
         config = self._config(model, adapters)
         config.task_type, config.base_model_name_or_path, config.inference_mode = "CAUSAL_LM", base.name, True
+        if not is_causal_class(model):  # so that AutoPeftModel loads the base as this class
+            config.task_type = None
+            config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
         config.modules_to_save, config.revision, config.use_dora = saved or None, base.files.commit, self.use_dora
         if parameters := [adapter.weight for adapter in adapters if not adapter.is_of_layer]:
             config.target_parameters, config.lora_dropout = parameters, 0.0  # peft refuses the two together
@@ -421,9 +425,11 @@ def _ends_in(name: str, suffixes: list[str]) -> bool:
 def _named(modules: Mapping[str, nn.Module], suffixes: list[str], key: str, subject: str) -> dict[str, nn.Module]:
     for suffix in suffixes:
         if not any(_ends_in(name, [suffix]) for name in modules):
-            ends = (".".join(name.split(".")[-2 if key == "target_parameters" else -1 :]) for name in modules)
-            known = listing(dict.fromkeys(end for end in ends if not end.isdigit()), 20) or "none"
-            raise bad_argument(f"lora.{key}", f"has {suffix!r}, but {subject} are {known}.")
+            trainable = (name for name, module in modules.items() if any(p.requires_grad for p in module.parameters()))
+            ends = (".".join(name.split(".")[-2 if key == "target_parameters" else -1 :]) for name in trainable)
+            known = dict.fromkeys(end for end in ends if not end.isdigit())
+            problem = f"has {suffix!r}, but {subject} are {listing(known, 20) or 'none'}.{suggest(suffix, known)}"
+            raise bad_argument(f"lora.{key}", problem)
     return {name: module for name, module in modules.items() if _ends_in(name, suffixes)}
 
 

@@ -1,6 +1,7 @@
 """`lora.path`: an adapter that peft wrote, from which a run's own adapters start. peft says what its config means."""
 
 import json
+import textwrap
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,9 +15,12 @@ from torch import Tensor, nn
 from samerun.config.arguments import bad_argument
 from samerun.errors import InputError, listing
 from samerun.hf import model_files
+from samerun.hf.abilities import decoder_of
 from samerun.hf.hub import is_hub_name
 from samerun.hf.lora_targets import with_parameters
 from samerun.hf.model_files import ModelFiles
+from samerun.hf.source import ModelSource
+from samerun.tensors.lazy import starts_alike
 from samerun.tensors.meta import is_planning
 
 PREFIX = "base_model.model."
@@ -73,7 +77,10 @@ class PeftAdapter:
             return
         with self._loading():
             if not (file := self._file(_CONFIG)):
-                raise self.error(f"which is no folder with an {_CONFIG}. Give one that peft wrote, or a hub name.")
+                raise self.error(
+                    f"which is no folder with an {_CONFIG}. "
+                    "Give one that peft or `samerun export --adapter` wrote, or a hub name."
+                )
             self.config = dict(json.loads(file.read_bytes()))
         if (method := self.config.get("peft_type")) != "LORA":
             raise self.error(f"whose method is {method}, and not LoRA. {_MERGE}")
@@ -94,7 +101,7 @@ class PeftAdapter:
         def empty(tensor: Tensor) -> Tensor:
             return nn.Parameter(torch.empty_like(tensor, device=None if is_fake else "meta"))
 
-        with self._loading(), warnings.catch_warnings(action="ignore"):
+        with self._loading(self._advice()), warnings.catch_warnings(action="ignore"):
             config = LoraConfig(**{key: self.config[key] for key in _UNDERSTOOD if self.config.get(key) is not None})
             self._fitted = get_peft_model(with_parameters(model, empty), config, low_cpu_mem_usage=not is_fake)
         return self._fitted.get_base_model()
@@ -108,6 +115,7 @@ class PeftAdapter:
             if not (file := next(filter(None, map(self._file, _WEIGHTS)), None)):
                 raise self.error(f"which has no {_WEIGHTS[0]}.")
             found = load_peft_weights(str(file.parent), "cpu")
+            found = self._under_the_models_names(found, wanted)
             if wanted.keys() - found.keys():  # before Transformers 5, each expert was a layer with its own adapter
                 found = as_peft_loads(found, self._fitted, self._fitted.active_peft_config)
 
@@ -126,10 +134,36 @@ class PeftAdapter:
             ],
         }
         if lines := [f"{fault}: {listing(names, 2)}.".replace(PREFIX, "") for fault, names in faults.items() if names]:
-            named = self.config.get("base_model_name_or_path")
-            advice = f"Set task_args.model to its own base{f', {named}' * bool(named)}."
-            raise self.error("\n".join(["which does not fit the model.", *lines, advice]))
+            raise self.error("\n".join(["which does not fit the model.", *lines, self._advice()]))
+        self._require_own_base(base, wanted)
         return {name: found[name] for name in wanted}
+
+    def _under_the_models_names(self, found: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+        """An adapter may have been made on the class without the checkpoint's towers, whose decoder is `model`."""
+        model = self._fitted.get_base_model()
+        decoder = next(name for name, module in model.named_modules() if module is decoder_of(model))
+        moved = {name: name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}.", 1) for name in found}
+        return {moved[name] if moved[name] in wanted else name: tensor for name, tensor in found.items()}
+
+    def _require_own_base(self, base: Mapping[str, Any], wanted: Collection[str]) -> None:
+        """On its own merged export, an adapter would act twice. That shows if its base is a folder that is at hand."""
+        if not ((named := self.config.get("base_model_name_or_path")) and Path(named).is_dir()):
+            return
+        try:
+            own = ModelSource(named, {}).weights()
+        except InputError:
+            return
+        for name in (name.removeprefix(PREFIX).replace(".lora_A.", ".") for name in wanted if ".lora_A." in name):
+            is_comparable = name in own and name in base and own[name].shape == base[name].shape
+            if is_comparable and not starts_alike(own[name], base[name]):
+                raise self.error(
+                    f"which was trained on {named}, whose weights are not those of task_args.model. Set that to it.\n"
+                    f"To put it on these weights all the same, remove base_model_name_or_path from its {_CONFIG}."
+                )
+
+    def _advice(self) -> str:
+        named = self.config.get("base_model_name_or_path")
+        return f"Set task_args.model to its own base{f', {named}' * bool(named)}. If it is that already: {_MERGE}"
 
     def refuse_layer(self, name: str, reason: str) -> InputError:
         return self.error(f"which has an adapter on {name}. That cannot train, as {reason}. {_MERGE}")
@@ -154,11 +188,11 @@ class PeftAdapter:
         return path
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _loading(self, advice: str = "") -> Iterator[None]:
         try:
             yield
         except (InputError, MemoryError):
             raise
         except Exception as error:  # bad files raise anything
-            cause = " ".join(str(error).split())[:400] or type(error).__name__
-            raise self.error(f"which cannot be loaded: {cause}") from None
+            cause = textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
+            raise self.error(f"which cannot be loaded: {cause}\n{advice}".rstrip()) from None

@@ -86,5 +86,5 @@ def _without_text(collate: Callable[[list[Any]], Any], samples: list[Any]) -> An
     except ValueError as error:
         raise InputError(
             f"Task.processor cannot pad these samples: {error}\nFor labels of several lengths, give Task.collate, such "
-            "as DataCollatorForTokenClassification or DataCollatorForSeq2Seq."
+            "as DataCollatorForTokenClassification or DataCollatorForSeq2Seq, and remove the columns of text."
         ) from None

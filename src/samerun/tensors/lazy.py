@@ -183,6 +183,13 @@ def is_same(one: LazyTensor, other: LazyTensor) -> bool:
     return all(torch.equal(one.read_rows(*part), other.read_rows(*part)) for part in parts)
 
 
+def starts_alike(one: LazyTensor, other: LazyTensor) -> bool:
+    """Whether their first rows agree, to the rounding of the narrower type."""
+    rounding = max(torch.finfo(tensor.dtype).eps for tensor in (one, other))
+    row, other_row = (tensor.read_rows(0, 1).double() for tensor in (one, other))
+    return torch.allclose(row, other_row, rtol=2 * rounding, atol=1e-7)
+
+
 def as_dtype(tensor: LazyTensor, dtype: torch.dtype | None) -> LazyTensor:
     """Cast a floating-point tensor as it is read."""
     return LazyTensor(tensor.shape, dtype, tensor.read_into) if dtype and tensor.dtype.is_floating_point else tensor

@@ -77,12 +77,13 @@ def _flex_attention(
     # The kernel works on a power of two in any case, but Inductor has tile sizes only for those. Its default for other
     # widths can need more shared memory than a GPU has.
     width = min(power for power in _FLEX_WIDTHS if power >= max(query.shape[-1], value.shape[-1]))
-    arguments: Any = *_padded(query, key, value, width), capped, mask, scale, query.shape[1] != key.shape[1]
+    kernel: Any = flex_attention
+    arguments = *_padded(query, key, value, width), capped, mask, scale, query.shape[1] != key.shape[1]
     # For rows under 128 tokens Inductor would choose its decoding kernel, which has no shape for most grouped heads.
-    options: Any = {"BACKEND": "TRITON"}
+    options = {"BACKEND": "TRITON"}
     if sinks is None:
-        return _as_wide_as(value, flex_attention(*arguments, kernel_options=options))
-    output, extra = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
+        return _as_wide_as(value, kernel(*arguments, kernel_options=options))
+    output, extra = kernel(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
     return _as_wide_as(value, output) * torch.sigmoid(extra.lse - sinks[:, None])[..., None].to(output.dtype)
 
 
