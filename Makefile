@@ -47,7 +47,8 @@ test-oldest: $(OLDEST_VENV)/.installed
 		$(patsubst %,tests/parallel/test_%.py,fsdp uneven_calls exact tp pp meta model operations) \
 		tests/gpu/test_matrix.py tests/gpu/test_half_gather.py tests/test_internals.py tests/test_releases.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/randomness/test_operators.py \
-		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py
+		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py \
+		tests/tasks/test_every_model.py
 	$(OLDEST_VENV)/bin/pytest -m pretrained -k in_bf16
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.

@@ -62,6 +62,8 @@ class Abilities:
     chain: Chain | None = None
     unsplittable: tuple[str, ...] | None = None
     """The modules for which Transformers' plan for tp is wrong. None if it could not be checked."""
+    wide_blocks: tuple[str, ...] = ()
+    """Those that carry several residual streams. They would keep many copies of each, so they are recomputed."""
     cast_only: tuple[str, ...] = ()
     """The linear layers whose weight is read only by their own product, under autocast."""
     longest_shared_row: float = math.inf
@@ -76,6 +78,7 @@ class Abilities:
             if packing.has_our_attention:
                 attention.install(model, blocks)
             restarts.install(layers, [block for block in blocks if not set(layers).isdisjoint(block.modules())])
+        restarts.recompute(map(model.get_submodule, self.wide_blocks))
         for name in self.cast_only:
             declare_cast_only(model.get_submodule(name), ["weight"])
         model.samerun_abilities = self
@@ -93,6 +96,7 @@ class Abilities:
             rows += ", with the model's own attention" * (not self.packing.has_our_attention)
             if names := dict.fromkeys(re.sub(r"\.\d+", "", name).rpartition(".")[2] for name in self.packing.restarts):
                 rows += f"; {listing(names)} {'run for each document' if is_packed else 'recomputed'}"
+        rows += "; blocks recomputed" * bool(self.wide_blocks)
         return f"{rows}; {'chunked loss' if self.head else 'all logits held, as only the model can make them'}"
 
 

@@ -70,6 +70,10 @@ class Reference:
             keep("", self._model(input_ids=document[None], use_cache=False).logits)
         return outputs
 
+    def wide_blocks(self) -> tuple[str, ...]:
+        outputs = self._alone[0]
+        return tuple(name for name in blocks_of(self._model) if any(getattr(x, "ndim", 0) > 3 for x in outputs[name]))
+
     def looks_ahead(self) -> bool:
         changed = torch.cat([DOCUMENTS[0][:10], DOCUMENTS[1][: _LENGTHS[0] - 10]])
         return not is_close(self._outputs_on(changed)[""][0][:, :10], self._alone[0][""][0][:, :10], 1e-3)

@@ -12,6 +12,7 @@ from samerun.data.packing import Packer
 from samerun.hf.abilities import Abilities, Head
 from samerun.hf.documents import Documents, running_on
 from samerun.internals.core import holds_values
+from samerun.model.casts import without_cached_casts
 from samerun.model.random.operators import note_uneven_calls
 from samerun.task import Mean
 from samerun.text.loss import head_loss, logits_loss, soft_capped
@@ -91,7 +92,7 @@ def _passes(model: Any, batch: Batch) -> list[_Pass]:
         if counted is None or counted.any() or not span.start:  # even a row of padding has a loss, of zero
             stop = span.stop if counted is None else span.start + int(_before_padding(counted).sum())
             document = {name: batch[name][row : row + 1, span.start : stop] for name in ("tokens", "targets")}
-            passes.append(_call(model, document, Documents(document["tokens"], None)))
+            passes.append(without_cached_casts(_call)(model, document, Documents(document["tokens"], None)))
     return passes
 
 

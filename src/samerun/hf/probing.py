@@ -65,6 +65,7 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
         )
     numbers = _constants(model.config)
     found = Abilities(head=_head(model, numbers), router_loss_factor=_router_loss_factor(model, numbers, name))
+    found = replace(found, wide_blocks=reference.wide_blocks())
     may_attend = attention.can_install(config) and not keeps_attention
     # A tower may have no sdpa, so that is left to be the default.
     usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from samerun.hf.attention import DocumentMask
 from samerun.hf.documents import Documents, current, running_on
-from samerun.internals.core import function_modes
+from samerun.internals.core import function_modes, saved_tensor_hook
+from samerun.model.casts import without_cached_casts
 from samerun.model.random.operators import one_row, row_seed
 
 _KEYWORD = "samerun_documents"
@@ -40,6 +41,19 @@ def install(layers: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
     for block in blocks:
         block.register_forward_pre_hook(_add_documents, with_kwargs=True)
         block.forward = partial(_with_documents, block.forward)
+
+
+def recompute(blocks: Iterable[nn.Module]) -> None:
+    """Call it after `install`."""
+    for block in blocks:
+        block.forward = partial(_recomputed_once, block.forward)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _recomputed_once(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Activation checkpointing may be doing that already."""
+    is_needed = torch.is_grad_enabled() and not saved_tensor_hook()
+    return _recomputed(without_cached_casts(forward), *args, **kwargs) if is_needed else forward(*args, **kwargs)
 
 
 def _add_documents(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -74,8 +88,9 @@ def _by_document(forward: Any, is_in_block: bool, /, *args: Any, **kwargs: Any) 
 
 
 def _seeded(forward: Any, seed: int | None, row: int, start: int, /, *args: Any, **kwargs: Any) -> Any:
+    """With autocast's cache, the documents' gradients for a weight would be summed in 16 bits."""
     with one_row(seed, row, start):
-        return forward(*args, **kwargs)
+        return without_cached_casts(forward)(*args, **kwargs)
 
 
 def _recomputed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
