@@ -34,7 +34,7 @@ def describe(given: Any) -> dict[str, Any] | None:
             "config": model.config.to_json_string(use_diff=False),
             "generation": generation and generation.to_json_string(),
         }
-        # The language-model task exports its adapters itself.
+        # A model that `Builder` has made gets its adapters exported by `Lora`.
         if getattr(given, "peft_config", None) and not hasattr(model, "samerun_files"):
             texts["peft"] = {"active": _active_adapters(given), "is_wrapped": given is not model}
     except (TypeError, ValueError):  # a task has put an object in the config, which must not cost a save

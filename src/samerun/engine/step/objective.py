@@ -72,7 +72,7 @@ class Objective:
         self._loss, self._precision, self._device = loss, setting.precision, setting.device
         self._compiler, self._batch_sizes = setting.model.compiler, setting.batch_sizes
         self.criterion = criterion and prepare_criterion(criterion, setting.device, self._input_dtype)
-        self._is_pytorchs_criterion = getattr(criterion, "__module__", "").startswith("torch.nn.")
+        self._is_pytorchs_criterion = str(getattr(criterion, "__module__", "")).startswith("torch.nn.")
         self.has_old_defaults, self.has_old_training = setting.model.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
         self.scales: Scales | None = None
