@@ -279,7 +279,7 @@ def test_secrets_reach_the_clients_and_neither_the_run_folder_nor_the_report(tmp
 
     assert files_with(clients.parent, "me:hunter2@") == [clients / "__init__.got"]
     assert files_with(clients.parent, KEY) == [clients.parent / "wandb.got"]
-    assert runs[0] / "config.yaml" in files_with(tmp_path / "runs", "http://me@127.0.0.1:1")
+    assert runs[0] / "config.yaml" in files_with(tmp_path / "runs", "http://127.0.0.1:1")
     assert not files_with(tmp_path / "runs", "hunter2", KEY)
     output = "".join(capfd.readouterr())
     assert output.count("cannot log in with") == 2 and "hunter2" not in output and KEY not in output
@@ -322,7 +322,7 @@ def test_no_secret_is_in_an_error_or_in_the_trackers_files(tmp_path):
         }
         config = write(tmp_path, mlflow={"uri": uri}, wandb=wandb)
         output = launch(config, no_proxy="127.0.0.1", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
-    assert "log.mlflow cannot send for now" in output and "me:***@127.0.0.1" in output and "hunter2" not in output
+    assert "log.mlflow cannot send for now" in output and "//***@127.0.0.1" in output and "hunter2" not in output
     assert files_with(tmp_path, "hunter2", KEY, "hf_mine") == [config]
     runs = [record.run for record in in_wandb(tmp_path / "run") if record.HasField("run")]
     assert values_of(runs[0].config.update)["fold"] == 3

@@ -165,5 +165,5 @@ def test_moe_in_fp32_and_a_vision_tower_are_planned(kind, tmp_path):
     (memory,) = planned(task)
     steps = make_trainer(task, **SETTINGS | {"duration": "3 steps"}).steps()
     next(steps)
-    assert memory.gradients == sum(weight.nbytes for weight in task.model().parameters())
+    assert memory.gradients == sum(weight.nbytes for weight in task.model().parameters() if weight.requires_grad)
     assert memory.activations == pytest.approx(allocated_peak(lambda: next(steps)), rel=0.25)

@@ -17,7 +17,7 @@ TODAYS = [
     *("nemotron_h", "granitemoehybrid", "falcon_h1", "jamba", "bamba", "mamba2"),
 ]
 # Transformers' plan for the last splits an MLP that takes a mean over its width, which would be wrong.
-IN_CI = "qwen3_5", "gemma4", "gemma3n_text"
+IN_CI = "lfm2", "gemma4", "gemma3n_text"
 RUN = {"duration": "2 steps", "batch": {"size": 2, "micro": 1}, "optimizer": {"name": "sgd", "lr": 0.01}}
 
 
