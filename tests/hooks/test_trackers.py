@@ -322,7 +322,7 @@ def test_no_secret_is_in_an_error_or_in_the_trackers_files(tmp_path):
         }
         config = write(tmp_path, mlflow={"uri": uri}, wandb=wandb)
         output = launch(config, no_proxy="127.0.0.1", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
-    assert "log.mlflow cannot send for now" in output and "//***@127.0.0.1" in output and "hunter2" not in output
+    assert "log.mlflow cannot send for now" in output and "***:***@127.0.0.1" in output and "hunter2" not in output
     assert files_with(tmp_path, "hunter2", KEY, "hf_mine") == [config]
     runs = [record.run for record in in_wandb(tmp_path / "run") if record.HasField("run")]
     assert values_of(runs[0].config.update)["fold"] == 3

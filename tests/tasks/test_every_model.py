@@ -179,7 +179,7 @@ def test_a_setting_that_changes_the_models_loss_is_refused(tmp_path, kind, chang
 
 def test_a_router_loss_that_transformers_does_not_have_is_refused(tmp_path):
     with pytest.raises(InputError, match="has no router loss"):
-        task_of(tmp_path, "nemotron_h", model_config={"output_router_logits": True})
+        task_of(tmp_path, "nemotron_h", {"output_router_logits": False}, model_config={"output_router_logits": True})
 
 
 def test_a_model_that_needs_an_image_is_refused(tmp_path):
