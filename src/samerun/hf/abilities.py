@@ -5,7 +5,7 @@ The defaults are the slow way, which is right for any model: its own forward, on
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ class Abilities:
     """The linear layers whose weight is read only by their own product, under autocast."""
     longest_shared_row: float = math.inf
     """In a longer row, the longest document would change the rotary frequencies of the others."""
-    cause: str = field(default="", compare=False)
+    cause: str = ""
     """Why it has no `packing`."""
 
     def install(self, model: Any) -> None:

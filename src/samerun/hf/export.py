@@ -85,8 +85,7 @@ def _require_own_base(source: ModelSource, stored: Mapping[str, LazyTensor]) -> 
         return
     for name, own in stored.items():
         other = named.get(name.replace(".base_layer.", "."))
-        is_comparable = name.endswith(".base_layer.weight") and other and other.shape == own.shape
-        if is_comparable and not starts_alike(own, named[name.replace(".base_layer.", ".")]):
+        if name.endswith(".base_layer.weight") and other and other.shape == own.shape and not starts_alike(own, other):
             raise InputError(
                 f"The adapter was trained on other weights than {source.name} has: that has changed, or init.path "
                 "has replaced them.\nExport without --adapter, which gives the whole model."

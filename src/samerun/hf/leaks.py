@@ -97,7 +97,7 @@ class Reference:
         return replace(found, cause=cause or "its layers cannot be run on parts of a row"), None
 
     def _leaks(self, model: Any) -> list[str]:
-        """The model itself is named "". Only the first leak through what encloses a layer counts."""
+        """In the order of their calls. The model itself is named ""."""
         leaks: list[str] = []
         calls = {name: zip(*(outputs[name] for outputs in self._alone), strict=True) for name in (*self._names, "")}
 
@@ -116,7 +116,7 @@ class Reference:
             return _with_first(output, expected)
 
         batch, abilities = packed_batch(), model.samerun_abilities
-        indexing = _RowIndexing(model, self._names)
+        indexing = _RowIndexing(model)
         with (
             running_on(Documents(batch["tokens"], batch["positions"])),
             _watching(model, self._names, compare),
@@ -173,7 +173,7 @@ class _RowIndexing(TorchFunctionMode):
     It may treat those far along the row in another way, beyond what the miniature's short rows can show.
     """
 
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.has_seen, self._depth = False, 0
         for block in blocks_of(model).values():

@@ -141,7 +141,7 @@ class PeftAdapter:
     def _under_the_models_names(self, found: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
         """An adapter may have been made on the class without the checkpoint's towers, whose decoder is `model`."""
         model = self._fitted.get_base_model()
-        decoder = next(name for name, module in model.named_modules() if module is decoder_of(model))
+        decoder = {module: name for name, module in model.named_modules()}[decoder_of(model)]
         moved = {name: name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}.", 1) for name in found}
         return {moved[name] if moved[name] in wanted else name: tensor for name, tensor in found.items()}
 

@@ -6,6 +6,7 @@ Those calls then travel along the chain. So does whatever a block leaves in them
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from samerun.hf.abilities import Abilities, Chain, decoder_of
 from samerun.hf.documents import Documents, running_on
 from samerun.hf.loss import Batch, features_loss, head_of, inputs_of
 from samerun.internals.core import child_slots, shallow_copy
-from samerun.model.pipeline_layers import Layer
+from samerun.model.pipeline_layers import Layer, OncePerBatch
 from samerun.task import Mean
 
 
@@ -43,8 +44,10 @@ def layers(model: Any, context: int, is_packed: bool) -> list[nn.Module]:
     if not chain or not head or abilities.router_loss_factor is not None:
         raise InputError(f"layout has pp, but {_obstacle(model)}. Use fsdp.", "layout")
 
+    documents = OncePerBatch(lambda _, batch: Documents(batch["tokens"], batch.get("positions")))
+
     def start(_hidden: None, batch: Batch, *_parts: nn.Module) -> _Flow:
-        with running_on(_documents_of(batch)):
+        with running_on(documents(batch["tokens"], batch)):
             return (), _calls_of(decoder, chain, inputs_of(abilities, batch))
 
     def finish(flow: _Flow, batch: Batch, *parts: Any) -> Mean:
@@ -56,7 +59,7 @@ def layers(model: Any, context: int, is_packed: bool) -> list[nn.Module]:
     before = (child for name, child in decoder.named_children() if name not in (chain.blocks, *chain.after))
     return [
         Layer(start, *before),
-        *(Layer(_run_block, block) for block in getattr(decoder, chain.blocks)),
+        *(Layer(partial(_run_block, documents), block) for block in getattr(decoder, chain.blocks)),
         Layer(finish, *(getattr(decoder, name) for name in chain.after), model.get_output_embeddings()),
     ]
 
@@ -72,17 +75,13 @@ def _obstacle(model: Any) -> str:
     return f"a {config.model_type} computes more than its blocks do in turn"
 
 
-def _documents_of(batch: Batch) -> Documents:
-    return Documents(batch["tokens"], batch.get("positions"))
-
-
-def _run_block(flow: _Flow, batch: Batch, block: nn.Module) -> _Flow:
+def _run_block(documents: OncePerBatch[Documents], flow: _Flow, batch: Batch, block: nn.Module) -> _Flow:
     outputs, (call, *later) = flow
 
     def given(value: Any) -> Any:
         return outputs[value.place] if isinstance(value, _Output) else value
 
-    with running_on(_documents_of(batch)):
+    with running_on(documents(batch["tokens"], batch)):
         result = block(*map(given, call.args), **{key: given(value) for key, value in call.kwargs.items()})
     return tuple(result) if isinstance(result, tuple | list) else (result,), later
 

@@ -64,8 +64,8 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
             name, "is no causal language model: its logits depend on later tokens. Write a task of your own."
         )
     numbers = _constants(model.config)
-    found = Abilities(head=_head(model, numbers), router_loss_factor=_router_loss_factor(model, numbers, name))
-    found = replace(found, wide_blocks=reference.wide_blocks())
+    head, factor = _head(model, numbers), _router_loss_factor(model, numbers, name)
+    found = Abilities(head=head, router_loss_factor=factor, wide_blocks=reference.wide_blocks())
     may_attend = attention.can_install(config) and not keeps_attention
     # A tower may have no sdpa, so that is left to be the default.
     usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None
@@ -192,12 +192,13 @@ def _cast_only(model: Any, found: Abilities) -> tuple[str, ...]:
             model(input_ids=DOCUMENTS[0][None], use_cache=False)
     except Exception:
         return ()
+    only_cast = uses.products - uses.others
     # On a GPU, a restarted layer may hand its weights to a fused kernel.
     restarted = tuple(f"{name}." for name in found.packing.restarts) if found.packing else ("",)
     return tuple(
         name
         for name, layer in model.named_modules()
-        if type(layer) is nn.Linear and layer.weight in uses.products - uses.others and not name.startswith(restarted)
+        if type(layer) is nn.Linear and layer.weight in only_cast and not name.startswith(restarted)
     )
 
 

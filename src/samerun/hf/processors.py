@@ -11,8 +11,6 @@ from typing import Any
 from samerun.errors import InputError
 from samerun.hf.model_files import PATTERNS, ModelFiles
 
-_OF_THE_MODEL = "config.json", "generation_config.json"
-
 
 def saved_files(processor: Any) -> ModelFiles:
     with tempfile.TemporaryDirectory(prefix="samerun-processor-") as name:
@@ -29,12 +27,11 @@ def files_of_origin(described: Mapping[str, Any], may_download: bool = False) ->
     config = json.loads(described["config"])
     if not (folder := _folder_of(config.get("_name_or_path"), may_download)):
         return None
-    contents = ModelFiles.read(folder, None).contents
+    files = ModelFiles.read(folder, None)
     # With another vocabulary, the model was trained with another tokenizer.
-    if _vocabulary_of(json.loads(contents.get("config.json", "{}"))) not in (None, _vocabulary_of(config)):
+    if _vocabulary_of(json.loads(files.contents.get("config.json", "{}"))) not in (None, _vocabulary_of(config)):
         return None
-    own = {name: content for name, content in contents.items() if name not in _OF_THE_MODEL}
-    return ModelFiles(own, None) if own else None
+    return own if (own := files.of_processor()).contents else None
 
 
 def _vocabulary_of(config: Mapping[str, Any]) -> int | None:

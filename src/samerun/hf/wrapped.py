@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from samerun.errors import InputError, listing, missing_extra
 from samerun.hf.describing import skeleton_of
+from samerun.hf.lora_start import PREFIX
 from samerun.tensors.lazy import LazyTensor, as_dtype, write_safetensors
 
-_PREFIX = "base_model.model."
-"""Of the base's tensors in a `PeftModel`."""
 _ROUNDING = 2**-7
 """The run may have loaded its base in bf16."""
 
@@ -27,7 +26,7 @@ def merged(described: Mapping[str, Any], tensors: Mapping[str, LazyTensor], plai
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise _cannot_merge(f"{config.peft_type.value} adds tokens, and changes no weight")
     adapted = _skeleton(described, name, config, is_wrapped=False)
-    tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
     layers = dict(_adapted_layers(adapted))
 
     @lru_cache(maxsize=1)
@@ -69,7 +68,7 @@ def write_adapter(
     from peft import get_peft_model_state_dict
 
     if not described["peft"]["is_wrapped"]:
-        tensors = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+        tensors = {PREFIX + key: tensor for key, tensor in tensors.items()}
     model = _skeleton(described, name, config, is_wrapped=True)
     if config.is_prompt_learning:  # peft saves what the encoder computes
         _fill(model.prompt_encoder, "prompt_encoder.", tensors)
@@ -183,7 +182,7 @@ def _require_same_model(base: Any, folder: Path, name: str, tensors: Mapping[str
 
     loaded = PeftModel.from_pretrained(base, folder, name, torch_device="cpu")
     differing = [
-        key.removeprefix(_PREFIX)
+        key.removeprefix(PREFIX)
         for key, tensor in loaded.state_dict().items()
         if key.startswith("base_model.") and key in tensors and ".original_module." not in key
         if not torch.allclose(tensor.float(), tensors[key].read(torch.float32), rtol=_ROUNDING, atol=1e-7)
