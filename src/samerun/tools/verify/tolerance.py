@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from samerun.errors import listing
+from samerun.log.drift import EPSILONS
 from samerun.tools.verify.trace import Difference, Key, Kind, Trace, Trial, compare, first_faults
 
-_EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "tfloat32": 2.0**-10, "bfloat16": 2.0**-7}
-_EPSILONS |= {"complex128": _EPSILONS["float64"], "complex64": _EPSILONS["float32"]}
+_EPSILONS = EPSILONS | {"complex128": EPSILONS["float64"], "complex64": EPSILONS["float32"]}
 _STORED = Kind.WEIGHT, Kind.BUFFER, Kind.EMA
 _LEAST_STORED_EPSILON = 64 * _EPSILONS["float64"]
 """A sketch is itself summed in float64."""
