@@ -65,7 +65,7 @@ def test_the_language_model_trains_and_eval_takes_a_test_set(tmp_path, capsys):
     assert scores["val/loss"] != pytest.approx(logged(run)[-1]["val/loss"], rel=1e-2)
     with Command("eval", run, "optimizer.lr=1") as command:
         assert command.finish() == 2
-        assert "optimizer.lr is no setting that eval can override" in command.stderr
+        assert "optimizer.lr is no setting that this command can override" in command.stderr
 
 
 @pytest.mark.parametrize(

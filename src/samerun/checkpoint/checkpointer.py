@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,15 +15,17 @@ from typing import Any
 from samerun.checkpoint import frozen, model_copy, saver
 from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.history import before_resume
 from samerun.checkpoint.init import require_same_meaning, start_weights
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import BatchChanges, Numerics, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
-from samerun.checkpoint.state import Registry, require_same_model
+from samerun.checkpoint.state import Counters, Registry, require_same_model
 from samerun.checkpoint.store import checkpoint_at, find_checkpoint
 from samerun.config import Config
 from samerun.config.files import as_data, as_yaml
+from samerun.data.batches import Position
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
@@ -32,7 +35,7 @@ from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url
 from samerun.storage import disk
-from samerun.storage.run_folder import CONFIG
+from samerun.storage.run_folder import CONFIG, LAUNCH
 
 logger = logging.getLogger("samerun")
 
@@ -63,6 +66,7 @@ class Checkpointer:
         config: Config,
         world: World,
         state: Registry,
+        counters: Counters,
         weights: Weights,
         meta_parameters: MetaParameters,
         numerics: Numerics,
@@ -70,7 +74,7 @@ class Checkpointer:
         last_step: int,
     ) -> None:
         self._config, self._world, self._state, self._weights = config, world, state, weights
-        self._record, self._numerics = Record(), numerics
+        self._record, self._numerics, self._counters = Record(), numerics, counters
         self._model_files: ModelFiles | None = None
         self._folder = RunFolder(config.run_dir.absolute(), world) if config.run_dir else None
         self.log_file = self._folder.log if self._folder else None
@@ -180,19 +184,12 @@ class Checkpointer:
         snapshot = self._state.snapshot()
         self._world.error_sync.check()
         self._before_save = self._newest_step, self._saved_step, copy.deepcopy(self._retention)
-        header = {
-            "step": step,
-            "settings": as_data(self._config),
-            "record": self._record.saved(),
+        header = self._description(step) | {
             "retention": self._retention.saved(),
-            "machine": self._numerics.saved(),
             "scores": dict(scores),
-            "history": self._history,
             "aliases": self._weights.catalog.aliases,
         }
         header |= {"transformers": described} if (described := describe(self._weights.module)) else {}
-        header |= {"working_dir": self._working_dir} if self._working_dir else {}
-        header |= {"batch_changes": self._batch_changes} if self._batch_changes else {}
         obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
         # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
         tagged = keeps_all and step == self._last_step
@@ -203,6 +200,24 @@ class Checkpointer:
         self._saving = BackgroundCall(write)
         self._newest_step = self._saved_step = step
         return folder.store.path(step)
+
+    def launch(self) -> dict[str, Any]:
+        """As launch.json has it."""
+        now = self._counters.position
+        return self._description(self._counters.step) | {
+            "state": {"position": Position(now.samples, start=now.start).saved()}
+        }
+
+    def _description(self, step: int) -> dict[str, Any]:
+        header = {
+            "step": step,
+            "settings": as_data(self._config),
+            "record": self._record.saved(),
+            "machine": self._numerics.saved(),
+            "history": self._history,
+        }
+        header |= {"working_dir": self._working_dir} if self._working_dir else {}
+        return header | ({"batch_changes": self._batch_changes} if self._batch_changes else {})
 
     def _load_initial_weights(self) -> frozenset[str]:
         # The background group's timeout allows for slow reads.
@@ -231,7 +246,8 @@ class Checkpointer:
         checkpoint.release()
         self._first_step = self._saved_step = checkpoint.step
         entry = {"step": checkpoint.step, "layout": str(self._numerics.dims), "changes": changes}
-        self._history = [*saved["history"], entry]
+        entry |= {"before": before_resume(saved, self._description(checkpoint.step), bool(changes))}
+        self._history = [*saved["history"], entry | ({} if with_optimizer else {"optimizer": False})]
         other_data = frozenset(differing.keys() & {"train_data", "val_data"})
         return Origin(f"resumed from {checkpoint.path}", checkpoint.header, bool(changes), other_data)
 
@@ -246,6 +262,8 @@ class Checkpointer:
         text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._record.task.get("Task.optimizer")))
         with disk.writing(path := folder.path / CONFIG):
             folder.storage.replace(path, text.encode())
+        with disk.writing(path := folder.path / LAUNCH):
+            folder.storage.replace(path, json.dumps(self.launch()).encode())
         if self._model_files:
             model_copy.write(self._model_files, folder.path)
         folder.log.rewind(step, has_pending_evaluation)

@@ -19,7 +19,7 @@ from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
 from samerun.storage import disk, storage_of
 from samerun.storage.lock import Locked, locked
-from samerun.storage.run_folder import CHECKPOINTS, CONFIG, checkpoint_around, has_checkpoint, has_lock_file
+from samerun.storage.run_folder import CHECKPOINTS, CONFIG, LAUNCH, checkpoint_around, has_checkpoint, has_lock_file
 
 logger = logging.getLogger("samerun")
 
@@ -98,7 +98,7 @@ def _require_ours(run_dir: Path) -> None:
         problem = f"holds a {CONFIG} that no samerun run wrote. A run would overwrite it"
     elif has_lock_file(run_dir) or not any(storage.is_file_system or storage.exists(run_dir / name) for name in names):
         return
-    elif has_checkpoint(run_dir) and (config or set(names) <= {CHECKPOINTS, METRICS, model_copy.FOLDER}):
+    elif has_checkpoint(run_dir) and (config or set(names) <= {CHECKPOINTS, LAUNCH, METRICS, model_copy.FOLDER}):
         return  # a run that was copied without its dot files, or its checkpoints alone
     else:
         problem = f"is no samerun run but holds {listing(sorted(names), 4)}"

@@ -1,8 +1,10 @@
 """The checkpoint that a launch will resume, and how the launch differs from it: in settings, data and numerics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
@@ -74,9 +76,14 @@ class Numerics:
     device: str
     """cpu, or the GPU's name."""
     onednn_linear: bool
+    threads: int = field(default_factory=torch.get_num_threads)
 
     def saved(self) -> dict[str, Any]:
-        return {"device": self.device, "onednn_linear": self.onednn_linear}
+        saved = {"device": self.device, "onednn_linear": self.onednn_linear, "layout": str(self.dims)}
+        if self.device != "cpu":
+            return saved
+        processor = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.backends.cpu.get_cpu_capability()}"
+        return saved | {"processor": processor, "threads": self.threads}
 
     def caveats(self, manifest: Mapping[str, Any] | None) -> list[Caveat]:
         """Notes on resuming this checkpoint, if any. They refuse nothing, since runs are meant to move."""

@@ -8,11 +8,14 @@ import typer
 
 import samerun
 from samerun.cli.demo import demo
+from samerun.cli.diff import diff
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
 from samerun.cli.init import init
 from samerun.cli.plan import plan
+from samerun.cli.replay import replay
 from samerun.cli.report import report
+from samerun.cli.samples import samples
 from samerun.cli.schema import schema
 from samerun.cli.train import train
 from samerun.cli.verify import verify
@@ -36,6 +39,9 @@ app.command()(export)
 app.command()(verify)
 app.command()(plan)
 app.command()(report)
+app.command()(samples)
+app.command()(replay)
+app.command()(diff)
 app.command()(schema)
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NotRequired, cast
@@ -27,7 +27,6 @@ from samerun.errors import InputError, listing, suggest
 from samerun.paths import is_url
 
 if TYPE_CHECKING:
-    from samerun.checkpoint.format import Checkpoint
     from samerun.hooks import Hook
     from samerun.task import Task
 
@@ -59,16 +58,20 @@ def load_task(config: FileConfig, source: ConfigSource) -> tuple["Task", FileCon
 
 
 def load_stored_task(
-    config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint | None", is_branch: bool = False
+    config: FileConfig,
+    source: ConfigSource,
+    header: Mapping[str, Any] | None,
+    run_dir: Path | None,
+    is_branch: bool = False,
 ) -> tuple["Task", FileConfig]:
-    """As `load_task`, under the defaults of the checkpoint's run and from its copy of the model's files, if any."""
+    """As `load_task`, under the defaults of the run with this header and from its copy of the model's files, if any."""
     from samerun.checkpoint import model_copy
     from samerun.checkpoint.record import Record
 
-    config = settled(config, checkpoint.manifest["settings"] if checkpoint else None, is_branch)
-    if not (checkpoint and (task_args := _same_model(config, source, checkpoint))):
+    config = settled(config, header["settings"] if header else None, is_branch)
+    if not (header and (task_args := _same_model(config, source, header, run_dir))):
         return load_task(config, source)
-    with model_copy.read(Record.of(checkpoint.manifest), checkpoint.run_dir).in_use():
+    with model_copy.read(Record.of(header), run_dir).in_use():
         return load_task(config.updated(task_args=task_args), source)
 
 
@@ -122,15 +125,17 @@ def _with_urls(converted: Any, given: Any) -> Any:
     return converted
 
 
-def _same_model(config: FileConfig, source: ConfigSource, checkpoint: "Checkpoint") -> dict[str, Any] | None:
-    """`task_args`, if they name the checkpoint's model, template and adapter. Those may be paths that are gone."""
-    saved, has_model = checkpoint.manifest, tasks.info_of(config.task).has_hugging_face_model
+def _same_model(
+    config: FileConfig, source: ConfigSource, saved: Mapping[str, Any], run_dir: Path | None
+) -> dict[str, Any] | None:
+    """`task_args`, if they name the saved run's model, template and adapter. Those may be paths that are gone."""
+    has_model = tasks.info_of(config.task).has_hugging_face_model
     if not (has_model and isinstance(config.task_args.get("model"), str)) or "task" not in saved["settings"]:
         return None
 
     def is_changed(key: str) -> bool:
         settings = as_data(config) | {"task_args": arguments}
-        return key in differences(saved["settings"], settings, checkpoint.run_dir, saved.get("working_dir"))
+        return key in differences(saved["settings"], settings, run_dir, saved.get("working_dir"))
 
     arguments = dict(config.task_args)
     given = dict(flatten(arguments))

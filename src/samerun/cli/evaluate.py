@@ -13,15 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from samerun import tasks
-from samerun.cli import code, options
+from samerun.cli import code, options, stored
 from samerun.config import FileConfig
-from samerun.config.changes import is_accepted, moved
-from samerun.config.defaults import with_defaults
+from samerun.config.changes import is_accepted
 from samerun.config.files import ConfigSource
-from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
 from samerun.engine.local_ranks import run_on_ranks
-from samerun.errors import InputError, listing
+from samerun.errors import InputError
 from samerun.paths import is_url, without_secrets
 
 if TYPE_CHECKING:
@@ -58,12 +56,8 @@ def evaluate(
     checkpoint = retrying_if_vanished(lambda: choice.checkpoints(CpuGroup()))[0]
     checkpoint.release()  # open files do not pickle
     checkpoint.weights(ema)  # refuses --ema for a run without one
-    source = ConfigSource(Path("config.yaml") if is_url(run) else run / "config.yaml", overrides or ())
-    for key in (override.partition("=")[0] for override in source.overrides if "=" in override):
-        if not f"{key}.".startswith(tuple(f"{section}." for section in _OVERRIDABLE)):
-            hint = "Use --layout." if key == "layout" else f"It takes {listing(_OVERRIDABLE, 20)}."
-            raise InputError(f"{key} is no setting that eval can override. {hint}")
-    config_of = partial(_config, checkpoint.manifest, checkpoint.run_dir or run, layout or "auto")
+    source = stored.source_of(run, overrides, _OVERRIDABLE)
+    config_of = partial(_config, checkpoint.manifest, checkpoint.run_dir or run, stored.checked_layout(layout))
     info = tasks.info_of((config := config_of(source)).task)
     if info.has_standard_arguments:
         _refuse_mistakes(source, config, config_of(replace(source, overrides=())))
@@ -76,14 +70,14 @@ def evaluate(
     run_on_ranks(config.layout, partial(_evaluate, config, source, choice, checkpoint, micro, ema))
 
 
-def _refuse_mistakes(source: ConfigSource, config: FileConfig, stored: FileConfig) -> None:
+def _refuse_mistakes(source: ConfigSource, config: FileConfig, saved: FileConfig) -> None:
     """An override of `data` or `model` serves only to say where they have moved to, or to give a URL's secrets."""
 
     def is_in_place(name: str) -> bool:
-        given, paths = (_as_list(one.task_args.get(name)) for one in (config, stored))
+        given, paths = (_as_list(one.task_args.get(name)) for one in (config, saved))
         if any(map(is_url, paths)) and [without_secrets(str(path)) for path in given] == paths:
             return False
-        return all(not path.startswith("/") or _exists(path) for path in paths)
+        return all(not path.startswith("/") or stored.exists(path) for path in paths)
 
     if source.is_overridden("task_args.data") and not _gives_val_data(source) and is_in_place("data"):
         raise InputError(
@@ -130,42 +124,13 @@ def _in_place_of_training_data(config: FileConfig, source: ConfigSource) -> list
 
 
 def _config(manifest: dict[str, Any], run_dir: Path, layout: str, source: ConfigSource) -> FileConfig:
-    saved = with_defaults(manifest["settings"])
-    move = (manifest["working_dir"], Path.cwd()) if "working_dir" in manifest else (saved["run_dir"], run_dir.resolve())
-    if "task" not in saved:
-        raise InputError(
-            f"The run in {run_dir} was started from Python, so it does not name its task.\n"
-            "Make the same Trainer again, and call its evaluate()."
-        )
-
-    def follow(value: Any) -> Any:
-        """A project that has moved as a whole has taken its task and data along."""
-        if isinstance(value, list):
-            return [follow(item) for item in value]
-        if isinstance(value, dict):
-            return {follow(key): follow(item) for key, item in value.items()}
-        new = moved(value, *move)
-        return new if new != value and not _exists(value) and _exists(new) else value
-
-    task_args = {name: follow(value) for name, value in saved["task_args"].items()}
+    saved = stored.stored_settings(manifest, run_dir, "Make the same Trainer again, and call its evaluate().")
     if _gives_val_data(source) and tasks.info_of(saved["task"]).has_standard_arguments:
-        task_args.pop("val_share", None)  # which such a task refuses beside val_data
-    config = source.overriding(saved | {"task": follow(saved["task"]), "task_args": task_args, "hooks": []})
-    try:
-        ParallelDims.parse(layout)
-    except ValueError as error:
-        raise InputError(f"--layout {error}") from None
+        saved["task_args"].pop("val_share", None)  # which such a task refuses beside val_data
+    config = source.overriding(saved | {"hooks": []})
     # The rest of `parallel`, and `exact`, are for the layout that trained.
     parallel = Parallel(param_dtype=config.parallel.param_dtype, timeout=config.parallel.timeout)
     return config.updated(layout=layout, parallel=parallel, exact=False)
-
-
-def _exists(reference: str) -> bool:
-    path = Path(reference.rpartition(".py:")[0] + ".py" if ".py:" in reference else reference)
-    try:
-        return path.exists() or any(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
-    except (OSError, ValueError):  # such as the home folder of whoever made the run
-        return False
 
 
 def _evaluate(
@@ -182,7 +147,7 @@ def _evaluate(
 
     with redirect_stdout(sys.stderr):  # whatever the task prints must not spoil the JSON
         runtime = Runtime.join(config)
-        task, config = code.load_stored_task(config, source, first)
+        task, config = code.load_stored_task(config, source, first.manifest, first.run_dir)
         batch_changes = first.manifest.get("batch_changes", ())
         with runtime.in_control(), sharing_cores(runtime.world.device):
             runtime.generators.seed("set-up")

@@ -32,7 +32,9 @@ def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"],
 
     with source.locating_errors():
         config.on_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
-        task, config = code.load_stored_task(config, source, *coming_checkpoint(config))
+        checkpoint, is_branch = coming_checkpoint(config)
+        header, run_dir = (checkpoint.header, checkpoint.run_dir) if checkpoint else (None, None)
+        task, config = code.load_stored_task(config, source, header, run_dir, is_branch)
         trainer = Trainer(task, config, code.load_hooks(config, source))
         trainer.fit()
         if then:

@@ -95,6 +95,8 @@ class Checkpoint(Section):
 class Resume(Section):
     path: Location | None = None
     """A run folder or checkpoint to go on from, while `run_dir` has no checkpoint."""
+    step: Whole | None = None
+    """Branch after this step of that run. If it has no checkpoint, the steps up to it are computed again."""
     optimizer: Flag = True
     """Take the optimizer state from `resume.path` too."""
     accept_changes: Flag | list[Name] = False
@@ -118,7 +120,7 @@ class Resume(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.path is None:
-            self.refuse_unused(("optimizer",), "without resume.path")
+            self.refuse_unused(("step", "optimizer"), "without resume.path")
         return self
 
 

@@ -24,6 +24,7 @@ from samerun.device.caveats import Caveat, CaveatKind
 from samerun.distributed.background import BackgroundCall
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
+from samerun.engine.inspecting import Inspector
 from samerun.engine.phases import StepPhase, make_phases
 from samerun.engine.placing import Choose, PlacedModel, source_of
 from samerun.engine.recording import files_of, files_of_task, require_same_on_all, run_record
@@ -59,6 +60,8 @@ class Run:
     checkpointer: Checkpointer
     instruments: list[Instrument] = field(default_factory=list)
     """For a tool to add to."""
+    inspectors: dict[int, Inspector] = field(default_factory=dict)
+    """Likewise, by step."""
 
     def restore(self) -> Origin:
         """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""
@@ -190,7 +193,15 @@ def build_run(
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
     numerics = Numerics(runtime.dims, config.parallel, device, placed.model.has_onednn_linear)
     checkpointer = Checkpointer(
-        config, world, state, placed.weights, placed.model.meta_parameters, numerics, changes, cadences.total_steps
+        config,
+        world,
+        state,
+        counters,
+        placed.weights,
+        placed.model.meta_parameters,
+        numerics,
+        changes,
+        cadences.total_steps,
     )
     loader = placed.load(train)
     return Run(

@@ -1,5 +1,6 @@
 """One training step: for each phase, gradient accumulation and an update; then the EMA, the counters and the log."""
 
+from contextlib import nullcontext
 from functools import reduce
 from operator import and_
 
@@ -15,6 +16,8 @@ from samerun.hooks import Step
 from samerun.log.lines import PhaseResult, joined
 from samerun.model import step_context
 
+_NOTHING = nullcontext()
+
 
 class TrainStep:
     def __init__(
@@ -27,11 +30,15 @@ class TrainStep:
         """Train on the current batch. After an error the state is as before, unless an update has begun."""
         run, batches, number = self._run, self._batches, self._run.counters.step + 1
         phases, results = [phase for phase in run.phases if phase.runs_at(number)], []
+        inspector = run.inspectors.get(number)
         run.runtime.kernels.note_batch(batches.current.micro_batches[0].data)
         with self._rollback, step_context.at(number, run.cadences.total_steps):
             for phase in phases:
+                if inspector:
+                    inspector.before_passes(phase, batches.current)
                 totals = self._retries.accumulate(phase, is_last=phase is phases[-1])
-                results.append(self._update(phase, number, totals))
+                with inspector.updating(phase, totals) if inspector else _NOTHING:
+                    results.append(self._update(phase, number, totals))
             if run.placed.ema:
                 run.placed.ema.update(number, reduce(and_, (result.outcome.skipped for result in results)))
             run.log.add_step(number, batches.commit(), results, batches.started, batches.waited_seconds)

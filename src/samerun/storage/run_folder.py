@@ -8,6 +8,7 @@ from samerun.storage import storage_of
 LOCK = ".samerun.lock"
 LEASES = ".samerun.leases"
 CONFIG = "config.yaml"
+LAUNCH = "launch.json"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 SHARED = "frozen"

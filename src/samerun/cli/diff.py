@@ -1,0 +1,5 @@
+"""`samerun diff`."""
+
+
+def diff() -> None:
+    raise NotImplementedError

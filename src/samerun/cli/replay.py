@@ -1,0 +1,5 @@
+"""`samerun replay`."""
+
+
+def replay() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`samerun samples`."""
+
+
+def samples() -> None:
+    raise NotImplementedError
