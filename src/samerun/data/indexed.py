@@ -67,10 +67,10 @@ class JobLoader:
 
     def __call__(self, job: Job) -> StepBatch:
         failures: list[LoadFailure] = []
-        samples, is_padding = self._load(job, failures), job.is_padding
-        if not samples:  # the other ranks may still need this one's pass
-            samples, is_padding = [self._replacement(failures[0], job.replacements)], True
-        micro = self.source.micro_batch(job.step, job.index, samples, is_padding)
+        loaded, is_padding = self.load(job, failures), job.is_padding
+        if not loaded:  # the other ranks may still need this one's pass
+            loaded, is_padding = [self._replacement(failures[0], job.replacements)], True
+        micro = self.source.micro_batch(job.step, job.index, [sample for _, sample in loaded], is_padding)
         return StepBatch([micro], job.position, tuple(failures))
 
     def _sample(self, generators: Generators, epoch: int, place: int, index: Any) -> Any:
@@ -84,11 +84,12 @@ class JobLoader:
         generators.seed(name, "sample", epoch, place)
         return dataset[index]
 
-    def _load(self, job: Job, failures: list[LoadFailure]) -> list[Any]:
+    def load(self, job: Job, failures: list[LoadFailure]) -> list[tuple[Any, Any]]:
+        """Each sample after its index, which is its replacement's if it has joined `failures`."""
         generators, samples = Generators(self.source.seed), []
         for epoch, place, index in job.samples:
             try:
-                samples.append(self._sample(generators, epoch, place, index))
+                samples.append((index, self._sample(generators, epoch, place, index)))
             except Exception as error:
                 if not job.replacements or isinstance(error, MemoryError):
                     raise
@@ -98,11 +99,11 @@ class JobLoader:
                     samples.append(self._replacement(failures[-1], job.replacements))
         return samples
 
-    def _replacement(self, failure: LoadFailure, replacements: Sequence[Any]) -> Any:
+    def _replacement(self, failure: LoadFailure, replacements: Sequence[Any]) -> tuple[Any, Any]:
         source, first = self.source, failure.place % len(replacements)
         for index in (*replacements[first:], *replacements[:first]):
             with suppress(Exception):
-                return self._sample(Generators(source.seed), failure.epoch, failure.place, index)
+                return index, self._sample(Generators(source.seed), failure.epoch, failure.place, index)
         raise InputError(
             f"Sample {failure.index} of {source.name} failed to load, and so did {len(replacements)} replacements in a "
             f"row. data.on_error skips no more than that.\n{failure.cause}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from samerun.data.order import Permutation
+from samerun.data.order import Permutation, Placed
 from samerun.device.randomness import Generators, digest
 from samerun.errors import InputError
 
@@ -80,9 +80,11 @@ class Lane:
     Stored runs depend on its order, so that must never change.
     """
 
-    def __init__(self, shards: Shards, seed: int, shuffle: bool, number: int, lanes: int, cursor: Cursor) -> None:
+    def __init__(
+        self, shards: Shards, seed: int, shuffle: bool, number: int, lanes: int, cursor: Cursor, placed: bool = False
+    ) -> None:
         self._shards, self._seed, self._shuffle, self._number, self._lanes = shards, seed, shuffle, number, lanes
-        self.cursor = cursor
+        self.cursor, self._gives_places = cursor, placed
         self._samples = self._shuffled(cursor)
 
     def take(self, count: int) -> list[Any]:
@@ -114,7 +116,8 @@ class Lane:
             index, count = Permutation(len(shards), self._seed, epoch)[place] if self._shuffle else place, 0
             for count, sample in enumerate(self._read(epoch, index), 1):
                 if count > skipped:
-                    yield epoch, Cursor(done, count - 1), sample
+                    given = Placed(sample, epoch, count - 1, index) if self._gives_places else sample
+                    yield epoch, Cursor(done, count - 1), given
             if done == start.shards_done and start.taken and count <= skipped:
                 raise InputError(
                     f"The shard {shards[index]!r:.200} ended after {count} samples, but the checkpoint had read "

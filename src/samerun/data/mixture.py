@@ -72,10 +72,10 @@ class Mixture(Dataset[Any]):
 
     def __getitem__(self, position: int) -> Any:
         """Without shuffling."""
-        source, _, sample = self._index_at(range(len(self))[position], None)
+        source, _, sample = self.index_at(range(len(self))[position], None)
         return self.datasets[source][sample]
 
-    def _index_at(self, position: int, seed: int | None, start: Start | None = None) -> MixtureIndex:
+    def index_at(self, position: int, seed: int | None, start: Start | None = None) -> MixtureIndex:
         repeats, turn = divmod(position, len(self._pattern))
         source, before = self._pattern[turn]
         length, (key, given) = self._lengths[source], start["sources"][source] if start else (source, 0)
@@ -95,7 +95,7 @@ class MixedEpoch:
         return len(self._positions)
 
     def __getitem__(self, place: int) -> MixtureIndex:
-        return self._mixture._index_at(self._positions[place], self._seed, self._start)
+        return self._mixture.index_at(self._positions[place], self._seed, self._start)
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """Which samples a step takes, and which data rank runs which micro-batch."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from samerun.device.randomness import digest
 
@@ -36,6 +37,15 @@ class Permutation:
             place = left << bits | right
             if place < self._size:
                 return place
+
+
+class Placed(NamedTuple):
+    """A sample of a stream, with its place in the epoch, or else in the shard of that number."""
+
+    sample: Any
+    epoch: int
+    place: int
+    shard: int | None = None
 
 
 @dataclass(frozen=True)

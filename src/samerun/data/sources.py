@@ -34,6 +34,8 @@ class DataSource:
     """Whether a skipped sample gets no replacement, which an evaluation would score twice."""
     may_have_changed: bool = False
     """Whether a resume accepts other samples than its checkpoint had."""
+    gives_places: bool = False
+    """Whether a stream's samples come as `Placed`, for a lookup."""
 
     @property
     def has_lanes(self) -> bool:

@@ -15,7 +15,7 @@ from samerun.data.batches import BatchSizes, Position
 from samerun.data.fingerprints import checksum
 from samerun.data.jobs import Job, Pickled
 from samerun.data.lanes import Cursor, Lane, cursors_of
-from samerun.data.order import DataRank
+from samerun.data.order import DataRank, Placed
 from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators
 from samerun.errors import InputError
@@ -57,6 +57,8 @@ class _Epoch:
             self.place += 1
             if self.place <= self._first + _CHECKED_SAMPLES:
                 self.checksum = checksum(samples[-1], self.checksum)
+        if self._source.gives_places:
+            return [Placed(sample, self.epoch, at) for at, sample in enumerate(samples, self.place - len(samples))]
         return samples
 
     def skip_to(self, place: int, of: Position) -> "_Epoch":
@@ -190,9 +192,11 @@ class LaneReader:
         self.readers = max(1, min(source.workers, len(self._numbers)))
 
     def read(self, reader: int) -> Iterator[LaneSamples]:
-        source = self._source
+        source, cursors = self._source, self._cursors
         lanes = {
-            number: Lane(source.dataset, source.seed, source.shuffle, number, len(self._cursors), self._cursors[number])
+            number: Lane(
+                source.dataset, source.seed, source.shuffle, number, len(cursors), cursors[number], source.gives_places
+            )
             for number in self._numbers[reader :: self.readers]
         }
         while True:
