@@ -9,6 +9,7 @@ from typing import Any
 
 from samerun.config.defaults import with_defaults
 from samerun.config.duration import Duration
+from samerun.config.skip import first_difference
 from samerun.paths import is_url, without_secrets
 
 _FREE = (
@@ -24,12 +25,18 @@ _UNSET = object()
 
 
 def differences(
-    saved: Mapping[str, Any], current: Mapping[str, Any], run_dir: Path | None = None, working_dir: str | None = None
+    saved: Mapping[str, Any],
+    current: Mapping[str, Any],
+    run_dir: Path | None = None,
+    working_dir: str | None = None,
+    *,
+    step: int | None = None,
 ) -> dict[str, str]:
     """By its key, a line for each setting that differs and may change the result. Both come from `as_data`.
 
     `run_dir` is where the saved run's folder is now. A path that has moved along with it is the same path.
     A run at a URL cannot move with its files, so there a path may move with the `working_dir` or the task's file.
+    `step` is the last that the saved run has done. What `skip.steps` says of later ones is then no difference.
     """
     moves = [(saved["run_dir"], run_dir), (working_dir, Path.cwd() if working_dir else None)]
     if working_dir and all(".py:" in settings.get("task", "") for settings in (saved, current)):
@@ -60,6 +67,14 @@ def differences(
             continue  # release 0.1 did not write out the default of a phase's plateau
         if not (Duration.parse(old) == Duration.parse(new) if key in _DURATIONS else is_same(old, new)):
             lines[key] = f"{key}: {_show(old)} -> {_show(new)}"
+    if "skip.steps" in lines:
+        first = first_difference(before["skip.steps"], after.get("skip.steps", ()))
+        if first is None or (step is not None and first > step):
+            del lines["skip.steps"]
+        elif step is not None:
+            lines["skip.steps"] += (
+                f", but step {first} is done. To change it, branch with resume.path and resume.step={first - 1}."
+            )
     return lines
 
 

@@ -29,6 +29,7 @@ from samerun.config.section import (
     Whole,
     at_most,
 )
+from samerun.config.skip import Skip
 from samerun.errors import InputError, suggest
 
 _OPEN_SECTIONS = "task_args.", "phases.", "optimizer.args.", "schedule.args.", "Task."
@@ -183,6 +184,7 @@ class Config(Section):
     """Give the same bits on single, ddp, zero, fsdp and pp, with any number of ranks."""
     max_skipped: Count = 25
     """This many non-finite steps in a row end the run with an error."""
+    skip: Skip = Skip()
     ema: Ema | None = None
     """Keep an exponential moving average of the weights."""
     layout: str = "auto"

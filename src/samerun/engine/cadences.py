@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from samerun.config import Config
 from samerun.config.duration import Clock, Duration
+from samerun.config.skip import span_of
 from samerun.errors import InputError
 
 
@@ -18,7 +19,13 @@ class Cadences:
             )
 
         self.total_steps = clock.total_steps
-        self.log_steps = clock.every(config.log.every, "log.every")
+        for entry in config.skip.steps:
+            if span_of(entry)[-1] > self.total_steps:
+                raise InputError(
+                    f"skip.steps has {entry}, but the whole run has {self.total_steps} steps. Lower or remove it.",
+                    "skip.steps",
+                )
+        self.log_steps = self._update_norm_steps = clock.every(config.log.every, "log.every")
         if (best := config.checkpoint.best) and not best.metric.startswith(("val/", "val_ema/")):
             self.log_steps = 1  # any step may be the best, and only the host can tell
         self.eval_steps, _ = _resolve(config.eval.every, "eval.every", clock.every)
@@ -31,6 +38,11 @@ class Cadences:
 
     def logs_at(self, step: int) -> bool:
         return step % self.log_steps == 0 or step == self.total_steps or self.evaluates_at(step)
+
+    def measures_update_at(self, step: int, phase_every: int) -> bool:
+        """At a phase's last step up to each multiple of `log.every`, and up to the end. Other flushes do not count,
+        as a resumed run has them at other steps."""
+        return -step % self._update_norm_steps < phase_every or self.total_steps - step < phase_every
 
     def evaluates_at(self, step: int) -> bool:
         return self._has_val_data and (step == self.total_steps or _is_multiple(step, self.eval_steps))

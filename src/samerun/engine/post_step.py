@@ -21,6 +21,8 @@ from samerun.errors import TrainingError
 from samerun.hooks.dispatch import Hooks
 from samerun.log import additions
 from samerun.log.lines import Log
+from samerun.log.spikes import replay_command
+from samerun.paths import without_secrets
 
 
 class _Stage(IntEnum):
@@ -150,10 +152,20 @@ class PostStep:
         self._run.speed.sync_peak_memory()
         streak, step = self._run.log.flush()
         if streak >= (most := self._run.config.max_skipped):
-            good = self._run.checkpointer.last_before(self._run.log.blow_up.healthy_step or step)
-            way_back = f"\nThe weights may be ruined. To go back, choose a new run_dir and set resume.path={good}"
             raise TrainingError(
                 f"The loss or its gradients were not finite in {streak} steps in a row, up to step {step}; "
                 f"max_skipped is {most}. Those updates were skipped.\n"
-                "Lower the lr, clip the gradients, or look for bad samples." + way_back * bool(good)
+                "Lower the lr, clip the gradients, or look for bad samples." + self._way_back(step - streak)
             )
+
+    def _way_back(self, last_finite: int) -> str:
+        config = self._run.config
+        if config.run_dir is None:
+            return ""
+        # A step's loss shows the weights from before its update, which may be the one that ruined them.
+        good = max(0, min([last_finite, *self._run.log.blow_up.healthy_steps]) - 1)
+        return (
+            f" To find the cause: {replay_command(last_finite + 1, config.run_dir, hasattr(config, 'task'))}\n"
+            "The weights may be ruined. To go back, choose a new run_dir and set "
+            f"resume.path={without_secrets(str(config.run_dir))} resume.step={good}"
+        )

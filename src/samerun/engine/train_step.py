@@ -1,7 +1,7 @@
 """One training step: for each phase, gradient accumulation and an update; then the EMA, the counters and the log."""
 
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 
 from samerun.device.scalars import AsTensors
@@ -15,6 +15,8 @@ from samerun.engine.step.reducer import Totals
 from samerun.hooks import Step
 from samerun.log.lines import PhaseResult, joined
 from samerun.model import step_context
+from samerun.optim.update_norm import UpdateNorm
+from samerun.optim.updater import Request
 
 _NOTHING = nullcontext()
 
@@ -25,6 +27,10 @@ class TrainStep:
     ) -> None:
         self._run, self._batches, self._retries = run, batches, retries
         self._rollback, self._pending = rollback, pending
+        self._update_norms = {
+            phase.name: UpdateNorm(phase.updater.trainable, phase.updater.stepped, run.runtime.world.sum)
+            for phase in run.phases
+        }
 
     def run(self) -> Step:
         """Train on the current batch. After an error the state is as before, unless an update has begun."""
@@ -54,12 +60,19 @@ class TrainStep:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:
             updater.require_gradients(totals.divisor)
-        outcome = updater.apply(number, totals.means["loss"], totals.divisor, self._after_own_clip)
+        outcome = updater.apply(number, totals.means["loss"], totals.divisor, self._request(phase, number))
         run.placed.buffers.end(outcome.skipped)
         run.placed.layout.end_step()
         for teacher in phase.teachers:
             teacher.follow(number, phase.total_steps, outcome.skipped)
         return PhaseResult(phase.objective.phase, totals.means, outcome)
+
+    def _request(self, phase: StepPhase, number: int) -> Request:
+        run, skip, is_spike = self._run, self._run.config.skip, None
+        if skip.spikes:
+            is_spike = partial(run.log.windows[phase.name].judge, skip.spikes, phase.updater.trainable.device)
+        update_norm = self._update_norms[phase.name] if run.cadences.measures_update_at(number, phase.every) else None
+        return Request(skip.lists(number), is_spike, update_norm, self._after_own_clip)
 
     def _after_own_clip(self) -> None:
         self._run.runtime.world.error_sync.check()  # no rank may update if another rank's `Task.clip` has raised

@@ -1,9 +1,12 @@
 """Shows the run on standard output: a bar on a terminal, and plain lines elsewhere."""
 
+import json
 import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,15 +14,19 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.store import Store
 from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
 from samerun.log.printing import forgiving
+from samerun.log.spikes import WINDOW, Spikes, replay_command
 from samerun.paths import without_secrets
+from samerun.storage import storage_of
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_REDRAWS = 0.1
 _STARVED_FRACTION = 0.3
+_MOST_SPIKES, _IN_STEPS = 10, 1000
 
 
 class Progress(Hook):
@@ -34,6 +41,7 @@ class Progress(Hook):
         self._shown_at = 0.0
         self._status, self._has_evaluated = "", False
         self._starved_steps, self._starved_seconds, self._has_warned_of_loader = 0, 0.0, False
+        self._spikes: _SpikeNotes | None = None
 
     def on_start(self, event: Event) -> None:
         if self._quiet or event.trainer.rank != 0:
@@ -44,6 +52,8 @@ class Progress(Hook):
             self._console.print("The first step and the first evaluation compile, which can take minutes.")
         self._started = time.monotonic(), event.step
         self._shown_at, self._status, self._has_evaluated = -math.inf, "", False
+        if not (self._spikes and self._spikes.continues_at(event)):
+            self._spikes = _SpikeNotes(event)
         if self._console.is_interactive and event.step < event.trainer.total_steps:
             columns = (
                 progress.BarColumn(20),
@@ -67,7 +77,7 @@ class Progress(Hook):
                 left = (now - self._first_step_ended) / timed_steps * (total - event.step)
                 self._status += f"  {timedelta(seconds=round(left))} left"
             self._watch_loader(self._console, lines)
-        _report_skips(self._console, event)
+        self._report(self._console, event)
         is_due = now - self._shown_at >= (_SECONDS_BETWEEN_REDRAWS if self._bar else _SECONDS_BETWEEN_LINES)
         if event.step == total or (lines and is_due and not self._bar):
             self._console.print(f"step {event.step}/{total}  {self._status}")
@@ -87,7 +97,9 @@ class Progress(Hook):
         self._release()
         if console is None:
             return
-        _report_skips(console, event)
+        self._report(console, event)
+        if self._spikes and self._spikes.unprinted:
+            console.print(f"Spikes that were not printed: {self._spikes.unprinted:,}. samerun report lists them.")
         (started_at, first_step), run_dir = self._started, trainer.config.run_dir
         if event.step >= trainer.total_steps and event.step == first_step and not self._has_evaluated:
             console.print(f"This run is already finished, at step {event.step}. Nothing was changed.")
@@ -100,6 +112,14 @@ class Progress(Hook):
         if run_dir and (best := trainer.config.checkpoint.best):
             for step in Store(run_dir).retention().ranked()[:1]:
                 console.print(f"The best checkpoint by {best.metric} is {_shown(Store(run_dir).path(step))}.")
+
+    def _report(self, console: Console, event: Event) -> None:
+        if not event.lines:
+            return
+        for note in self._spikes.of(event.lines) if self._spikes else ():
+            console.print(note)
+        if skipped := [str(line["step"]) for line in event.lines if line.get("skipped")]:
+            console.print(f"Skipped the update of step {listing(skipped)}.")
 
     def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:
         for line in lines:
@@ -118,9 +138,36 @@ class Progress(Hook):
         self._bar = self._console = None
 
 
-def _report_skips(console: Console, event: Event) -> None:
-    if skipped := [str(line["step"]) for line in event.lines if line.get("skipped")]:
-        console.print(f"Skipped the update of step {listing(skipped)}.")
+class _SpikeNotes:
+    def __init__(self, event: Event) -> None:
+        self._config, self._step = event.trainer.config, event.step
+        self._spikes, self._printed = Spikes(self._config.skip.lists), deque[int](maxlen=_MOST_SPIKES)
+        self.unprinted = 0
+        if event.step and (run_dir := self._config.run_dir):  # so that a spike right after a resume is marked too
+            path = run_dir / METRICS
+            with suppress(OSError), storage_of(path).local_copy(path) as copy, copy.open("rb") as file:
+                for text in deque(file, 8 * WINDOW):
+                    with suppress(ValueError, TypeError, KeyError):
+                        if (line := json.loads(text))["step"] <= event.step:
+                            self._spikes.begun_by(line)
+
+    def continues_at(self, event: Event) -> bool:
+        """A caller may open many short loops of one trainer."""
+        return event.trainer.config is self._config and event.step == self._step
+
+    def of(self, lines: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+        config, printed = self._config, self._printed
+        for line in lines:
+            step = self._step = line["step"]
+            if not (name := self._spikes.begun_by(line)):
+                continue
+            if len(printed) == _MOST_SPIKES and step - printed[0] < _IN_STEPS:
+                self.unprinted += 1
+                continue
+            printed.append(step)
+            note = f"Spike at step {step}: {name} is {'not finite' if line[name] is None else f'{line[name]:.3g}'}."
+            command = config.run_dir and replay_command(step, config.run_dir, hasattr(config, "task"))
+            yield f"{note} To explain it: {command}" if command else note
 
 
 def _shown(path: Path) -> str:

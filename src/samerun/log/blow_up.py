@@ -7,8 +7,9 @@ sudden and lasting jump, since many losses rise by design, as a GAN's do.
 import logging
 import math
 from dataclasses import asdict, dataclass, field
-from operator import sub
 from typing import Any
+
+from samerun.log.spikes import noise_of, quantile
 
 logger = logging.getLogger("samerun")
 
@@ -45,8 +46,7 @@ class _Curve:
             self.has_left_best = self.has_jumped = True
             return
         recent = self.recent = [*self.recent[1 - _WINDOW :], loss]
-        smoothed = _quantile(recent, 0.5)
-        noise = 2 * _quantile([*map(abs, map(sub, recent, recent[1:]))] or [0.0], 0.75)  # about 3 standard deviations
+        smoothed, noise = quantile(recent, 0.5), noise_of(recent)
         widening = _WINDOW / len(recent)  # as a few steps tell little
 
         margin = (abs(smoothed) / 10 + noise) * widening
@@ -96,9 +96,11 @@ class BlowUp:
             self._warned.add(phase)
             logger.warning(
                 "The loss has blown up: it was about %.3g up to step %d, and is %.3g at step %d. Until it is back near "
-                "its best, the last checkpoint from before is kept, if there is one. To go back, name that in "
-                "resume.path, with a new run_dir and a lower lr or clipping.",
-                *(curve.steady, curve.steady_step, curve.recent[-1], step),
+                "its best, the last checkpoint from before is kept, if there is one. To see why, replay step %d. To go "
+                "back, set resume.path to this run and resume.step=%d, with a new run_dir, and with a lower lr, "
+                "clipping or skip.steps.",
+                *(curve.steady, curve.steady_step, curve.recent[-1], step, curve.steady_step + 1),
+                max(0, curve.steady_step - 1),  # a step's loss shows the weights from before its update
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -114,7 +116,3 @@ def _from_first_loss(state: dict[str, Any]) -> _Curve:
     """Earlier releases stored the first loss, and the last step at which the loss was not ten times that."""
     step, first = state["calm_step"], state["first"]
     return _Curve(step, step, has_left_best=state["is_high"], best=first, margin=max(abs(first), 1.0))
-
-
-def _quantile(values: list[float], fraction: float) -> float:
-    return sorted(values)[int(fraction * len(values))]

@@ -3,8 +3,10 @@
 import json
 import math
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import takewhile
 from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +16,7 @@ from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
 from samerun.log.speed import Speed
 from samerun.optim.groups import MAIN
+from samerun.optim.norm_window import NormWindow
 from samerun.optim.updater import Outcome
 
 Line = dict[str, Any]
@@ -60,6 +63,8 @@ class Log:
         """What is known on the host of the latest step: its values once flushed, and its evaluation's."""
         self._diverged_steps: dict[str, int] = {}
         """By phase."""
+        self.windows: dict[str, NormWindow] = defaultdict(NormWindow)
+        """Likewise."""
         self._speed = speed
         self._pending: list[_Pending] = []
         self._fresh: list[Line] = []
@@ -89,13 +94,13 @@ class Log:
                 *joined({result.phase: dict.fromkeys(result.values, 0) for result in entry.results}),
             }
         else:
-            taken = {*self.scores, *self.newest} - self.added.keys()
+            taken = {*self.scores, *filter(_is_fixed, self.newest)} - self.added.keys()
         if name in taken or name in ("step", "samples") or name.startswith("speed/"):
             raise InputError(f"event.log was given the name {name}, which the log has already. Choose another.")
         if self._pending:
             self._pending[-1].added[name] = value
             return
-        own = {key: number for key, number in self.newest.items() if key not in self.added}
+        own = dict(takewhile(lambda item: _is_fixed(item[0]) and item[0] not in self.added, self.newest.items()))
         self.added[name] = float(value)
         self.newest[name] = self.scores[name] = _finite(self.added[name])
         if self.file:
@@ -108,15 +113,16 @@ class Log:
             return 0, 0
         results = [result for entry in pending for result in entry.results]
         waiting = [s for r in results for s in (*r.means.values(), *r.outcome.measured.values(), r.outcome.diverged)]
-        read = scalars.read([*waiting, *(value for entry in pending for value in entry.added.values())])
-        values, added_values = iter(read), iter(read[len(waiting) :])
+        extras = [_update_norms(entry.results) | entry.added for entry in pending]
+        read = scalars.read([*waiting, *(value for extra in extras for value in extra.values())])
+        values, extra_values = iter(read), iter(read[len(waiting) :])
         # Wall time, since the GPU sync that pays for a step's work may be that read, or one in a hook or the caller.
         # Evaluations and saves come right after a flush, and so are left out.
         seconds = time.perf_counter() - pending[0].started
         phases = [result.phase or MAIN for result in results]
         speed = self._speed.of(len(pending), phases, seconds, sum(entry.waited_seconds for entry in pending))
         lines, longest = [], (0, 0)
-        for entry in pending:
+        for entry, extra in zip(pending, extras, strict=True):
             by_phase: dict[str | None, Line] = {}
             for result in entry.results:
                 means = {name: _finite(next(values)) for name in result.means}
@@ -125,14 +131,18 @@ class Log:
                 scheduled = {name: _finite(value) for name, value in result.outcome.scheduled.items()}
                 by_phase[result.phase] = means | scheduled | measured | {"skipped": skipped}
                 has_diverged = bool(next(values))
-                self.blow_up.observe(phase, entry.step, means.get("loss"), has_diverged)
+                if not result.outcome.is_listed:
+                    self.blow_up.observe(phase, entry.step, means.get("loss"), has_diverged)
+                    if means.get("loss") is not None and (norm := measured["grad_norm"]) is not None:
+                        self.windows[phase].norms.append(norm)
                 # A step that was skipped for another reason neither lengthens nor ends a streak.
                 self._diverged_steps[phase] = (self._diverged_steps.get(phase, 0) + has_diverged) * skipped
                 longest = max(longest, (self._diverged_steps[phase], entry.step))
-            own, added = joined(by_phase), {name: next(added_values) for name in entry.added}
-            of_hooks = {name: _finite(value) for name, value in added.items()}
-            self.scores = {**own, **of_hooks}
-            lines.append({"step": entry.step, **entry.counts, **own, **speed, **of_hooks})
+            own, numbers = joined(by_phase), {name: next(extra_values) for name in extra}
+            added = {name: numbers[name] for name in entry.added}
+            self.scores = {**own, **{name: _finite(value) for name, value in added.items()}}
+            finite = {name: _finite(value) for name, value in numbers.items()}
+            lines.append({"step": entry.step, **entry.counts, **own, **speed, **finite})
         self._write(lines, added)
         return longest
 
@@ -143,7 +153,11 @@ class Log:
     def state_dict(self) -> dict[str, Any]:
         flops, streaks = self._speed.flops_per_sample, self._diverged_steps
         own = {
-            phase: {"diverged_steps": streaks.get(phase, 0), "flops_per_sample": flops.get(phase)}
+            phase: {
+                "diverged_steps": streaks.get(phase, 0),
+                "flops_per_sample": flops.get(phase),
+                "grad_norms": [*self.windows[phase].norms],
+            }
             for phase in (MAIN, *streaks)
         }
         return own.pop(MAIN) | ({"phases": own} if own else {})
@@ -151,6 +165,7 @@ class Log:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for phase, own in ({MAIN: state} | state.get("phases", {})).items():
             self._diverged_steps[phase] = own["diverged_steps"]
+            self.windows[phase] = NormWindow(own.get("grad_norms", ()))
             if own.get("flops_per_sample") is not None:
                 self._speed.flops_per_sample[phase] = own["flops_per_sample"]
 
@@ -161,6 +176,20 @@ class Log:
         self.added |= added
         if self.file:
             self.file.append("".join(map(_as_text, lines)))
+
+
+def _update_norms(results: Sequence[PhaseResult]) -> dict[str, scalars.Scalar]:
+    """Only some steps have one, so it is among neither a step's metrics nor its scores."""
+    return {
+        f"{result.phase}/update_norm" if result.phase else "update_norm": result.outcome.update_norm
+        for result in results
+        if result.outcome.update_norm is not None and "update_norm" not in result.means
+    }
+
+
+def _is_fixed(name: str) -> bool:
+    """`update_norm` gives way to a hook's value of that name, as it does to a task's metric."""
+    return name.rpartition("/")[2] != "update_norm"
 
 
 def _as_text(line: Line) -> str:

@@ -1,10 +1,14 @@
 """Finds the spikes in a log: steps whose loss or gradient norm is not finite, or far above the recent ones."""
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import sub
+from pathlib import Path
 from typing import Any
+
+from samerun.paths import without_secrets
 
 WINDOW = 128
 """How many earlier values a value is compared with."""
@@ -98,6 +102,12 @@ def spikes_in(lines: Iterable[Mapping[str, Any]], is_listed: Callable[[int], boo
     """The steps at which a spike begins. The log does not tell which steps `skip.steps` lists, so `is_listed` does."""
     spikes = Spikes(is_listed)
     return [line["step"] for line in lines if spikes.begun_by(line)]
+
+
+def replay_command(step: int, run_dir: Path, has_task: bool) -> str:
+    """What explains a step. A run that was started from Python names no task, so the command could not build it."""
+    run = shlex.quote(without_secrets(str(run_dir)))
+    return f"samerun replay {run} --step {step}" if has_task else f"trainer.replay({step})"
 
 
 def _phases_in(line: Mapping[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from samerun.device import scalars
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.device.scalars import Scalar
 from samerun.errors import InputError
+from samerun.internals.core import has_step_hooks
 from samerun.optim.clipping import global_norm, make_clip
 from samerun.optim.eval_point import EvalPoint
 from samerun.optim.fused_adam import FusedAdam
@@ -24,6 +25,7 @@ from samerun.optim.optimizers import Builder, describe, has_eval_point, takes_sc
 from samerun.optim.schedules import Schedule
 from samerun.optim.splitting import needs_of
 from samerun.optim.trainable import Needs, Trainable
+from samerun.optim.update_norm import UpdateNorm
 from samerun.task import Task
 
 
@@ -31,9 +33,25 @@ from samerun.task import Task
 class Outcome:
     skipped: Tensor
     diverged: Scalar
-    """Skipped for a value that is not finite, and not just to lower the loss scale."""
+    """Skipped for a value that is not finite, and not just to lower the loss scale. A listed step never has."""
     measured: dict[str, Scalar]
     scheduled: dict[str, float]
+    is_listed: bool
+    """In `skip.steps`."""
+    update_norm: Scalar | None
+    """Where it was asked for."""
+
+
+class Request(NamedTuple):
+    """What is asked of one step's update."""
+
+    is_listed: bool
+    is_spike: Callable[[Scalar, Scalar], Scalar] | None
+    """For `skip.spikes`. It is given the gradient norm, and whether the step would update otherwise."""
+    update_norm: UpdateNorm | None
+    """At the steps that measure it."""
+    after_clip: Callable[[], None]
+    """With a `Task.clip`, nothing changes before this has returned, even in a step that is skipped."""
 
 
 class Updater:
@@ -103,6 +121,7 @@ class Updater:
         )
         # A task's own optimizer may have hooks on its `step`.
         self._fused_adam = FusedAdam.of(self.optimizer) if self._optimizer_skips and not task.optimizer else None
+        self._steps_by_tensor = takes_scale_and_skip(self.optimizer) and not task.optimizer
 
     @property
     def loss_factor(self) -> Tensor | None:
@@ -119,34 +138,36 @@ class Updater:
             )
 
     @torch.no_grad()
-    def apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None] = lambda: None) -> Outcome:
-        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by.
-
-        With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
-        """
+    def apply(self, step: int, loss: Scalar, count: Scalar, request: Request) -> Outcome:
+        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by."""
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
         with self._owners.updating(frees_gradients=True) if self._gathers_first else nullcontext():
-            return self._apply(step, loss, count, after_clip if self._has_own_clip else lambda: None)
+            return self._apply(step, loss, count, request)
 
-    def _apply(self, step: int, loss: Scalar, count: Scalar, after_clip: Callable[[], None]) -> Outcome:
+    def _apply(self, step: int, loss: Scalar, count: Scalar, request: Request) -> Outcome:
         device, gradients = self._working.device, self._working.gradients()
         loss, count = scalars.on(device, loss), scalars.on(device, count)
         divisor = count * scalars.on(device, self.loss_scale.factor) if self.loss_scale else count
         norm = scalars.divide(scalars.on(device, global_norm(self._working, gradients)), divisor)
         has_count = count > 0
-        skipped = scalars.negate(has_count & (abs(loss + norm) < math.inf))  # a third of the kernels of `isfinite`s
+        if request.is_listed:  # whatever its batch holds then has no effect, not even on the loss scale
+            count, has_count = 0, has_count & False
+        is_usable = has_count & (abs(loss + norm) < math.inf)  # a third of the kernels of `isfinite`s
+        skipped = has_failed = scalars.negate(is_usable)
+        if request.is_spike:
+            skipped = skipped | request.is_spike(norm, is_usable)
         if self._max_norm is not None:
             divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
         with self.schedule.at(step) as scheduled:
-            self._step(list(gradients.values()), divisor, skipped, after_clip)
+            update_norm = self._step(list(gradients.values()), divisor, skipped, request)
 
-        measured, diverged = {"grad_norm": norm, "skipped": skipped}, skipped & (count != 0)
+        measured, diverged = {"grad_norm": norm, "skipped": skipped}, has_failed & (count != 0)
         flag = scalars.to_tensor(skipped, torch.bool)
         if self.loss_scale:
             measured["loss_scale"] = self.loss_scale.scale
-            overflowed = scalars.to_tensor(has_count & (abs(loss) < math.inf) & skipped, torch.bool)
+            overflowed = scalars.to_tensor(has_count & (abs(loss) < math.inf) & has_failed, torch.bool)
             diverged = scalars.to_tensor(diverged, torch.bool) & ~self.loss_scale.update(overflowed, flag)
-        return Outcome(flag, diverged, measured, scheduled)
+        return Outcome(flag, diverged, measured, scheduled, request.is_listed, update_norm)
 
     def _drop_gradients(self, names: Iterable[str]) -> None:
         for name in names:
@@ -155,10 +176,12 @@ class Updater:
             if self.trainable.parameters:
                 self.trainable.parameters[name].grad = None
 
-    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, after_clip: Callable[[], None]) -> None:
+    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, request: Request) -> Scalar | None:
+        """Returns the norm of the change, if that is asked for."""
+        after_clip = request.after_clip if self._has_own_clip else lambda: None
         if not self._optimizer_skips and skipped:  # without a fused kernel, this is a GPU sync
             after_clip()
-            return
+            return 0.0 if request.update_norm else None
         grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
         for dtype in {gradient.dtype for gradient in gradients} if grad_scale is None else ():
             torch._foreach_div_([g for g in gradients if g.dtype == dtype], scalars.to_tensor(divisor, dtype.to_real()))
@@ -173,6 +196,13 @@ class Updater:
         if self._optimizer_skips:
             optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
         with nullcontext() if self._gathers_first else self._owners.updating():
-            is_idle = self.needs == "model" and not self.stepped  # such an optimizer may fail without parameters
-            if not is_idle and not (self._fused_adam and self._fused_adam.step(grad_scale, optimizer.found_inf)):
-                optimizer.step()
+            if request.update_norm:
+                return request.update_norm.of(self._step_optimizer, self._steps_by_tensor and not has_step_hooks())
+            self._step_optimizer()
+        return None
+
+    def _step_optimizer(self) -> None:
+        optimizer: Any = self.optimizer
+        is_idle = self.needs == "model" and not self.stepped  # such an optimizer may fail without parameters
+        if not is_idle and not (self._fused_adam and self._fused_adam.step(optimizer.grad_scale, optimizer.found_inf)):
+            optimizer.step()

@@ -5,9 +5,10 @@ import logging
 import math
 from array import array
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
@@ -15,7 +16,9 @@ from samerun.checkpoint.store import Store
 from samerun.config.changes import flatten
 from samerun.config.defaults import with_defaults
 from samerun.config.parsing import read_settings
+from samerun.config.skip import Skip
 from samerun.errors import InputError, listing
+from samerun.log.spikes import Spikes, replay_command
 from samerun.paths import without_secrets
 from samerun.storage import disk, storage_of
 from samerun.storage.run_folder import CONFIG
@@ -30,6 +33,12 @@ class Curve:
     """NaN where the log has null."""
 
 
+class Spike(NamedTuple):
+    name: str
+    value: float
+    command: str
+
+
 @dataclass(frozen=True)
 class Run:
     name: str
@@ -41,6 +50,8 @@ class Run:
     """By their dotted keys. There are none without a config.yaml."""
     record: Record | None
     """That of its newest checkpoint."""
+    spikes: dict[int, Spike]
+    """By the step at which each begins."""
 
     @property
     def last_step(self) -> int:
@@ -49,7 +60,11 @@ class Run:
     @classmethod
     def read(cls, folder: Path, name: str) -> "Run":
         curves: dict[str, Curve] = defaultdict(Curve)
-        skipped, garbled = [], []
+        skipped, garbled, spikes = [], [], {}
+        settings, skip = _settings(folder), Skip()
+        with suppress(ValueError):  # config.yaml may have been edited
+            skip = Skip(steps=settings.get("skip.steps", []))
+        finder = Spikes(skip.lists)
         storage, path = storage_of(folder), folder / METRICS
         with disk.reading(path):
             if not storage.exists(path):
@@ -66,6 +81,9 @@ class Run:
                         curves[key].steps.append(step)
                     if line.get("skipped"):
                         skipped.append(step)
+                    if found := finder.begun_by(line | {"step": step}):
+                        command = replay_command(step, folder, has_task="task" in settings or not settings)
+                        spikes[step] = Spike(found, line[found], command)
         fault = f"{path}:{listing(garbled)}: this is no JSON object of a step and numbers."
         if not curves:
             raise InputError(fault if garbled else f"{path} is empty: the run has logged nothing yet.")
@@ -74,7 +92,7 @@ class Run:
         newest = Store(folder).newest_readable()
         resumes = [entry["step"] for entry in newest.manifest["history"]] if newest else []
         record = Record.of(newest.manifest) if newest else None
-        return cls(name, dict(curves), skipped, resumes, _settings(folder), record)
+        return cls(name, dict(curves), skipped, resumes, settings, record, spikes)
 
 
 def _settings(folder: Path) -> dict[str, Any]:

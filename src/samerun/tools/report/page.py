@@ -20,6 +20,7 @@ _TITLES = {
     "lr": "Learning rate",
     "weight_decay": "Weight decay",
     "grad_norm": "Gradient norm",
+    "update_norm": "Norm of the update",
     "loss_scale": "Loss scale",
     "speed/samples_per_second": "Samples a second",
     "speed/tokens_per_second": "Tokens a second",
@@ -37,7 +38,7 @@ _PAGE = """<!doctype html>
 <title>samerun report</title><style>
 body {{ font: 15px system-ui, sans-serif; color: #222; background: #fff; max-width: 90rem; margin: 1.5rem auto;
         padding: 0 1rem }}
-table {{ border-collapse: collapse; margin-bottom: 1rem }} #settings td {{ overflow-wrap: anywhere }}
+table {{ border-collapse: collapse; margin-bottom: 1rem }} #settings td, #spikes td {{ overflow-wrap: anywhere }}
 th, td {{ padding: .25rem 1rem .25rem 0; text-align: right }}
 th:first-child, td:first-child {{ text-align: left; overflow-wrap: anywhere }}
 thead {{ border-bottom: 1px solid #bbb }} p {{ color: #555 }}
@@ -45,8 +46,8 @@ main {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem
 figure {{ margin: 0 }} figcaption {{ font-weight: 600; overflow-wrap: anywhere }} svg {{ width: 100%; height: auto }}
 </style></head><body><h1>samerun report</h1>
 {tables}
-<p>A cross on the axis marks a skipped step, and a dotted line a resume.</p>
-<main>{figures}</main></body></html>
+<p>A cross on the axis marks a skipped step, a triangle a spike, and a dotted line a resume.</p>
+<main>{figures}</main>{spikes}</body></html>
 """
 
 
@@ -70,7 +71,21 @@ def render(runs: Sequence[Run]) -> str:
     header = ["Run", "Steps", *(f"Last {name}" for name in losses), "Skipped", "Resumes"]
     rows = [[_label(run, number), *map(html.escape, _summary(run, losses))] for number, run in enumerate(runs)]
     summary = _table("runs", [*map(html.escape, header)], rows)
-    return _PAGE.format(tables=summary + _differences(runs), figures="\n".join(figures))
+    return _PAGE.format(tables=summary + _differences(runs), figures="\n".join(figures), spikes=_spikes(runs))
+
+
+def _spikes(runs: Sequence[Run]) -> str:
+    rows = [
+        [
+            _label(run, number),
+            str(step),
+            html.escape(f"{spike.name} is {f'{spike.value:.3g}' if math.isfinite(spike.value) else 'not finite'}"),
+            f"<code>{html.escape(spike.command)}</code>",
+        ]
+        for number, run in enumerate(runs)
+        for step, spike in run.spikes.items()
+    ]
+    return _table("spikes", ["Run", "Spike at step", "Value", "To explain it"], rows) if rows else ""
 
 
 def _is_evaluated(name: str) -> bool:
@@ -146,6 +161,9 @@ def _draw(name: str, runs: Sequence[Run]) -> str:
         skipped = run.skipped[:: max(1, len(run.skipped) // _MOST_POINTS)]
         bottom = axes.get_xaxis_transform()
         axes.plot(skipped, [0] * len(skipped), "x", color=colour, transform=bottom, clip_on=False, gid="skipped")
+        if run.spikes:
+            spikes = [*run.spikes][:: max(1, len(run.spikes) // _MOST_POINTS)]
+            axes.plot(spikes, [1] * len(spikes), "v", color=colour, transform=bottom, clip_on=False, gid="spike-marks")
         axes.vlines(run.resumes, 0, 1, colour, ":", linewidth=1, transform=bottom, gid="resumes")
     low, high = axes.get_ylim()
     if (room := 0.01 * max(abs(low), abs(high)) - (high - low)) > 0:  # or rounding would look like a wide gap
