@@ -5,7 +5,7 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ from samerun.checkpoint.state import Counters, Registry, require_same_model
 from samerun.checkpoint.store import checkpoint_at, find_checkpoint
 from samerun.config import Config
 from samerun.config.files import as_data, as_yaml
+from samerun.config.schema import Resume
 from samerun.data.batches import Position
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.world import World
@@ -35,7 +36,7 @@ from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url
 from samerun.storage import disk
-from samerun.storage.run_folder import CONFIG, LAUNCH
+from samerun.storage.run_folder import BRANCH_POINT, CONFIG, LAUNCH
 
 logger = logging.getLogger("samerun")
 
@@ -106,24 +107,27 @@ class Checkpointer:
             self._newest_step, self._saved_step, self._retention = self._before_save
             raise error
 
-    def restore(self, record: Record, model_files: ModelFiles | None) -> Origin:
-        """Load the first that exists: the newest intact checkpoint, `resume.path`, `init.path`."""
+    def restore(self, record: Record, model_files: ModelFiles | None, branch_point: Path | None) -> Origin:
+        """Load the first that exists: the newest intact checkpoint, `branch_point`, `resume.path`, `init.path`."""
         config, ranks, folder = self._config, self._world.cpu_group, self._folder
         self._record, self._model_files = record, model_files
         with folder.locked() if folder else nullcontext():
             if folder and (checkpoint := folder.store.newest_intact(ranks, self._repair)):
-                _require_no_going_back(config.resume.path, checkpoint)
-                origin = self._resume(checkpoint, with_optimizer=True)
+                _require_no_going_back(config.resume, checkpoint)
+                origin = self._resume(checkpoint, checkpoint.run_dir, with_optimizer=True)
                 self._newest_step, self._frozen_files = checkpoint.step, frozen.files_of(checkpoint)
                 self._record = replace(record, run_id=Record.of(checkpoint.manifest).run_id)
                 before = Retention.of(checkpoint.manifest, ranks.on_first(folder.store.scores))
                 self._retention = before.resumed(config.checkpoint, checkpoint.step, origin.other_data)
                 return origin
             if config.resume.path:
-                checkpoint = find_checkpoint(config.resume.path, "resume.path", ranks)
-                if folder and checkpoint.run_dir:
-                    folder.log.inherited = checkpoint.run_dir / METRICS
-                return replace(self._resume(checkpoint, config.resume.optimizer), is_branch=True)
+                checkpoint = find_checkpoint(branch_point or config.resume.path, "resume.path", ranks)
+                parent = config.resume.path.resolve() if branch_point else checkpoint.run_dir
+                if folder and parent:
+                    folder.log.inherited = parent / METRICS
+                origin = self._resume(checkpoint, parent, config.resume.optimizer)
+                text = f"branched from {parent} after step {checkpoint.step}" if branch_point else origin.text
+                return replace(origin, text=text, is_branch=True)
             loaded = self._load_initial_weights()
             if config.init.path and (source := ranks.on_first(partial(checkpoint_at, config.init.path))):
                 catalog = self._weights.catalog
@@ -144,11 +148,6 @@ class Checkpointer:
         if self._folder and step == self._first_step + 1:
             self._world.error_sync.check()
             self._world.cpu_group.on_first(self._state.require_savable)
-
-    def last_before(self, step: int) -> Path | None:
-        """The newest checkpoint of an earlier step."""
-        earlier = [saved for saved in self._retention.scores if saved < step]
-        return self._folder.store.path(max(earlier)) if self._folder and earlier else None
 
     def allow_resave(self) -> None:
         """Allow this step to be saved again, as the state is about to change without a new step."""
@@ -184,22 +183,32 @@ class Checkpointer:
         snapshot = self._state.snapshot()
         self._world.error_sync.check()
         self._before_save = self._newest_step, self._saved_step, copy.deepcopy(self._retention)
-        header = self._description(step) | {
-            "retention": self._retention.saved(),
-            "scores": dict(scores),
-            "aliases": self._weights.catalog.aliases,
-        }
-        header |= {"transformers": described} if (described := describe(self._weights.module)) else {}
+        header = self._header(step, scores)
         obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
         # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
         tagged = keeps_all and step == self._last_step
 
         def write() -> None:
             self._frozen_files = saver.save(folder, snapshot, header, obsolete, tagged, self._frozen_files)
+            if self._config.resume.step is not None and self._world.rank == 0:
+                with suppress(OSError):
+                    folder.storage.remove(folder.path / BRANCH_POINT)
 
         self._saving = BackgroundCall(write)
         self._newest_step = self._saved_step = step
         return folder.store.path(step)
+
+    def save_as(self, run_dir: Path, launch: Mapping[str, Any], scores: Scores) -> None:
+        """Write the checkpoint that another launch would have written at this step, whose steps this one has redone."""
+        header = self._header(self._counters.step, scores)
+        header |= {key: launch[key] for key in ("settings", "machine", "history", "working_dir") if key in launch}
+        with (folder := RunFolder(run_dir, self._world)).locked():
+            saver.save(folder, self._state.snapshot(), header, [], False, {})
+
+    def _header(self, step: int, scores: Scores) -> dict[str, Any]:
+        header = self._description(step) | {"retention": self._retention.saved(), "scores": dict(scores)}
+        header |= {"aliases": self._weights.catalog.aliases}
+        return header | ({"transformers": described} if (described := describe(self._weights.module)) else {})
 
     def launch(self) -> dict[str, Any]:
         """As launch.json has it."""
@@ -209,9 +218,13 @@ class Checkpointer:
         }
 
     def _description(self, step: int) -> dict[str, Any]:
+        settings = as_data(self._config)
+        if self._record.task.get("Task.optimizer"):
+            for key in {"lr", "weight_decay"} - self._config.optimizer.model_fields_set:
+                del settings["optimizer"][key]  # written out, the defaults would override that optimizer's own values
         header = {
             "step": step,
-            "settings": as_data(self._config),
+            "settings": settings,
             "record": self._record.saved(),
             "machine": self._numerics.saved(),
             "history": self._history,
@@ -230,10 +243,10 @@ class Checkpointer:
             self._load_initial_weights()
         return frozen.repair(Checkpoint.open(path), file, self._weights, self._world.cpu_group)
 
-    def _resume(self, checkpoint: Checkpoint, with_optimizer: bool) -> Origin:
+    def _resume(self, checkpoint: Checkpoint, run_dir: Path | None, with_optimizer: bool) -> Origin:
         saved = checkpoint.manifest
         require_same_model(self._weights, checkpoint)
-        differing = accepted_changes(checkpoint, self._config, self._record)
+        differing = accepted_changes(saved, run_dir, checkpoint.path, self._config, self._record)
         changes = [*differing.values()]
         if batch_changes_after(saved, self._config.batch.size) != self._batch_changes:
             raise CheckpointError(
@@ -247,7 +260,9 @@ class Checkpointer:
         self._first_step = self._saved_step = checkpoint.step
         entry = {"step": checkpoint.step, "layout": str(self._numerics.dims), "changes": changes}
         entry |= {"before": before_resume(saved, self._description(checkpoint.step), bool(changes))}
-        self._history = [*saved["history"], entry | ({} if with_optimizer else {"optimizer": False})]
+        if not (self._folder and checkpoint.run_dir == self._folder.path.resolve()):
+            entry["branch"] = {"optimizer": with_optimizer}
+        self._history = [*saved["history"], entry]
         other_data = frozenset(differing.keys() & {"train_data", "val_data"})
         return Origin(f"resumed from {checkpoint.path}", checkpoint.header, bool(changes), other_data)
 
@@ -269,8 +284,16 @@ class Checkpointer:
         folder.log.rewind(step, has_pending_evaluation)
 
 
-def _require_no_going_back(path: Path | None, newest: Checkpoint) -> None:
-    """`resume.path` must not name an earlier checkpoint of the run itself, as it would be ignored."""
+def _require_no_going_back(resume: Resume, newest: Checkpoint) -> None:
+    """`resume` must not name an earlier step of the run itself, or another branch point, as it would be ignored."""
+    path, history = resume.path, newest.manifest["history"]
+    branched_at = next((entry["step"] for entry in reversed(history) if entry.get("branch")), None)
+    if resume.step not in (None, branched_at):
+        raise InputError(
+            f"resume.step is {resume.step}, but run_dir has a run already, which is at step {newest.step}.\n"
+            "To branch off or go back, choose a new run_dir. To go on with this run, remove resume.step.",
+            "resume.step",
+        )
     if not path or path.resolve().parent != newest.path.parent.resolve():
         return
     # A command that has once resumed from there must keep working.

@@ -45,6 +45,10 @@ class Stretch:
         return with_defaults(self.header["settings"])
 
     @property
+    def given(self) -> dict[str, Any]:
+        return as_given(self.header["settings"])
+
+    @property
     def machine(self) -> dict[str, Any]:
         return self.header.get("machine", {})
 
@@ -84,9 +88,14 @@ class Stretch:
         return machine, versions, settings["batch"], parallel, settings["deterministic"]
 
 
+def as_given(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, to make a config of. An lr that was not given must not override that of `Task.optimizer`."""
+    return with_defaults(saved) | {"optimizer": saved["optimizer"]}
+
+
 def before_resume(saved: Mapping[str, Any], now: Mapping[str, Any], has_changes: bool) -> dict[str, Any]:
     """For an entry of the history: the parts of the `saved` header that are not as in the launch that resumes it."""
-    settings, record = with_defaults(saved["settings"]), Record.of(saved)
+    settings, record = as_given(saved["settings"]), Record.of(saved)
     # The sums of unchanged data may differ too, in how many samples there was time to read.
     whole = replace(record, val_data={}).saved() if has_changes else {"versions": record.versions}
     position = saved["state"]["position"]
@@ -94,7 +103,8 @@ def before_resume(saved: Mapping[str, Any], now: Mapping[str, Any], has_changes:
         "settings": {key: value for key, value in settings.items() if value != now["settings"].get(key)},
         "record": {key: value for key, value in whole.items() if value != now["record"][key]},
         "machine": saved.get("machine", {}),
-        "position": {key: position[key] for key in ("samples", "start") if key in position},
+        # A stream's own state may be large, and may hold tensors.
+        "position": {key: value for key, value in position.items() if key != "stream_state"},
     }
 
 
@@ -112,12 +122,13 @@ class History:
         header, steps = _newest_header(store), store.steps()
         stretches: list[Stretch] = []
         until, is_known = None, True
-        for entry in [*reversed(header["history"]), {"step": 0, "changes": []}]:
+        first: dict[str, Any] = {"step": 0, "changes": []}
+        for entry in [*reversed(header["history"]), first]:
             own = [step for step in steps if until is not None and entry["step"] < step <= until]
             for step in own[-1:] if not is_known else ():
                 with suppress(Damaged, Vanished):
                     header, is_known = Checkpoint.open(store.path(step)).header, True
-            changes, keeps_optimizer = tuple(entry["changes"]), entry.get("optimizer", True)
+            changes, keeps_optimizer = tuple(entry["changes"]), entry.get("branch", {}).get("optimizer", True)
             stretches.append(Stretch(entry["step"], until, header, changes, keeps_optimizer, is_known))
             header, until = _going_back(header, entry), entry["step"]
             is_known &= "before" in entry or not changes
@@ -132,6 +143,10 @@ class History:
                 f"{'; '.join(later.changes)}, and the release that made it did not keep what held before."
             )
         return stretch
+
+    def last_step(self) -> int:
+        """That the log has."""
+        return max((line["step"] for line in self.lines()), default=0)
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """Those of the log, but for any that is garbled or still being written."""
@@ -156,9 +171,10 @@ def _newest_header(store: Store) -> dict[str, Any]:
 
 
 def _going_back(header: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    header = {**header, "history": header["history"][:-1]}
     if not (before := entry.get("before")):
         return {**header, "machine": {}}
-    earlier = {key: header[key] | before[key] for key in ("settings", "record") if key in header}
+    earlier: dict[str, Any] = {key: header[key] | before[key] for key in ("settings", "record") if key in header}
     earlier |= {"step": entry["step"], "machine": before["machine"], "state": {"position": before["position"]}}
     changes = [change for change in header.get("batch_changes", ()) if change[0] < entry["step"]]
     return {**header, **earlier, "batch_changes": changes}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ BatchChanges = tuple[tuple[int, int], ...]
 """The steps done and the samples consumed at each point where a resume has changed `batch.size`."""
 
 
-def accepted_changes(checkpoint: Checkpoint, config: Config, record: Record) -> dict[str, str]:
+def accepted_changes(
+    saved: Mapping[str, Any], run_dir: Path | None, shown: Path, config: Config, record: Record
+) -> dict[str, str]:
     """A line for each change, by its key. Raises unless `resume.accept_changes` covers all but `val_data`."""
-    saved, accepted = checkpoint.manifest, config.resume.accept_changes
-    changes = differences(saved["settings"], as_data(config), checkpoint.run_dir, saved.get("working_dir"))
+    accepted = config.resume.accept_changes
+    changes = differences(saved["settings"], as_data(config), run_dir, saved.get("working_dir"), step=saved["step"])
     of_record = Record.of(saved).differences(record)
     if any(key.startswith("task") for key in changes):
         of_record.pop("model", None)  # the settings say why it differs
@@ -36,7 +39,7 @@ def accepted_changes(checkpoint: Checkpoint, config: Config, record: Record) -> 
         if config.has_old_defaults and "train_data" in changes and "task" not in as_data(config):
             advice = '\nThe run is from release 0.1. If it has a built-in task, give make_task defaults="v0.1".'
         raise InputError(
-            "\n  ".join([f"This run differs from the one in {checkpoint.path}:", *refused])
+            "\n  ".join([f"This run differs from the one in {shown}:", *refused])
             + f"\nSet resume.accept_changes=true, or to [{','.join(keys)}], to go on with the changes. "
             f"Or use another run_dir to start anew.{advice}"
         )
@@ -51,19 +54,19 @@ def batch_changes_after(manifest: Mapping[str, Any], batch_size: int) -> BatchCh
     return changes if samples + (now[0] - step) * batch_size == now[1] else (*changes, now)
 
 
-def coming_checkpoint(config: Config) -> tuple[Checkpoint | None, bool]:
+def coming_checkpoint(config: Config, branch_point: Path | None = None) -> tuple[Checkpoint | None, bool]:
     """The checkpoint that a launch will resume, and whether it is another run's, which makes this run a branch.
 
     Defaults and schedules depend on it, so it is needed before the restore. A bad path is reported by the restore.
     """
     if own := config.run_dir and checkpoint_at(config.run_dir):
         return own, False
-    return checkpoint_at(config.resume.path) if config.resume.path else None, True
+    return checkpoint_at(branch_point or config.resume.path) if config.resume.path else None, True
 
 
-def coming_header(config: Config) -> tuple[dict[str, Any] | None, bool]:
+def coming_header(config: Config, branch_point: Path | None) -> tuple[dict[str, Any] | None, bool]:
     """As `coming_checkpoint`, with only the header, which is small enough to send to all ranks."""
-    checkpoint, is_branch = coming_checkpoint(config)
+    checkpoint, is_branch = coming_checkpoint(config, branch_point)
     return (checkpoint.header, is_branch) if checkpoint else (None, False)
 
 

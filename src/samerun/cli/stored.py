@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from samerun.cli import code
 from samerun.config import FileConfig
 from samerun.config.changes import moved
-from samerun.config.defaults import with_defaults
 from samerun.config.files import ConfigSource
 from samerun.config.layout import ParallelDims
 from samerun.errors import InputError, listing
@@ -42,8 +41,9 @@ class StoredRun:
     def task(self, stretch: "Stretch") -> tuple["Task", FileConfig]:
         return code.load_stored_task(self.config(stretch), self.source, stretch.header, self.history.run_dir)
 
-    def hooks(self, config: FileConfig) -> list["Hook"]:
-        return code.load_hooks(config, self.source)
+    def load(self, stretch: "Stretch") -> tuple["Task", FileConfig, list["Hook"]]:
+        task, config = self.task(stretch)
+        return task, config, code.load_hooks(config, self.source)
 
 
 def source_of(run: Path, overrides: Sequence[str] | None, overridable: Sequence[str]) -> ConfigSource:
@@ -65,7 +65,9 @@ def checked_layout(layout: str | None) -> str:
 
 def stored_settings(header: Mapping[str, Any], run_dir: Path, instead: str) -> dict[str, Any]:
     """A project that has moved as a whole has taken its code and data along. `instead` is for a run without code."""
-    saved = with_defaults(header["settings"])
+    from samerun.checkpoint.history import as_given
+
+    saved = as_given(header["settings"])
     move = (header["working_dir"], Path.cwd()) if "working_dir" in header else (saved["run_dir"], run_dir.resolve())
     if "task" not in saved:
         raise InputError(f"The run in {run_dir} was started from Python, so it does not name its task.\n{instead}")

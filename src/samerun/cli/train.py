@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samerun.cli import code, options
-from samerun.config import FileConfig
+from samerun.cli.stored import StoredRun
+from samerun.config import Config, FileConfig
 from samerun.config.files import ConfigSource
 from samerun.engine.local_ranks import run_on_ranks
 
 if TYPE_CHECKING:
+    from samerun.checkpoint.history import Stretch
+    from samerun.distributed.world import World
     from samerun.engine.trainer import Trainer
+    from samerun.hooks import Hook
+    from samerun.task import Task
 
 
 def train(config: options.ConfigFile, overrides: options.Overrides = None, layout: options.Layout = None) -> None:
@@ -31,11 +37,33 @@ def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"],
     from samerun.engine.trainer import Trainer
 
     with source.locating_errors():
-        config.on_layout(Runtime.join(config).dims)  # first, so that the task's code finds its own GPU selected
-        checkpoint, is_branch = coming_checkpoint(config)
+        runtime = Runtime.join(config)  # first, so that the task's code finds its own GPU selected
+        config.on_layout(runtime.dims)
+        point = _branch_point(config, source, runtime.world)
+        checkpoint, is_branch = coming_checkpoint(config, point)
         header, run_dir = (checkpoint.header, checkpoint.run_dir) if checkpoint else (None, None)
+        run_dir = config.resume.path if point else run_dir
         task, config = code.load_stored_task(config, source, header, run_dir, is_branch)
         trainer = Trainer(task, config, code.load_hooks(config, source))
         trainer.fit()
         if then:
             then(trainer)
+
+
+def _branch_point(config: FileConfig, source: ConfigSource, world: "World") -> Path | None:
+    """The steps up to `resume.step` need the parent's own task, which a `Trainer` could not make."""
+    from samerun.engine.replay.branching import branch_point
+    from samerun.engine.replay.rerun import Rerun
+    from samerun.engine.replay.spare import Spare, placed_as
+    from samerun.engine.trainer import trainer_for
+
+    def load(stretch: "Stretch") -> tuple["Task", Config, list["Hook"]]:
+        assert config.resume.path is not None
+        if "task" in stretch.settings:
+            task, then, hooks = StoredRun(config.resume.path).load(stretch)
+            return task, placed_as(config, then), hooks
+        task, now = code.load_stored_task(config, source, stretch.header, config.resume.path)  # a run from Python
+        return Spare(task, now, code.load_hooks(now, source)).load(stretch)
+
+    with branch_point(config, world, lambda history: Rerun(history, load, trainer_for, world)) as path:
+        return path

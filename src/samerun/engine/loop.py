@@ -57,6 +57,15 @@ class Loop:
         self._open = weakref.ref(steps)
         return steps
 
+    def pause(self) -> None:
+        """Bring the run folder's log up to date, and let go of the data, so that another loop can read both."""
+        self._batches.close()
+        with self._run.runtime.in_control():
+            self._run.log.flush()
+            self._run.wait_for_save()
+            if file := self._run.log.file:
+                file.flush()
+
     def _steps(self, trainer: RunningTrainer) -> Generator[Step]:
         runtime, session, batches = self._run.runtime, self._session, self._batches
         with self._running(trainer), runtime.explaining_errors():

@@ -77,7 +77,7 @@ class PlacedModel:
         self.objectives = objectives or [Objective(setting, task.loss, task.criterion)]
         """One for each phase."""
 
-        losses = _loss_modules(task, self.objectives[0].criterion)
+        losses = loss_modules(task, self.objectives[0].criterion)
         model.attributes.start(losses)
         buffers.include_unsaved()
         guards = Guards(model, dims, layout.ownership.copied, world, has_old_training)
@@ -126,7 +126,7 @@ def source_of(name: str, data: Any, task: Task, config: Config) -> DataSource:
     return describe(name, data, collate, config)
 
 
-def _loss_modules(task: Task, criterion: object) -> dict[str, nn.Module]:
+def loss_modules(task: Task, criterion: object) -> dict[str, nn.Module]:
     """The task's losses that are modules, or methods of one, and so may have state of their own."""
     losses = {"criterion": criterion, "loss": task.loss, "embed": task.embed, "batch_loss": task.batch_loss}
     losses |= {f"phases.{name}": phase.loss for name, phase in (task.phases or {}).items()}

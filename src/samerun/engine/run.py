@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class Run:
     log: Log
     numerics: Numerics
     checkpointer: Checkpointer
+    branch_point: Path | None
     instruments: list[Instrument] = field(default_factory=list)
     """For a tool to add to."""
     inspectors: dict[int, Inspector] = field(default_factory=dict)
@@ -65,17 +67,18 @@ class Run:
 
     def restore(self) -> Origin:
         """Fill the state from the run's folder, `resume.path` or `init.path`. Call it once all parts are registered."""
-        record, ema = self._record(), self.placed.ema
+        is_compared = bool(self.config.run_dir or self.config.resume.path or self.runtime.world.size > 1)
+        record, ema = self.record(reads_samples=is_compared), self.placed.ema
         require_same_on_all(record, self.runtime.world.cpu_group)
         files = files_of(self.placed.model)
         if self.config.run_dir and not files:
             files = self.runtime.world.cpu_group.on_first(lambda: files_of_task(self.task, record))
             record = replace(record, model_files=files.checksums() if files else None)
-        origin = self.checkpointer.restore(record, files)
+        origin = self.checkpointer.restore(record, files, self.branch_point)
         if origin.manifest:
             self.counters.step = origin.manifest["step"]
             if "train_data" in origin.other_data:
-                old, new = (_sources_of(one) for one in (Record.of(origin.manifest), record))
+                old, new = (sources_of(one) for one in (Record.of(origin.manifest), record))
                 position = self.counters.position
                 if not self.loader.source.is_stream:
                     start = start_after_change(position.start, position.samples, old, new)
@@ -94,7 +97,7 @@ class Run:
                 phase.updater.schedule.plateau.forget_scores()
         return origin
 
-    def _record(self) -> Record:
+    def record(self, reads_samples: bool) -> Record:
         task, config, evaluator = self.task, self.config, self.placed.evaluator
         of_task: dict[str, Any] = {
             "Task.optimizer": "; ".join(filter(None, (phase.updater.own_optimizer for phase in self.phases))) or None,
@@ -105,8 +108,7 @@ class Run:
         if config.randomness == "sample" and batchnorm.in_training(self.placed.model.module):
             of_task["BatchNorm's batch.micro"] = config.batch.micro or config.batch.size
         val = {name: loader.source for name, loader in evaluator.loaders.items()} if evaluator else {}
-        is_compared = bool(config.run_dir or config.resume.path or self.runtime.world.size > 1)
-        return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples=is_compared)
+        return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples)
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
@@ -149,13 +151,18 @@ class Run:
 
 
 def build_run(
-    task: Task, config: Config, runtime: Runtime, choose: Choose = choose_strategy, hooks_may_log: bool = True
+    task: Task,
+    config: Config,
+    runtime: Runtime,
+    choose: Choose = choose_strategy,
+    hooks_may_log: bool = True,
+    branch_point: Path | None = None,
 ) -> Run:
-    """At step 0. All ranks call it."""
+    """At step 0. All ranks call it. `branch_point` is the checkpoint of `resume.step`."""
     config, world = config.on_layout(runtime.dims), runtime.world
     with runtime.in_control():
         runtime.generators.seed("set-up")
-        coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config))
+        coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config, branch_point))
         config = settled(config, coming and coming["settings"], is_branch)
         batch = config.batch
         changes = batch_changes_after(coming, batch.size) if coming else ()
@@ -218,6 +225,7 @@ def build_run(
         log,
         numerics,
         checkpointer,
+        branch_point,
     )
 
 
@@ -228,7 +236,7 @@ def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[Da
     )
 
 
-def _sources_of(record: Record) -> Sequence[Source]:
+def sources_of(record: Record) -> Sequence[Source]:
     data = record.train_data
     assert data is not None
     return data.sources or [["", 1, data.length, data.fingerprint or f"{data.length} samples"]]

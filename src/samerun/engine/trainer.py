@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from samerun.checkpoint.history import History
 from samerun.config import Config
 from samerun.device.threads import sharing_cores
+from samerun.distributed.world import World
 from samerun.engine.loop import Loop
+from samerun.engine.replay import account
+from samerun.engine.replay.branching import branch_point
+from samerun.engine.replay.rerun import Rerun
+from samerun.engine.replay.spare import Spare
+from samerun.engine.replay.text import text_of
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
 from samerun.errors import InputError
@@ -34,9 +42,13 @@ class Trainer:
                 f"Trainer takes a samerun.Task and a samerun.Config, but got a {type(task).__name__} "
                 f"and a {type(config).__name__}."
             )
-        checked = Hooks(hooks, config.log, config.run_dir)
-        run = build_run(task, config, Runtime.join(config), hooks_may_log=checked.has_user_hook("after_eval"))
-        self._attach(run, checked)
+        checked, runtime = Hooks(given := list(hooks), config.log, config.run_dir), Runtime.join(config)
+        self._spare, self._is_quiet = Spare(task, config, given), checked.is_quiet
+        with branch_point(config, runtime.world, partial(self._rerun_of, runtime.world)) as path:
+            if config.run_dir:
+                self._spare.keep()
+            run = build_run(task, config, runtime, hooks_may_log=checked.has_user_hook("after_eval"), branch_point=path)
+            self._attach(run, checked)
 
     @property
     def config(self) -> Config:
@@ -108,6 +120,27 @@ class Trainer:
         with self._runtime.kernels.applied(), self._reading(), self._averaged(ema), inferring as model:
             yield model
 
+    def replay(self, step: int) -> dict[str, Any]:
+        """Compute a step of this run again, print what happened in it, and return that as `samerun replay --json` does.
+
+        It builds a second model, and leaves this trainer and the run folder as they are.
+        """
+        run_dir, world = self.config.run_dir, self._runtime.world
+        if run_dir is None or type(step) is not int:
+            problem = (
+                "needs the run's log and checkpoints. Set run_dir" if not run_dir else f"takes a step, not {step!r}"
+            )
+            raise InputError(f"trainer.replay {problem}.")
+        self._loop.pause()
+        with self._spare.hooks_preserved():
+            found = account.replay(self._rerun_of(world, world.cpu_group.on_first(lambda: History.of(run_dir))), step)
+        if world.rank == 0 and not self._is_quiet:
+            print(text_of(found))
+        return found.as_json()
+
+    def _rerun_of(self, world: World, history: History) -> Rerun:
+        return Rerun(history, self._spare.load, trainer_for, world, self._is_quiet, self._spare.is_trained)
+
     def _averaged(self, ema: bool) -> AbstractContextManager[None]:
         return self._require_ema().swapped_in() if ema else nullcontext()
 
@@ -146,8 +179,8 @@ class Trainer:
         return self._placed.ema
 
 
-def trainer_for(run: Run, hooks: Iterable[Hook]) -> Trainer:
+def trainer_for(run: Run, hooks: Hooks) -> Trainer:
     """For a tool that has built the run itself, to look into it."""
     trainer = Trainer.__new__(Trainer)
-    trainer._attach(run, Hooks(hooks, run.config.log, run.config.run_dir))
+    trainer._attach(run, hooks)
     return trainer

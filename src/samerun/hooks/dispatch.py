@@ -20,6 +20,21 @@ _CALLED_LAST = EarlyStopping, TensorBoard, Tracker
 _IN_PASSES = [name for name in POINTS if name.endswith(("_forward", "_loss", "_backward"))]
 
 
+def is_built_in(hook: Hook) -> bool:
+    return type(hook).__module__.startswith("samerun.hooks.")
+
+
+def mark_states(hooks: Iterable[Hook]) -> Callable[[], None]:
+    """Returns a function that gives the hooks the state that they have now."""
+    states = [(hook, copy.deepcopy(hook.state_dict())) for hook in hooks if overrides(hook, "state_dict")]
+
+    def undo() -> None:
+        for hook, state in states:
+            hook.load_state_dict(copy.deepcopy(state))
+
+    return undo
+
+
 class Hooks:
     def __init__(self, given: Iterable[Hook], log: Log, run_dir: Path | None) -> None:
         hooks = list(given)
@@ -40,7 +55,8 @@ class Hooks:
         self._stoppers = stoppers = [hook for hook in hooks if isinstance(hook, EarlyStopping)]
         hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
         hooks.sort(key=lambda hook: type(hook) in _CALLED_LAST)
-        own = [hook for hook in hooks if not type(hook).__module__.startswith("samerun.hooks.")]
+        own = [hook for hook in hooks if not is_built_in(hook)]
+        self.is_quiet = any(isinstance(hook, Progress) and hook._quiet for hook in hooks)
         self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
         for stopper in () if self.has_user_hook("after_eval") else stoppers:
             stopper.require_evaluated_metric()
@@ -71,13 +87,7 @@ class Hooks:
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that undoes what later passes do to the hooks' state."""
-        states = [(hook, copy.deepcopy(hook.state_dict())) for hook in self.change_in_passes]
-
-        def undo() -> None:
-            for hook, state in states:
-                hook.load_state_dict(state)
-
-        return undo
+        return mark_states(self.change_in_passes)
 
     def release(self) -> None:
         for hook in self._named.values():

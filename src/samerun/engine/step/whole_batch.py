@@ -131,6 +131,12 @@ class WholeBatch(Objective):
     def stand_alone(self, model: nn.Module, micro: MicroBatch) -> Tensor:
         return torch.stack([t.sum().double() for t in self._embedding.embed(model, micro, self.place(micro))[1]]).sum()
 
+    def norms(self) -> list[float]:
+        """After a step's passes: for each sample, that of the gradient by its embeddings."""
+        rows = [g.reshape(len(g), -1).double() for g in self._gradients or () if g is not None]
+        norms = torch.cat(rows, 1).norm(dim=1) / (1.0 if self._loss_factor is None else self._loss_factor)
+        return norms.tolist()
+
     def for_dry_run(self) -> Objective:
         return _Alone(self._setting, self.stand_alone)
 

@@ -22,6 +22,7 @@ from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
 from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
+from samerun.hooks.dispatch import Hooks
 from samerun.task import Task
 from samerun.tools.verify.trace import Key, Kind, Reading, Trace, Trial
 from samerun.tools.verify.validation import with_micro_size, with_short_validation
@@ -44,7 +45,7 @@ def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
     recorder = _Recorder(run, trial, trace, hooks)
     # No hook point sees a step's micro-batches together, or its gradients before they are clipped.
     run.instruments.append(recorder.watching)
-    trainer = trainer_for(run, [*hooks, recorder, Progress(quiet=True)])
+    trainer = trainer_for(run, Hooks([*hooks, recorder, Progress(quiet=True)], config.log, config.run_dir))
     for step in trainer.steps():
         if step.number == trial.steps:
             break  # unlike stop_after, this saves nothing

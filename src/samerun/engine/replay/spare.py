@@ -1,0 +1,100 @@
+"""Makes a task of a Python program anew, for steps that are computed again beside the trainer that has it."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from samerun.checkpoint.history import Stretch
+from samerun.config import Config
+from samerun.config.files import as_data
+from samerun.engine.placing import loss_modules
+from samerun.errors import InputError
+from samerun.hooks import Hook
+from samerun.hooks.dispatch import mark_states
+from samerun.task import Task
+
+_MOST_KEPT_BYTES = 2**28
+
+
+class Spare:
+    """Make it before training, which changes the hooks' state and the modules that the task holds as instances."""
+
+    def __init__(self, task: Task, config: Config, hooks: Sequence[Hook]) -> None:
+        self._task, self._config, self._hooks = task, config, hooks
+        self._reset_hooks = _mark(hooks)
+        self.is_trained = False
+        """Whether the task's own modules are all there is to copy, and may no longer be as they were at first."""
+
+    def keep(self) -> None:
+        """Copy those modules, unless they are large."""
+        self.is_trained = isinstance(self._task.model, nn.Module)
+        tensors = [tensor for module in self._modules() for tensor in (*module.parameters(), *module.buffers())]
+        with suppress(InputError, RuntimeError, ValueError):  # a lazy parameter has no size
+            if sum(tensor.nbytes for tensor in tensors) <= _MOST_KEPT_BYTES:
+                self._task, self.is_trained = self._copy(), False
+
+    def load(self, stretch: Stretch) -> tuple[Task, Config, list[Hook]]:
+        config, now = self._config, as_data(self._config)
+        # Stored settings have lost their secrets and any Python objects, so only those that differ are taken.
+        then = {key: value for key, value in stretch.given.items() if stretch.settings[key] != now.get(key)}
+        settings: dict[str, Any] = {key: then.get(key, getattr(config, key)) for key in Config.model_fields}
+        self._reset_hooks()
+        return self._copy(), placed_as(config, Config(**settings | {"layout": "auto"})), [*self._hooks]
+
+    @contextmanager
+    def hooks_preserved(self) -> Iterator[None]:
+        undo = _mark(self._hooks)
+        try:
+            yield
+        finally:
+            undo()
+
+    def _modules(self) -> list[nn.Module]:
+        task = self._task
+        return [
+            *loss_modules(task, task.criterion).values(),
+            *([task.model] if isinstance(task.model, nn.Module) else []),
+        ]
+
+    def _copy(self) -> Task:
+        modules, memo = self._modules(), dict[int, Any]()
+        try:
+            if any(hasattr(tensor, "device_mesh") for module in modules for tensor in module.parameters()):
+                raise TypeError("it is sharded")
+            copy.deepcopy(modules, memo)
+        except Exception as error:
+            raise InputError(
+                f"Computing steps again needs a copy of the task's modules, but that failed: {error}.\n"
+                "Give Task.model as a function that builds the model."
+            ) from None
+
+        def copied(value: Any) -> Any:
+            return copy.deepcopy(value, memo) if id(getattr(value, "__self__", value)) in memo else value
+
+        task = self._task
+        phases = task.phases and {name: replace(one, loss=copied(one.loss)) for name, one in task.phases.items()}
+        fields = {name: copied(getattr(task, name)) for name in ("model", "criterion", "loss", "embed", "batch_loss")}
+        return replace(task, phases=phases, **fields) if modules else task
+
+
+def _mark(hooks: Sequence[Hook]) -> Callable[[], None]:
+    undos = []
+    for hook in hooks:
+        with suppress(Exception):  # a hook may have no state before its on_start, which then sets it
+            undos.append(mark_states([hook]))
+
+    def undo() -> None:
+        for one in undos:
+            one()
+
+    return undo
+
+
+def placed_as(launch: Config, stored: Config) -> Config:
+    """The stored settings on the layout of this launch, which alone knows what fits its machines."""
+    shaping = {key: getattr(stored.parallel, key) for key in ("sync_batchnorm", "param_dtype", "reduce_dtype")}
+    return stored.updated(layout=launch.layout, parallel=launch.parallel.updated(**shaping))
