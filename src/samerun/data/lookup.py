@@ -57,17 +57,20 @@ class Sample:
         return "  ".join([self.name, *map(str, self.origins[:1])]) + more
 
 
-def samples_of(source: DataSource, batch_size: int, step: int, position: Position) -> list[Sample]:
+def samples_of(source: DataSource, batch_size: int, step: int, position: Position, loads: bool = True) -> list[Sample]:
     """In the order of the batch. `position` is the one before that step.
 
-    It reads in this process, so no loader may be partway through the same stream.
+    It reads in this process, so no loader may be partway through the same stream. Without `loads`, a sample's `value`
+    is None unless it had to be loaded, so that one which fails to load is found too.
     """
     if source.is_stream:
         return next(stream_steps(source, batch_size, position))[0]
     job = next(indexed.training_jobs(source, BatchSizes(batch_size, batch_size), DataRank(), step - 1, position))
     failures: list[LoadFailure] = []
-    with Generators(source.seed).forked():
-        loaded = indexed.JobLoader(source).load(job, failures)
+    loaded = [(index, None) for *_, index in job.samples]
+    if loads or source.skips_errors:
+        with Generators(source.seed).forked():
+            loaded = indexed.JobLoader(source).load(job, failures)
     failed = {(failure.epoch, failure.place): failure.index for failure in failures}
     return [
         _indexed(source.dataset, epoch, index, value, failed.get((epoch, place)))

@@ -26,6 +26,10 @@ logger = logging.getLogger("samerun")
 _CHECKED_SAMPLES = 16
 
 
+class _HasChanged(InputError):
+    """The stream is not the one of a position."""
+
+
 class _Epoch:
     """One pass over the stream, which can say where it is and start from there."""
 
@@ -64,7 +68,7 @@ class _Epoch:
     def skip_to(self, place: int, of: Position) -> "_Epoch":
         while self.place < place:
             if not self.take(1):
-                raise InputError(
+                raise _HasChanged(
                     f"{self._source.name} ended after {self.place} samples of epoch {self.epoch}, but the checkpoint "
                     f"had read {of.place}. The data has changed: restore it, or start a new run."
                 )
@@ -105,7 +109,7 @@ def _resumed(source: DataSource, position: Position) -> _Epoch:
     if position.checksum not in (None, epoch.checksum):
         problem = f"Task.{source.name} starts epoch {position.epoch} with other samples than before the checkpoint."
         if not source.may_have_changed:
-            raise InputError(
+            raise _HasChanged(
                 f"{problem}\nIf the data is unchanged, have it use the global generators, or a seed and the "
                 f"epoch of set_epoch. To go on as another run, set resume.accept_changes=[{source.name}]."
             )
@@ -115,6 +119,17 @@ def _resumed(source: DataSource, position: Position) -> _Epoch:
         # This may be the same data with other noise. If each resume started it anew, its end might never be read.
         logger.warning("%s As accepted, it goes on after %d of them.", problem, position.place)
     return epoch.skip_to(position.place, position)
+
+
+def starts_as_before(source: DataSource, position: Position) -> bool:
+    """Whether the epoch of this position starts with the samples that it had."""
+    start = replace(position, place=min(position.place, _CHECKED_SAMPLES))
+    try:
+        with Generators(source.seed).forked():
+            _resumed(replace(source, may_have_changed=False), start)
+    except _HasChanged:
+        return False
+    return True
 
 
 def _repeats_itself(source: DataSource) -> bool:

@@ -34,6 +34,7 @@ class ModelTokenizer:
         # This call also turns off any truncation and padding that the backend was saved with.
         self._start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._end = [tokenizer.eos_token_id]
+        self.marks = [*self._start, *self._end]
         is_split = tokenizer.split_special_tokens
         self._start_texts, self._end_texts = (
             () if is_split else (t,) for t in (tokenizer.bos_token, tokenizer.eos_token)
@@ -71,6 +72,9 @@ class ModelTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(list(tokens), skip_special_tokens=False)
+
+    def starts(self, text: str) -> Sequence[int]:
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
 
     def _start_of(self, text: str) -> list[int]:
         """Text that a template has rendered has its own start and end."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from samerun.text.corpus import Kind
 from samerun.text.documents import Document, Notes, Pair, Text, Tokens
+from samerun.text.opening import Place
 from samerun.text.tokenizer import Encoded, Passage, Tokenizer
 
 _CHARACTERS_PER_CORE = 1 << 18
@@ -24,6 +25,8 @@ class Segment(NamedTuple):
     part: int
     """Its document's number. A pair counts as two documents."""
     characters: int
+    newlines: int = 0
+    """Counted only in plain text, where a row may start on any line."""
 
     @property
     def kind(self) -> Kind:
@@ -32,7 +35,7 @@ class Segment(NamedTuple):
         return Kind.FILE if isinstance(self.source, Tokens) else Kind.PROMPTED
 
     @property
-    def place(self) -> str:
+    def place(self) -> Place:
         return (self.source.chosen if isinstance(self.source, Pair) else self.source).place
 
     def cut(self, length: int) -> "Segment":
@@ -83,6 +86,7 @@ def _segments(batch: list[_Job], future: Future[list[Encoded]]) -> Iterator[Segm
     encoded = iter(future.result())
     for work, source, part in batch:
         if isinstance(work, Passage):
-            yield Segment(*next(encoded), source, part, len(work.text))
+            newlines = work.text.count("\n") if isinstance(source, Text) and not source.is_record else 0
+            yield Segment(*next(encoded), source, part, len(work.text), newlines)
         else:
             yield Segment(work, None, source, part, work.nbytes)

@@ -21,6 +21,7 @@ from samerun.text.messages import (
     remove_null_padding,
     text_of,
 )
+from samerun.text.opening import Place
 
 _CHATS = ("messages",), ("conversations",)
 _RAW = "text", "content", "code"
@@ -28,7 +29,7 @@ _RAW = "text", "content", "code"
 
 
 def as_document(
-    values: Mapping[str, Any], fields: Fields, place: str, *, is_named: bool, has_old_defaults: bool
+    values: Mapping[str, Any], fields: Fields, place: Place, *, is_named: bool, has_old_defaults: bool
 ) -> Text | Completion | Chat | Pair:
     """`is_named` says that the user chose the `fields`."""
     record = Record(values, place, has_old_defaults)

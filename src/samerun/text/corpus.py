@@ -16,7 +16,10 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from samerun.data.cache import content_digest
+from samerun.data.origins import Origin
 from samerun.data.packing import Chunk, Packer
+from samerun.text.opening import DataFile
+from samerun.text.origins import Origins
 from samerun.text.tokenizer import Tokenizer
 
 HASHES = 1 << 63
@@ -90,9 +93,10 @@ def _map(_owner: MappedArray, path: Path, dtype: np.dtype) -> tuple[mmap.mmap, n
 class Corpus:
     """All documents' tokens end to end, and the offsets at which the documents start and the last ends."""
 
-    def __init__(self, folder: Path, dtype: str, tokenizer: Tokenizer, has_pairs: bool) -> None:
+    def __init__(self, folder: Path, dtype: str, tokenizer: Tokenizer, has_pairs: bool, files: list[DataFile]) -> None:
         self.identity, self.has_pairs, self._folder, self._decode = folder.name, has_pairs, folder, tokenizer.decode
         self._tokens = MappedArray(folder / "tokens", dtype)
+        self._origins = Origins(folder, self._tokens.read, tokenizer, files)
         self._offsets = MappedArray(folder / "offsets", "<i8")
         self._hashes, self._kinds = MappedArray(folder / "hashes", "<i8"), MappedArray(folder / "kinds", "u1")
         # A byte for each token, 1 in prompts. It is empty if there are none.
@@ -140,6 +144,11 @@ class Corpus:
         if self._prompts is None:
             return span[:-1], span[1:]
         return span[:-1], np.where(self._prompts.read(start + 1, start + length + 1), Packer.IGNORED, span[1:])
+
+    def origin(self, document: int, start: int, length: int) -> Origin:
+        """Of a chunk, with its last target."""
+        first, end = self._offsets.read(document, document + 2).tolist()
+        return self._origins.of(range(first + start, first + start + length + 1), range(first, end))
 
     def show(self, row: Mapping[str, Tensor]) -> str:
         """A row's text, with what the loss counts between « and », and a line for each chunk."""

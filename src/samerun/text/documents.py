@@ -8,6 +8,7 @@ import numpy as np
 
 from samerun.errors import InputError
 from samerun.text.messages import Message
+from samerun.text.opening import Place
 
 Fields = tuple[str, ...]
 """One key or column, or those of a prompt and then its completion's. Empty stands for the usual ones."""
@@ -20,7 +21,7 @@ _PART_TOKENS = 1 << 20
 class Text:
     parts: Iterable[str]
     """A plain file may be larger than memory."""
-    place: str
+    place: Place
     is_record: bool = True
 
 
@@ -28,7 +29,7 @@ class Text:
 class Completion:
     prompt: str
     completion: str
-    place: str
+    place: Place
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Chat:
     messages: list[Message]
     answers: list[int]
     """Which of the messages are learned."""
-    place: str
+    place: Place
     tools: list[dict[str, Any]] | None
     options: dict[str, Any]
     """More variables for the template."""
@@ -55,7 +56,7 @@ class Tokens:
     """A document that needs no tokenizer."""
 
     values: np.ndarray
-    place: str
+    place: Place
 
     def parts(self, vocabulary: int) -> Iterator[np.ndarray]:
         for start in range(0, len(self.values), _PART_TOKENS):

@@ -7,6 +7,7 @@ from typing import Any
 from samerun.errors import InputError, listing, suggest
 from samerun.text.documents import PAIR, Fields
 from samerun.text.messages import as_flag, folded
+from samerun.text.opening import Place
 
 _USUAL: tuple[Fields, ...] = ("text",), ("messages",), ("prompt", "completion")
 _OTHERS: tuple[Fields, ...] = ("conversations",), ("instruction", "output"), ("instruction", "response")
@@ -29,7 +30,7 @@ KNOWN = frozenset({"text", *PAIR} | _BESIDE_A_TEXT | _BESIDE_AN_ANSWER | _SWITCH
 class Record:
     """Remembers which of its fields were read, so that none that matters is ignored in silence."""
 
-    def __init__(self, values: Mapping[str, Any], place: str, has_old_defaults: bool) -> None:
+    def __init__(self, values: Mapping[str, Any], place: Place, has_old_defaults: bool) -> None:
         self.values, self.place, self.has_old_defaults = values, place, has_old_defaults
         self._read: set[str] = set()
 

@@ -26,13 +26,33 @@ _PART_CHARACTERS = 1 << 20
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
+class Place(str):
+    """Where a document starts: the words for a message, with the numbers for the token cache."""
+
+    __slots__ = "file", "is_row", "line"
+    file: int
+    line: int
+    """From 1, or 0 in a file that has neither lines nor rows."""
+    is_row: bool
+
+
 @dataclass(frozen=True)
 class DataFile:
     path: File
     encoding: str | None = None
+    number: int = 0
+    """Among the files of its corpus."""
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def place(self, line: int, words: str | None = None, is_row: bool = False) -> Place:
+        """`words` follow the file's name. By default they give the line or the row."""
+        if words is None:
+            words = f", row {line}" if is_row else f":{line}"
+        place = Place(str(self.path) + words)
+        place.file, place.line, place.is_row = self.number, line, is_row
+        return place
 
     @contextmanager
     def open(self) -> Iterator[Any]:

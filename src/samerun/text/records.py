@@ -10,19 +10,19 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from samerun.config.arguments import bad_argument, check_choice
-from samerun.data.places import File, location, on_disk
+from samerun.data.places import location, on_disk
 from samerun.errors import InputError
 from samerun.text.conversion import as_document, has_empty_answer
 from samerun.text.documents import Document, Fields, Notes, Text, Tokens
 from samerun.text.fields import KNOWN, candidates, check_unique, choose, old_names, standard_names
 from samerun.text.json_files import read_json, read_json_lines
 from samerun.text.messages import chat_or_same, describe, folded
-from samerun.text.opening import DataFile, Format
+from samerun.text.opening import DataFile, Format, Place
 from samerun.text.tables import read_columns, read_csv
 
 TokenDtype = Literal["uint16", "uint32"]
 EmptyAnswers = Literal["refuse", "drop", "keep"]
-_Placed = tuple[str, dict[str, Any]]
+_Placed = tuple[Place, dict[str, Any]]
 """A record's place, and its values under their standard names."""
 
 
@@ -61,9 +61,9 @@ def as_fields(text_field: str | list[str] | None) -> Fields:
 def read_documents(file: DataFile, kind: Format, reading: Reading, notes: Notes) -> Iterator[Document]:
     match kind:
         case "text":
-            return iter([Text(file.parts(), str(file), is_record=False)])
+            return iter([Text(file.parts(), file.place(1, ""), is_record=False)])
         case "tokens":
-            return _read_tokens(file.path, reading.token_dtype)
+            return _read_tokens(file, reading.token_dtype)
         case "json":
             records = _of_json(read_json(file, KNOWN.union(map(folded, reading.fields))), reading)
         case "jsonl":
@@ -92,7 +92,7 @@ def _documents(records: Iterable[_Placed], reading: Reading, notes: Notes) -> It
             yield document
 
 
-def _of_json(values: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[_Placed]:
+def _of_json(values: Iterable[tuple[Place, Any]], reading: Reading) -> Iterator[_Placed]:
     for place, record in values:
         if not isinstance(record, dict):
             example = json.dumps(dict.fromkeys(reading.fields or ["text"], "..."), ensure_ascii=False)
@@ -111,7 +111,7 @@ def _of_csv(file: DataFile, is_tsv: bool, reading: Reading) -> Iterator[_Placed]
     except InputError as error:
         raise InputError(f"{error} If that line is not the header, delete what lies above the header.") from None
     for number, row in rows:
-        place, cells = f"{file}:{number}", zip(header, row, strict=True)
+        place, cells = file.place(number), zip(header, row, strict=True)
         record = {names[key]: cell for key, cell in cells if key in names}
         if reading.has_old_defaults:
             yield place, record
@@ -141,8 +141,9 @@ def _columns(columns: Sequence[str], reading: Reading, subject: str, *, is_csv: 
     }
 
 
-def _read_tokens(path: File, dtype: str | None) -> Iterator[Tokens]:
+def _read_tokens(file: DataFile, dtype: str | None) -> Iterator[Tokens]:
     """A flat array is one document, and a table has one in each row."""
+    path = file.path
     is_npy, copy = ".npy" in map(str.lower, location(path).suffixes), on_disk(path)
     if not (is_npy or dtype):
         raise InputError(f"{path} does not say how wide its tokens are. Set task_args.token_dtype to uint16 or uint32.")
@@ -157,6 +158,6 @@ def _read_tokens(path: File, dtype: str | None) -> Iterator[Tokens]:
     if not is_npy and dtype == "uint16" and len(values) > 64 and values[1:4096:2].max() < 4 < values[:4096].max():
         raise InputError(f"{path}: every second token is all but 0, so they are wider. Set token_dtype to uint32.")
     if values.ndim == 1:
-        yield Tokens(values, str(path))
+        yield Tokens(values, file.place(0, ""))
     else:
-        yield from (Tokens(row, f"{path}, row {number}") for number, row in enumerate(values, 1))
+        yield from (Tokens(row, file.place(number, is_row=True)) for number, row in enumerate(values, 1))

@@ -3,11 +3,13 @@
 import hashlib
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Dataset
@@ -15,6 +17,7 @@ from torch.utils.data import ConcatDataset, Dataset
 from samerun.config.arguments import check_choice, check_whole_numbers
 from samerun.data.cache import cached
 from samerun.data.mixture import Mixture
+from samerun.data.origins import Origin
 from samerun.data.packing import Packer
 from samerun.data.places import File
 from samerun.text.corpus import Corpus, MappedArray
@@ -120,18 +123,33 @@ class Rows(Dataset[Any]):
     def samerun_show(self, index: int) -> str:
         return "\n".join(map(self._corpus.show, self[index] if self._corpus.has_pairs else [self[index]]))
 
+    def samerun_origins(self, index: int) -> list[Origin]:
+        """A packed row has its longest chunk first, and a pair its chosen answer."""
+        origins = [self._corpus.origin(*place) for place in self._places(index)]
+        if not self._packing:
+            return origins
+        return [replace(origin, alone=partial(self._alone, index, number)) for number, origin in enumerate(origins)]
+
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
-        first, last = self._offsets.read(index, index + 2).tolist()
-        places = self._chunks.read(3 * first, 3 * last).reshape(-1, 3).tolist()
-        chunks = [self._corpus.read(*place) for place in places]
+        chunks = [self._corpus.read(*place) for place in self._places(index)]
         if self._packing:
             return Packer(self._context).row(chunks)
         rows = [Packer(len(chunk[0])).row([chunk]) for chunk in chunks]
         return rows if self._corpus.has_pairs else {"tokens": rows[0]["tokens"], "targets": rows[0]["targets"]}
+
+    def _places(self, index: int) -> list[list[int]]:
+        index = range(len(self))[index]
+        first, last = self._offsets.read(index, index + 2).tolist()
+        return self._chunks.read(3 * first, 3 * last).reshape(-1, 3).tolist()
+
+    def _alone(self, index: int, kept: int) -> Batch:
+        chunks = enumerate(self._corpus.read(*place) for place in self._places(index))
+        return Packer(self._context).row(
+            (tokens, np.where(number == kept, targets, Packer.IGNORED)) for number, (tokens, targets) in chunks
+        )
 
 
 class JoinedRows(ConcatDataset[Any]):

@@ -10,7 +10,7 @@ from typing import Any
 
 from samerun.errors import InputError, missing_extra
 from samerun.text.messages import folded
-from samerun.text.opening import DataFile
+from samerun.text.opening import DataFile, Place
 
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
@@ -154,7 +154,7 @@ def _rows(file: DataFile, lines: Iterable[str], first: int, dialect: dict[str, A
 
 def read_columns(
     file: DataFile, is_arrow: bool, select: Callable[[list[str]], dict[str, str]], has_old_defaults: bool
-) -> Iterator[tuple[str, dict[str, Any]]]:
+) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Gives records as JSON would hold them. `select` picks the columns to read, each with its name in a record."""
     try:
         import pyarrow
@@ -168,7 +168,7 @@ def read_columns(
             types = {column: schema.field(column).type for column in names}
             for number, row in enumerate((row for batch in batches_of(list(names)) for row in batch.to_pylist()), 1):
                 values = (_as_json(row[key], types[key], has_old_defaults) for key in names)
-                yield f"{file}, row {number}", dict(zip(names.values(), values, strict=True))
+                yield file.place(number, is_row=True), dict(zip(names.values(), values, strict=True))
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
             kind, cause = "Arrow" if is_arrow else "Parquet", str(error).strip().rstrip(".")
             raise InputError(f"{file} is not an intact {kind} file ({cause}). Copy it again.") from None

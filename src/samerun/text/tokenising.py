@@ -20,6 +20,7 @@ from samerun.text.batching import Segment, encode
 from samerun.text.corpus import HASHES, Corpus, Kind
 from samerun.text.documents import PAIR, Notes
 from samerun.text.opening import COMPRESSION, DataFile, Format, format_of
+from samerun.text.origins import INDEX, SEGMENT
 from samerun.text.overlong import LengthLimit
 from samerun.text.records import Reading, read_documents
 from samerun.text.tokenizer import Tokenizer
@@ -47,14 +48,16 @@ def tokenise(
 
     try:
         digests = [content_digest(on_disk(path)) for path in paths]
-        files = {file: format_of(file, reading.format) for file in (DataFile(path, reading.encoding) for path in paths)}
+        numbered = (DataFile(path, reading.encoding, number) for number, path in enumerate(paths))
+        files = {file: format_of(file, reading.format) for file in numbered}
         _check_formats(files, reading)
-        folder = cached("tokens", [tokenizer.identity, astuple(reading), limit, digests, list(files.values())], build)
+        key = [tokenizer.identity, astuple(reading), limit, digests, list(files.values()), SEGMENT.format]
+        folder = cached("tokens", key, build)
     except InputError as error:
         raise InputError(str(error), setting) from None
     for line in json.loads((folder / "notes.json").read_text()):
         logger.warning("%s", line)
-    return Corpus(folder, dtype, tokenizer, reading.fields == PAIR)
+    return Corpus(folder, dtype, tokenizer, reading.fields == PAIR, list(files))
 
 
 def _check_formats(files: dict[DataFile, Format], reading: Reading) -> None:
@@ -92,11 +95,15 @@ def _write(folder: Path, segments: Iterable[Segment], dtype: str) -> bool:
         (folder / "prompts").open("wb") as prompts,
         (folder / "hashes").open("wb") as hashes,
         (folder / "kinds").open("wb") as kinds,
+        (folder / INDEX).open("wb") as index,
     ):
         offsets.write(struct.pack("<q", end))
         for _, document in groupby(segments, lambda segment: segment.part):
-            start, content = end, hashlib.sha256()
+            start, content, lines = end, hashlib.sha256(), 0
             for segment in document:
+                place = segment.place
+                index.write(SEGMENT.pack(end, place.file, place.line + lines, place.is_row, segment.newlines))
+                lines += segment.newlines
                 if segment.learned is not None:
                     prompts.seek(end)  # the gap over plain texts reads as zeros
                     prompts.write((~segment.learned).tobytes())

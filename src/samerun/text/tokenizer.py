@@ -39,12 +39,19 @@ class Tokenizer(Protocol):
     def cores(self) -> int:
         """How many passages it encodes at once."""
 
+    @property
+    def marks(self) -> Sequence[int]:
+        """The tokens that it puts before and after a text."""
+
     def passages(self, document: Text | Completion | Chat, notes: Notes) -> Iterator[Passage]:
         """With the tokens that start and end a document. A record gives one passage."""
 
     def encode(self, passages: Sequence[Passage]) -> list[Encoded]: ...
 
     def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def starts(self, text: str) -> Sequence[int]:
+        """For each of its tokens, the character at which that starts."""
 
 
 class ByteTokenizer:
@@ -54,6 +61,7 @@ class ByteTokenizer:
     boundary = 256
     vocabulary = 257
     cores = 1
+    marks = (boundary,)
 
     def passages(self, document: Text | Completion | Chat, notes: Notes) -> Iterator[Passage]:
         if isinstance(document, Chat):
@@ -80,6 +88,9 @@ class ByteTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         encoded = b"".join(b"<|>" if token == self.boundary else bytes([token]) for token in tokens)
         return encoded.decode(errors="replace")
+
+    def starts(self, text: str) -> Sequence[int]:
+        return [place for place, character in enumerate(text) for _ in character.encode()]
 
     def _encode(self, passage: Passage) -> Encoded:
         before, after = (np.array(marks, np.uint16) for marks in (passage.before, passage.after))

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 
 from samerun import InputError
 from samerun.data.files import entries, reading, walk
+from samerun.data.origins import Origin
 from samerun.errors import listing, suggest
 from samerun.tasks.image_classifier.contents import (
     Contents,
@@ -75,6 +76,10 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
             size = Path(path).stat().st_size if has_sizes else 0
             digest.update(os.fsencode(_nfc(f"{self.classes[label]}/{path.rpartition(os.sep)[2]} {size}\n")))
         return f"images {digest.hexdigest()[:12]}"
+
+    def samerun_origins(self, index: int) -> list[Origin]:
+        path, label = self.samples[index]
+        return [Origin(path, text=self.classes[label])]
 
     def __len__(self) -> int:
         return len(self.samples)

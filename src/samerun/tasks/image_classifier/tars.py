@@ -17,6 +17,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from samerun import InputError, Shards
 from samerun.data.files import entries, is_ignored, refuse_shared_files
+from samerun.data.origins import Origin
 from samerun.errors import listing
 from samerun.tasks.image_classifier.contents import (
     Contents,
@@ -70,6 +71,9 @@ class ImageShards(Shards):
         if self._contents is None:
             return super().samerun_fingerprint
         return f"{len(self.shards)} shards of {fingerprint(self._contents, self.classes, self._white_level)}"
+
+    def samerun_origins(self, sample: Encoded) -> list[Origin]:
+        return [Origin(sample.place, text=self.classes[sample.label])]
 
 
 def find_splits(shards: list[Path], given: DataArguments, classes: int) -> tuple[Split, Split | None]:
