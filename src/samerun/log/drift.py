@@ -21,7 +21,7 @@ _WIDEST_FLIP, _WIDE_LOSS_JUMP = 0.1, 10
 more gently."""
 _LOWEST_FLOOR = 3 * EPSILONS["float32"]
 """Many models compute their softmax, norms or loss in float32, even in a float64 run."""
-_HIGHEST_FLOOR, _HIGHEST_NORM_FLOOR = 0.03, 0.5
+_HIGHEST_FLOOR, _HIGHEST_NORM_FLOOR = 0.02, 0.5
 _EVALUATION_FLOOR = 0.2
 """A bias before BatchNorm has no gradient but rounding, which Adam follows. Only an evaluation's loss shows that."""
 _BLIND = math.log(2)
@@ -37,12 +37,17 @@ class Gap:
     value: float | None
     other: float | None
 
-    def __str__(self) -> str:
+    @property
+    def numbers(self) -> str:
+        """With as many digits as tell them apart."""
         for digits in range(5, 18):
             value, other = (_shown(number, digits) for number in (self.value, self.other))
             if value != other:
                 break
-        return f"{self.name} is {value} against {other} at step {self.step}"
+        return f"{value} against {other}"
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.numbers} at step {self.step}"
 
 
 def narrowest(*dtypes: str) -> str:
