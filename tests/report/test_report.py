@@ -55,7 +55,7 @@ def test_page_has_every_chart_keeps_names_as_text_and_refers_to_nothing(runs, tm
     page = (tmp_path / "out.html").read_text()
     assert [html.unescape(title) for title in re.findall("<figcaption>(.*?)</figcaption>", page)] == [
         *("Loss", "val/loss", f"val/{ODD_METRIC}", ODD_METRIC),
-        *("Learning rate", "Weight decay", "Gradient norm", "Samples a second"),
+        *("Learning rate", "Weight decay", "Gradient norm", "Norm of the update", "Samples a second"),
         *("FLOP/s of a rank", "Peak memory of a rank, in bytes"),
     ]
     assert html.escape(ODD_RUN) in page
@@ -107,7 +107,7 @@ def test_browser_draws_the_charts_and_marks(runs, tmp_path):
         [chromium, *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()], capture_output=True, text=True
     )
     seen = json.loads(html.unescape(re.search('<pre id="seen">(.*?)</pre>', result.stdout)[1]))
-    assert seen == {"charts": 10, "skips": 10, "resumes": 10, "names": [ODD_RUN, "plain"], "injected": 0}
+    assert seen == {"charts": 11, "skips": 11, "resumes": 11, "names": [ODD_RUN, "plain"], "injected": 0}
 
 
 def cells(page, table):
@@ -118,6 +118,19 @@ def cells(page, table):
 def test_settings_that_differ_are_listed(runs, tmp_path):
     report(runs, tmp_path / "out.html")
     assert cells((tmp_path / "out.html").read_text(), "settings")[1:] == [["schedule.name", "constant", "cosine"]]
+
+
+def test_spikes_are_marked_and_listed_with_their_command(runs, tmp_path):
+    for name, steps in ("mine", "[]"), ("listed", "[4-6]"):
+        shutil.copytree(runs[0], tmp_path / name)
+        (tmp_path / name / "config.yaml").write_text(f"task: some.py:task\nskip: {{steps: {steps}}}")
+    report([*runs, tmp_path / "mine", tmp_path / "listed"], tmp_path / "out.html")
+    page = (tmp_path / "out.html").read_text()
+    assert [row[1:] for row in cells(page, "spikes")[1:]] == [
+        ["5", "loss is not finite", "trainer.replay(5)"],
+        ["5", "loss is not finite", f"samerun replay {tmp_path}/mine --step 5"],
+    ]
+    assert page.count('id="spike-marks"') == 2 * page.count("<figure>")
 
 
 def test_each_phase_and_named_set_has_its_curves(tmp_path):

@@ -163,7 +163,7 @@ class PostStep:
         if config.run_dir is None:
             return ""
         # A step's loss shows the weights from before its update, which may be the one that ruined them.
-        good = max(0, min([last_finite, *self._run.log.blow_up.healthy_steps]) - 1)
+        good = max(0, min(last_finite, self._run.log.blow_up.healthy_step or last_finite) - 1)
         return (
             f" To find the cause: {replay_command(last_finite + 1, config.run_dir, hasattr(config, 'task'))}\n"
             "The weights may be ruined. To go back, choose a new run_dir and set "

@@ -18,7 +18,7 @@ from samerun.model import step_context
 from samerun.optim.update_norm import UpdateNorm
 from samerun.optim.updater import Request
 
-_NOTHING = nullcontext()
+_NOTHING, _ORDINARY = nullcontext(), Request()
 
 
 class TrainStep:
@@ -27,6 +27,7 @@ class TrainStep:
     ) -> None:
         self._run, self._batches, self._retries = run, batches, retries
         self._rollback, self._pending = rollback, pending
+        self._may_skip = bool(run.config.skip.steps or run.config.skip.spikes)
         self._update_norms = {
             phase.name: UpdateNorm(phase.updater.trainable, phase.updater.stepped, run.runtime.world.sum)
             for phase in run.phases
@@ -60,19 +61,20 @@ class TrainStep:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:
             updater.require_gradients(totals.divisor)
-        outcome = updater.apply(number, totals.means["loss"], totals.divisor, self._request(phase, number))
+        measures = run.cadences.measures_update_at(number, phase.every)
+        request = self._request(phase, number, measures) if measures or self._may_skip else _ORDINARY
+        outcome = updater.apply(number, totals.means["loss"], totals.divisor, request, self._after_own_clip)
         run.placed.buffers.end(outcome.skipped)
         run.placed.layout.end_step()
         for teacher in phase.teachers:
             teacher.follow(number, phase.total_steps, outcome.skipped)
         return PhaseResult(phase.objective.phase, totals.means, outcome)
 
-    def _request(self, phase: StepPhase, number: int) -> Request:
+    def _request(self, phase: StepPhase, number: int, measures: bool) -> Request:
         run, skip, is_spike = self._run, self._run.config.skip, None
         if skip.spikes:
             is_spike = partial(run.log.windows[phase.name].judge, skip.spikes, phase.updater.trainable.device)
-        update_norm = self._update_norms[phase.name] if run.cadences.measures_update_at(number, phase.every) else None
-        return Request(skip.lists(number), is_spike, update_norm, self._after_own_clip)
+        return Request(skip.lists(number), is_spike, self._update_norms[phase.name] if measures else None)
 
     def _after_own_clip(self) -> None:
         self._run.runtime.world.error_sync.check()  # no rank may update if another rank's `Task.clip` has raised

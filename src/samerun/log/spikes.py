@@ -38,12 +38,12 @@ def rise(earlier: Sequence[float], value: float) -> float | None:
     recent = [*filter(math.isfinite, earlier[-WINDOW:])]
     if len(recent) < _FEWEST:
         return None
-    level = _level(recent)
+    level = level_of(recent)
     deviation = max(noise_of(recent) / 3, abs(level) / 100, 1e-30)  # a smooth curve has next to no noise
     return (value - level) / deviation if math.isfinite(value) else math.inf
 
 
-def _level(values: Sequence[float]) -> float:
+def level_of(values: Sequence[float]) -> float:
     return quantile(values[-2 * _SETTLING_STEPS :], 0.5)
 
 
@@ -68,8 +68,12 @@ class _Series:
         widening = max(1.0, 32 / len(values))  # as a few steps tell little
         # The latest jumps are left out, as they may be the start of this spike.
         ordinary = max(self._jumps[: max(_FEWEST, len(values) - _SETTLING_STEPS)])
-        is_high = value - _level(values) > _LEAST_RATIO * widening * ordinary
-        return is_high and (rise(values, value) or 0.0) > _LEAST_RISE * widening
+        level, least = level_of(values), _LEAST_RATIO * widening * ordinary
+        if value - level <= least:
+            return False
+        # A loss that is mostly near zero, as a classifier's late in a run, leaps whenever a sample is wrong.
+        is_erratic = noise_of(values) > 2 * abs(level)
+        return value - level > least * (1 + is_erratic) and (rise(values, value) or 0.0) > _LEAST_RISE * widening
 
 
 class Spikes:
@@ -111,7 +115,8 @@ def replay_command(step: int, run_dir: Path, has_task: bool) -> str:
 
 
 def _phases_in(line: Mapping[str, Any]) -> list[str]:
-    """Their prefixes. An evaluation's line has none."""
+    """The prefixes of their values."""
     if "grad_norm" in line:
         return [""]
-    return [name.removesuffix("grad_norm") for name in line if name.endswith("/grad_norm") and "skipped" in line]
+    prefixes = [name.removesuffix("grad_norm") for name in line if name.endswith("/grad_norm")]
+    return [prefix for prefix in prefixes if f"{prefix}skipped" in line] or [""]

@@ -43,15 +43,13 @@ class Outcome:
 
 
 class Request(NamedTuple):
-    """What is asked of one step's update."""
+    """What is asked of one step's update, beyond an ordinary one."""
 
-    is_listed: bool
-    is_spike: Callable[[Scalar, Scalar], Scalar] | None
+    is_listed: bool = False
+    is_spike: Callable[[Scalar, Scalar], Scalar] | None = None
     """For `skip.spikes`. It is given the gradient norm, and whether the step would update otherwise."""
-    update_norm: UpdateNorm | None
+    update_norm: UpdateNorm | None = None
     """At the steps that measure it."""
-    after_clip: Callable[[], None]
-    """With a `Task.clip`, nothing changes before this has returned, even in a step that is skipped."""
 
 
 class Updater:
@@ -138,13 +136,20 @@ class Updater:
             )
 
     @torch.no_grad()
-    def apply(self, step: int, loss: Scalar, count: Scalar, request: Request) -> Outcome:
-        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by."""
+    def apply(
+        self, step: int, loss: Scalar, count: Scalar, request: Request, after_clip: Callable[[], None]
+    ) -> Outcome:
+        """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by.
+
+        With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
+        """
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
         with self._owners.updating(frees_gradients=True) if self._gathers_first else nullcontext():
-            return self._apply(step, loss, count, request)
+            return self._apply(step, loss, count, request, after_clip if self._has_own_clip else lambda: None)
 
-    def _apply(self, step: int, loss: Scalar, count: Scalar, request: Request) -> Outcome:
+    def _apply(
+        self, step: int, loss: Scalar, count: Scalar, request: Request, after_clip: Callable[[], None]
+    ) -> Outcome:
         device, gradients = self._working.device, self._working.gradients()
         loss, count = scalars.on(device, loss), scalars.on(device, count)
         divisor = count * scalars.on(device, self.loss_scale.factor) if self.loss_scale else count
@@ -159,7 +164,7 @@ class Updater:
         if self._max_norm is not None:
             divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
         with self.schedule.at(step) as scheduled:
-            update_norm = self._step(list(gradients.values()), divisor, skipped, request)
+            update_norm = self._step(list(gradients.values()), divisor, skipped, request.update_norm, after_clip)
 
         measured, diverged = {"grad_norm": norm, "skipped": skipped}, has_failed & (count != 0)
         flag = scalars.to_tensor(skipped, torch.bool)
@@ -176,12 +181,18 @@ class Updater:
             if self.trainable.parameters:
                 self.trainable.parameters[name].grad = None
 
-    def _step(self, gradients: list[Tensor], divisor: Scalar, skipped: Scalar, request: Request) -> Scalar | None:
+    def _step(
+        self,
+        gradients: list[Tensor],
+        divisor: Scalar,
+        skipped: Scalar,
+        measure: UpdateNorm | None,
+        after_clip: Callable[[], None],
+    ) -> Scalar | None:
         """Returns the norm of the change, if that is asked for."""
-        after_clip = request.after_clip if self._has_own_clip else lambda: None
         if not self._optimizer_skips and skipped:  # without a fused kernel, this is a GPU sync
             after_clip()
-            return 0.0 if request.update_norm else None
+            return 0.0 if measure else None
         grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
         for dtype in {gradient.dtype for gradient in gradients} if grad_scale is None else ():
             torch._foreach_div_([g for g in gradients if g.dtype == dtype], scalars.to_tensor(divisor, dtype.to_real()))
@@ -196,8 +207,8 @@ class Updater:
         if self._optimizer_skips:
             optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
         with nullcontext() if self._gathers_first else self._owners.updating():
-            if request.update_norm:
-                return request.update_norm.of(self._step_optimizer, self._steps_by_tensor and not has_step_hooks())
+            if measure:
+                return measure.of(self._step_optimizer, self._steps_by_tensor and not has_step_hooks())
             self._step_optimizer()
         return None
 
