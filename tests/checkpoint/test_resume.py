@@ -162,7 +162,10 @@ def test_change_is_refused_with_the_difference_until_it_is_accepted(change, show
 def test_settings_that_do_not_bear_on_the_result_may_change(runs, half):
     free = {"data": {"workers": 1}, "log": {"every": "1 step"}, "checkpoint": {"keep": 1}, "duration": "4 Step"}
     fit(half, parallel={"activation_checkpointing": True}, **free)
-    assert_same_folder(half, runs / "whole")
+    assert saved_bits(half) == saved_bits(runs / "whole")
+    lines = logged(half)
+    del lines[2]["update_norm"]  # which is taken every log.every
+    assert lines == logged(runs / "whole")
 
 
 def test_other_model_is_refused_even_if_changes_are_accepted(half):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun.checkpoint.store import Store
 from samerun.engine.hook_calls import HookCalls
 from samerun.engine.run import Run
 from samerun.engine.sizing import Sizer, explaining_evaluation_memory
@@ -159,13 +160,19 @@ class PostStep:
             )
 
     def _way_back(self, last_finite: int) -> str:
-        config = self._run.config
-        if config.run_dir is None:
+        run, run_dir = self._run, self._run.config.run_dir
+        if run_dir is None:
             return ""
         # A step's loss shows the weights from before its update, which may be the one that ruined them.
-        good = max(0, min(last_finite, self._run.log.blow_up.healthy_step or last_finite) - 1)
+        good = max(0, min(last_finite, run.log.blow_up.healthy_step or last_finite) - 1)
+        run.wait_for_save()
+        store = Store(run_dir)
+        saved = max((step for step in store.steps() if step <= good), default=None)
+        way = f"resume.path={without_secrets(str(run_dir if saved is None else store.path(saved)))}"
+        if saved is None:
+            way += f" resume.step={good}"
         return (
-            f" To find the cause: {replay_command(last_finite + 1, config.run_dir, hasattr(config, 'task'))}\n"
-            "The weights may be ruined. To go back, choose a new run_dir and set "
-            f"resume.path={without_secrets(str(config.run_dir))} resume.step={good}"
+            f" To find the cause: {replay_command(last_finite + 1, run_dir, hasattr(run.config, 'task'))}\n"
+            f"The weights may be ruined after step {good}, and resume.step can branch from any step. "
+            f"To go back, choose a new run_dir and set {way}"
         )
