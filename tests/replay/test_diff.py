@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,13 @@ def diff(first, second):
 
 def listed(result, shapes_result=True):
     return {one["key"]: one["values"] for one in result["differences"] if one["shapes_result"] is shapes_result}
+
+
+def rewrite(run_dir, step, name, change):
+    lines = logged(run_dir)
+    line = next(line for line in lines if line["step"] == step)
+    line[name] = change(line[name])
+    (run_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +171,26 @@ def test_phases(tmp_path):
     assert diff(first, run(tmp_path / "b", "ddp=2", **settings))[0]["first_step"] is None
     result, _ = diff(first, run(tmp_path / "c", "ddp=2", [Nudge(0.1)], **settings))
     assert (result["first_step"], result["first_gap"]["name"]) == (8, "head/loss")
+
+
+@pytest.mark.parametrize(("name", "step"), [("experts", None), ("dense", 8)])
+def test_a_model_with_experts_has_room_for_a_flip_of_its_router(tmp_path, name, step):
+    def task():
+        return toys.batchnorm_task(model=lambda: torch.nn.Sequential(OrderedDict({name: torch.nn.Linear(5, 3)})))
+
+    first, second = run(tmp_path / "a", task=task()), run(tmp_path / "b", task=task(), exact=True)
+    rewrite(second, 8, "loss", lambda loss: loss * 1.0002)
+    assert diff(first, second)[0]["first_step"] == step
+
+
+@pytest.mark.parametrize(("skip", "step"), [({}, 6), ({"spikes": 6}, None)])
+def test_it_says_that_it_is_blind_once_rounding_may_have_tipped_a_skip(tmp_path, skip, step):
+    first, second = run(tmp_path / "a", skip=skip), run(tmp_path / "b", skip=skip, exact=True)
+    rewrite(second, 6, "skipped", lambda _: True)
+    result, text = diff(first, second)
+    assert (result["first_step"], result["blind_from"]) == (step, None if step else 7)
+    assert ("blind" in text) == (step is None)
+    assert "skipped is false against true" in text
 
 
 def test_a_run_that_is_training_and_has_no_checkpoint(base, tmp_path):

@@ -69,16 +69,23 @@ class Drift:
         """The narrowest type that either run computes in."""
         self.reactive: Collection[str] = ()
         """Values that both runs choose by their own results, as `lr` on a plateau. Rounding can tip such a choice."""
+        self.has_router = False
+        """Whether the model is known to choose among experts."""
         self.first_unequal: Gap | None = None
         """The first value that differs in any bit."""
         self.first_beyond: Gap | None = None
         """The first that differs by more than rounding."""
-        self.blind_from: int | None = None
-        """The step from which rounding may have led the runs anywhere. Only counts and schedules are judged there."""
+        self.blinded_by: Gap | None = None
+        """The gap after which rounding may have led the runs anywhere."""
         self._steps = 0
         """Since `first_unequal`."""
         self._widest = {"loss": 0.0, "grad_norm": 0.0}
         self._usual_sizes: dict[str, float] = {}
+
+    @property
+    def blind_from(self) -> int | None:
+        """From this step on, only counts and schedules are judged."""
+        return self.blinded_by.step + 1 if self.blinded_by else None
 
     @property
     def allowed(self) -> float:
@@ -100,7 +107,7 @@ class Drift:
         # Rounding can tip an fp16 gradient into overflow. One run then skips the update, and lowers its loss scale.
         is_tipped = kind == "grad_norm" and None in (gap.value, gap.other) and f"{prefix}loss_scale" in line
         if kind in self.reactive or is_tipped:
-            self.blind_from = self.blind_from or gap.step + 1
+            self.blinded_by = self.blinded_by or gap
             return False
         if kind in _COUNTED:
             return not (kind == "skipped" and self.blind_from)
@@ -118,13 +125,14 @@ class Drift:
         if width > (self.allowed if kind == "loss" else self._allowed_norm):
             return True
         self._widest[kind] = max(self._widest[kind], width)
-        self.blind_from = gap.step + 1 if self.allowed >= _BLIND else None
+        self.blinded_by = gap if self.allowed >= _BLIND else None
         return False
 
     @property
     def _floor(self) -> float:
-        """It grows, as does the chance that rounding has flipped a router's choice, which makes the loss jump."""
-        return min(max(10 * EPSILONS[self.dtype] * (10 + self._steps), _LOWEST_FLOOR), _HIGHEST_FLOOR)
+        """It grows, as does the chance that rounding has flipped a choice of the model's, which makes the loss jump."""
+        each_step = (300 if self.has_router else 10) * EPSILONS[self.dtype]
+        return min(max(each_step * (10 + self._steps), _LOWEST_FLOOR), _HIGHEST_FLOOR)
 
     @property
     def _allowed_norm(self) -> float:

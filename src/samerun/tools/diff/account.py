@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from samerun.checkpoint.history import History
+from samerun.log.drift import Gap
 from samerun.paths import without_secrets
 from samerun.tools.diff import inputs, logs
 
@@ -63,6 +64,8 @@ class Account:
             yield f"The logs first differ at step {found.gap.step}: {found.gap.name} is {found.gap.numbers}."
             if not drift.first_beyond:
                 yield "These two runs compute to the same bits, so any gap has a cause, however small."
+            elif found.gap.name.endswith("loss") and not found.is_promised and _is_small(found.gap):
+                yield "Rarely, rounding does that too, by tipping a choice in the model such as a top-k or an argmin."
             yield "To see what happened in that step:"
             for history in self.histories:
                 if "task" in history.stretches[-1].settings:
@@ -75,12 +78,16 @@ class Account:
             yield f"The logs have the same bits in {steps}."
         elif drift.blind_from:
             yield f"Before step {drift.blind_from}, the logs differ by no more than rounding."
-            yield "From there on this comparison is blind: the runs have drifted so far apart that a cause could hide."
+            yield f"From there on this comparison is blind, as the runs are too far apart: {drift.blinded_by}."
         else:
             yield f"In {steps}, the logs differ by no more than rounding."
             if not found.is_promised:
                 percent = 100 * math.expm1(drift.allowed)
                 yield f"At the end, a gap of up to {float(f'{percent:.1g}'):g}% in the loss would pass for rounding."
+
+
+def _is_small(gap: Gap) -> bool:
+    return gap.value is not None and gap.other is not None and math.isclose(gap.value, gap.other, rel_tol=0.01)
 
 
 def _name(history: History) -> str:

@@ -35,6 +35,7 @@ def compare(histories: tuple[History, History], spans: list[Span]) -> Comparison
             span = next(coming)
             first, second = span.stretches
             drift.dtype, drift.reactive = narrowest(drift.dtype, first.dtype, second.dtype), _reactive(span)
+            drift.has_router = "expert" in str(first.record.modules).lower()
             # Once two runs have rounded differently, they stay apart, wherever they go on.
             is_promised &= first.same_bits_as(second) and _agree(span, "precision", "tf32", "channels_last")
             evaluates_alike = _agree(span, "eval.micro", "ema.device")
