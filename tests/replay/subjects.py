@@ -19,6 +19,11 @@ class Root(nn.Module):
         return hidden + (hidden[:, :1] * (samerun.current().step != STEP)).square().sqrt() * 0.01
 
 
+class Relu(nn.Module):
+    def forward(self, hidden):
+        return hidden.relu() if torch.distributed.is_initialized() else hidden.relu_()  # PyTorch's tp refuses that
+
+
 class Loud(nn.Module):
     """Overflows in one step."""
 
@@ -28,8 +33,7 @@ class Loud(nn.Module):
 
 def model(middle=nn.Identity):
     def block(middle):
-        relu = nn.ReLU(inplace=not torch.distributed.is_initialized())  # PyTorch's tp refuses that
-        return nn.Sequential(nn.Linear(6, 8), relu, nn.Linear(8, 6), middle())
+        return nn.Sequential(nn.Linear(6, 8), Relu(), nn.Linear(8, 6), middle())
 
     return nn.Sequential(nn.Linear(5, 6), block(nn.Identity), block(middle), nn.Linear(6, 2))
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import samerun
 from tests import toys
 from tests.replay import subjects
-from tests.runs import assert_same_run, logged, make_trainer, train
+from tests.runs import assert_same_run, assert_weights, logged, make_trainer, train
 
 slow, lengthy = pytest.mark.slow, pytest.mark.lengthy
 CHANGED = {"optimizer": {"lr": 0.003}, "skip": {"steps": [9]}}
@@ -40,14 +40,19 @@ def last_checkpoint(run_dir):
 )
 def test_it_has_the_bits_of_a_branch_from_a_checkpoint(layout, settings, tmp_path):
     task, hooks = toys.splittable_task(), lambda: [samerun.EarlyStopping(patience=50)]
-    settings = {"duration": "12 steps", "precision": "fp32", "ema": {"decay": 0.9}, "eval": {"every": "2 steps"}} | settings
+    settings = {
+        "duration": "12 steps",
+        "precision": "fp32",
+        "ema": {"decay": 0.9},
+        "eval": {"every": "2 steps"},
+    } | settings
     for name, every in ("with", "7 steps"), ("without", "5 steps"):
         train(task, layout, hooks(), run_dir=tmp_path / name, checkpoint={"every": every}, **settings)
     before = subjects.contents(tmp_path / "without")
     made = branch(task, tmp_path / "without", tmp_path / "made", 7, layout, hooks(), **settings | CHANGED)
     path = tmp_path / "with/checkpoints/step-00000007"
     found = branch(task, path, tmp_path / "found", None, layout, hooks(), **settings | CHANGED)
-    assert_same_run(made, found)
+    assert_weights(made.weights, found.weights)
     assert logged(tmp_path / "made") == logged(tmp_path / "found")
     (state, tensors), (other_state, others) = map(last_checkpoint, (tmp_path / "made", tmp_path / "found"))
     assert state == other_state
@@ -80,7 +85,7 @@ def test_the_same_settings_resume_the_branch(tmp_path):
     task = subjects.task()
     parent = train(task, run_dir=tmp_path / "parent")
     branch(task, tmp_path / "parent", tmp_path / "branch", 6, stop_after="9 steps")
-    with pytest.raises(samerun.InputError, match="resume.step is 5, but run_dir has a run already"):
+    with pytest.raises(samerun.InputError, match=r"resume\.step is 5, but run_dir has a run already"):
         branch(task, tmp_path / "parent", tmp_path / "branch", 5)
     assert_same_run(branch(task, tmp_path / "parent", tmp_path / "branch", 6), parent)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import samerun
 from tests import toys
 from tests.replay import subjects
 from tests.replay.subjects import BAD, BATCH, SETTINGS, STEP
-from tests.runs import assert_same_run, assert_weights, logged, make_trainer, on_layout, train
+from tests.runs import assert_weights, logged, make_trainer, on_layout, train
 
 slow, lengthy = pytest.mark.slow, pytest.mark.lengthy
 
@@ -79,7 +80,7 @@ def assert_as_by_hand(account, dataset, tolerance=1e-9):
         pytest.param("zero=2", {}, marks=slow),
         pytest.param("tp=2", {}, marks=slow),
         pytest.param("pp=2", {}, marks=slow),
-        pytest.param("pp=2", {"parallel": {"pipeline_schedule": "zero-bubble"}}, marks=lengthy),
+        pytest.param("pp=2", {"parallel": {"pipeline_schedule": "zero-bubble", "pipeline_chunks": 1}}, marks=lengthy),
         pytest.param("ddp=2", {"exact": True}, marks=slow),
         pytest.param("fsdp=3", {"exact": True}, marks=lengthy),
         pytest.param("fsdp=2,pp=2", {"exact": True}, marks=lengthy),
@@ -147,6 +148,8 @@ def test_a_step_is_replayed_under_the_settings_that_held_then(tmp_path, capsys):
     task, kept = subjects.task(), {"checkpoint": {"keep": 1}, "precision": "fp32"}
     train(task, **SETTINGS | kept, run_dir=tmp_path, stop_after="12 steps")
     changed = kept | {"optimizer": {"lr": 1.0}, "batch": {"size": 6}, "resume": {"accept_changes": True}}
+    train(task, **SETTINGS | changed, run_dir=tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/step-00000012")
     text = told(task, tmp_path, capsys, **changed)
     assert "from the start, is reproduced to the bit" in text
     assert "No single sample is to blame.\nThe lr rose from 0.01 to 1 at step 13." in text
@@ -229,7 +232,7 @@ def test_steps_that_cannot_be_reached_are_refused(tmp_path):
     train(subjects.task(), **SETTINGS, run_dir=tmp_path, stop_after="10 steps")
     other, accepting = subjects.task(bad_target=1.0), {"resume": {"accept_changes": True}}
     assert replayed(other, tmp_path, **accepting)["same_bits"]
-    with pytest.raises(samerun.InputError, match="not the one that trained step 5 .*\n  train_data"):
+    with pytest.raises(samerun.InputError, match=r"not the one that trained step 5 .*\n  train_data"):
         replayed(other, tmp_path, 5, **accepting)
     for step in 0, 17:
         with pytest.raises(samerun.InputError, match=f"has no step {step} to replay. Its log goes from step 1 to 16"):
@@ -279,6 +282,22 @@ def test_dropout_batchnorm_and_a_plateau(buffers, tmp_path):
     account = replayed(toys.batchnorm_task(0.2), tmp_path, layout="ddp=2", buffers=buffers, **settings)
     assert account["same_bits"]
     assert logged(tmp_path)[-2]["lr"] < 0.3
+
+
+@pytest.mark.parametrize("layout", ["single", "ddp=2", pytest.param("pp=2", marks=slow)])
+def test_under_batchnorm_each_sample_has_the_loss_that_it_had(layout, tmp_path):
+    account = replayed(toys.splittable_task(), tmp_path, layout=layout)
+    assert account["same_bits"]
+    assert sum(one["loss"] for one in account["samples"]) / BATCH == pytest.approx(account["loss"], rel=1e-9)
+
+
+@pytest.mark.parametrize("value", [1e3, math.inf])
+def test_an_input_that_ruins_batchnorm_for_its_neighbours_is_the_one_suspect(value, tmp_path):
+    inputs, labels = toys.points(BATCH * 40).tensors
+    inputs[bad := 39 * BATCH + 2] = value
+    task = toys.batchnorm_task(train_data=torch.utils.data.TensorDataset(inputs, labels))
+    account = replayed(task, tmp_path, 40, duration="40 steps", batch={"size": BATCH}, optimizer={"lr": 0.03})
+    assert account["suspects"] == [bad]
 
 
 def test_under_randomness_sample_each_sample_has_the_draws_that_it_had(tmp_path):

@@ -3,9 +3,10 @@
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from samerun.data.batches import StepBatch
@@ -84,37 +85,38 @@ class Inspection(ParameterNorms):
         non_finite = watcher.first(run.runtime.world.cpu_group, has_stages=bool(run.runtime.dims.pp))
 
         samples = samples_of(run.loader.source, run.config.batch.size, run.counters.step + 1, run.counters.position)
-        measures = bench.coupled() or self._each_alone(bench, samples)
+        values = [sample.value for sample in samples]
+        measures = bench.by_embeddings() or self._each_alone(bench, values)
         keys = {key: f"{name}/{key}" if name else key for key in NAMES}
         earlier = {key: [line[k] for line in self._earlier if line.get(k) is not None] for key, k in keys.items()}
 
         def replacing(others: Mapping[int, int]) -> Measure:
-            return bench.whole([samples[others.get(place, place)].value for place in range(len(samples))])
+            return bench.whole([values[others.get(place, place)] for place in range(len(samples))])
 
-        places, without = find_suspects(step, measures, earlier, replacing)
+        places, without = find_suspects(step, measures, earlier, replacing, bench.couples_samples)
         for place in places:
-            samples[place] = _with_worst_document_first(samples[place], place, bench)
+            samples[place] = _with_worst_document_first(samples[place], partial(bench.alone, values, place))
         ranked = [(samples[place], measures[place]) for place in largest_first([one.grad_norm for one in measures])]
         suspects = [samples[place] for place in places]
         self.findings.append(Findings(name, step, earlier, ranked, suspects, without, non_finite, is_repeatable))
 
-    def _each_alone(self, bench: Bench, samples: Sequence[Sample]) -> list[Measure]:
+    def _each_alone(self, bench: Bench, values: Sequence[Any]) -> list[Measure]:
         """Each norm is weighted by the sample's count, so that the step's gradient is the mean of the samples'."""
         measures, shown_at = [], time.monotonic()
-        for place, sample in enumerate(samples):
-            measures.append(bench.alone(place, sample.value))
+        for place, value in enumerate(values):
+            measures.append(bench.alone(values, place, value))
             if time.monotonic() - shown_at > 5 and self._run.runtime.world.rank == 0 and not self._is_quiet:
-                print(f"Measured {place + 1} of the step's {len(samples)} samples.", file=sys.stderr)
+                print(f"Measured {place + 1} of the step's {len(values)} samples.", file=sys.stderr)
                 shown_at = time.monotonic()
         mean_count = math.fsum(one.divisor for one in measures) / len(measures) or 1.0
         return [one._replace(grad_norm=one.grad_norm * one.divisor / mean_count) for one in measures]
 
 
-def _with_worst_document_first(sample: Sample, place: int, bench: Bench) -> Sample:
+def _with_worst_document_first(sample: Sample, measure: Callable[[Any], Measure]) -> Sample:
     """A packed row has several."""
     origins = sample.origins
     if len(origins) < 2 or not all(origin.alone for origin in origins):
         return sample
-    measures = [bench.alone(place, origin.alone()) for origin in origins if origin.alone]
+    measures = [measure(origin.alone()) for origin in origins if origin.alone]
     ordered = [origins[at] for at in largest_first([one.grad_norm * one.divisor for one in measures])]
     return replace(sample, find_origins=lambda: ordered)

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
 from samerun.engine.phases import StepPhase
@@ -59,6 +59,11 @@ class Bench:
         self._run, self._rollback, self._micro_batches = run, Rollback(run, hooks), micro_batches
         self._phase = replace(phase, objective=copy.copy(phase.objective))
         self._step, self._repeats = run.counters.step + 1, 0
+        norms = batchnorms(run.placed.model.module)
+        self._norms = [norm for norm in norms if norm.training and norm.running_mean is not None]
+        self._statistics: dict[nn.Module, Tensor] = {}
+        self._statistics_of = -1
+        self.couples_samples = any(norm.training for norm in norms) or isinstance(phase.objective, WholeBatch)
 
     def whole(self, values: Sequence[Any] | None = None) -> Measure:
         """The step as it is, or with these samples for its own."""
@@ -68,22 +73,45 @@ class Bench:
         shares = [(one, values[one.index * size : (one.index + 1) * size]) for one in self._micro_batches]
         return self._measure([self._collated(one.index, own, one.is_padding) for one, own in shares])
 
-    def coupled(self) -> list[Measure] | None:
+    def by_embeddings(self) -> list[Measure] | None:
         """After `whole`. Under `Task.batch_loss` a sample has no loss, and its norm is that by its embedding."""
         objective = self._phase.objective
         return [Measure(math.nan, norm) for norm in objective.norms()] if isinstance(objective, WholeBatch) else None
 
-    def alone(self, place: int, value: Any) -> Measure:
-        """One sample as the whole batch. BatchNorm uses its running statistics."""
-        run, sizes = self._run, self._run.placed.batch_sizes
-        self._repeats = self._repeats or (1 if self._takes_one(value) else sizes.micro_size)
-        # The other data ranks only take part in the collectives. A pipeline needs a micro-batch for each stage.
-        slots = range(min(len(self._micro_batches), run.runtime.dims.pp or 1))
-        is_first = run.loader.data_rank.rank == 0
-        micro_batches = [self._collated(place, [value] * self._repeats, bool(slot) or not is_first) for slot in slots]
-        with self._one_by_one():
-            measure = self._measure(micro_batches)
+    def alone(self, values: Sequence[Any], place: int, value: Any) -> Measure:
+        """`value` as the whole batch, at this place among the step's `values`.
+
+        BatchNorm has the statistics of that place's micro-batch, as constants, so that the loss is the one it had.
+        """
+        size = self._run.placed.batch_sizes.micro_size
+        self._repeats = self._repeats or (1 if self._takes_one(value) else size)
+        if self._norms and self._statistics_of != (index := place // size):
+            self._statistics, self._statistics_of = {}, index
+            self._on_first_rank(index, values[index * size : (index + 1) * size], size)
+        # With a micro-batch for each place, `randomness: sample` gives a sample the draws that it had.
+        measure = self._on_first_rank(place, [value] * self._repeats, 1)
         return measure._replace(divisor=measure.divisor / self._repeats)
+
+    def _on_first_rank(self, index: int, values: Sequence[Any], micro_size: int) -> Measure:
+        """The other data ranks only take part in the collectives. A pipeline needs a micro-batch for each stage."""
+        run, is_first = self._run, self._run.loader.data_rank.rank == 0
+        slots = range(min(len(self._micro_batches), run.runtime.dims.pp or 1))
+        with ExitStack() as undo:
+            changes: list[tuple[Any, str, Any]] = [(norm, "training", False) for norm in self._norms]
+            for owner, name, value in (*changes, (run.placed.batch_sizes, "micro_size", micro_size)):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            for norm in self._norms:
+                undo.enter_context(norm.register_forward_pre_hook(self._set_statistics))
+            return self._measure([self._collated(index, values, bool(slot) or not is_first) for slot in slots])
+
+    def _set_statistics(self, norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        if norm not in self._statistics:
+            channels = inputs[0].detach().transpose(0, 1).flatten(1).to(norm.running_mean.dtype)
+            self._statistics[norm] = torch.stack(torch.var_mean(channels, 1, correction=0))
+        if (own := self._statistics[norm]).isfinite().all():  # else one sample's NaN would be that of all
+            norm.running_var.data.copy_(own[0])
+            norm.running_mean.data.copy_(own[1])
 
     def _takes_one(self, value: Any) -> bool:
         placed = self._run.placed
@@ -93,17 +121,6 @@ class Bench:
             placed.layout.recover()
             return False
         return True
-
-    @contextmanager
-    def _one_by_one(self) -> Iterator[None]:
-        """With a micro-batch for each place, `randomness: sample` gives a sample the draws that it had."""
-        sizes = self._run.placed.batch_sizes
-        with ExitStack() as undo:
-            changes = [(norm, "training", False) for norm in batchnorms(self._run.placed.model.module)]
-            for owner, name, value in (*changes, (sizes, "micro_size", 1)):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
-            yield
 
     def _collated(self, index: int, values: Sequence[Any], is_padding: bool) -> MicroBatch:
         return self._run.loader.source.micro_batch(self._step, index, copy.deepcopy([*values]), is_padding)

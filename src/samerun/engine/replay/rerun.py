@@ -23,6 +23,7 @@ from samerun.errors import InputError, TrainingError
 from samerun.hooks import EarlyStopping, Hook, Progress, Step
 from samerun.hooks.checks import overrides
 from samerun.hooks.dispatch import Hooks, is_built_in
+from samerun.storage import storage_of
 from samerun.task import Task
 
 
@@ -68,11 +69,14 @@ class Rerun:
         ends = [one.until for one in history.stretches if one.until is not None and start < one.until < last]
         legs = [(history.at(end), after, end) for after, end in zip([start, *ends], [*ends, last], strict=True)]
         follower, source = Follower(history, start, last, self.is_quiet), history.run_dir if has_checkpoint else None
-        with scratch_folder(self.world, saves_to) as scratch:
+        with scratch_folder(self.world, saves_to and saves_to / ".scratch") as scratch:
+            self.world.cpu_group.on_first(lambda: storage_of(scratch).make_folder(scratch))
             for stretch, after, end in legs:
                 target = saves_to if end == last else scratch / f"after-{end}"
                 path = source and Store(source).path(after)
                 self._train(_Leg(stretch, after, end, path, target, scratch), follower, inspect, bool(saves_to))
+                if after != start and source and self.world.rank == 0:
+                    storage_of(source).remove(source)
                 source = target
         return self.world.cpu_group.on_first(follower.verdict)
 

@@ -5,41 +5,46 @@ A spike may also come from the weights, or from the weights and a batch together
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import cycle
 
 from samerun.engine.replay.measuring import Measure
 from samerun.log.spikes import level_of, rise
 
 NAMES = "loss", "grad_norm"
-_HIGH = 4.0
-"""Standard deviations above the steps before."""
-_LEFT_OVER = 0.1
-"""A step is also ordinary again if only this fraction of its excess is left."""
+_HIGH, _RAISED, _ABOVE = 4.0, 2.0, 1.0
+"""Standard deviations above the steps before: of a spike, of any other value that must come down with it, and of a
+step in which one sample is far ahead."""
+_AHEAD_IN_NORM, _AHEAD_IN_BOTH = 2.5, 1.5
+"""Times the next sample's."""
+_NEARLY_ORDINARY = 10.0
+"""A step may stay this many standard deviations high, if nine tenths of its excess are gone."""
 _MOST_SUSPECTS = 8
 _OUTLYING = 3.0
 """Standard deviations above the batch's other samples."""
 _DOMINANT = 10.0
 """With too few steps to compare with, a norm must be this many times the median sample's."""
 
+Earlier = Mapping[str, Sequence[float]]
+"""By `NAMES`, the logged values of the steps before."""
+Replacing = Callable[[Mapping[int, int]], Measure]
+"""Runs the step with some of its samples, by their places in the batch, replaced by others of them."""
 
-def high_values(step: Measure, earlier: Mapping[str, Sequence[float]]) -> list[str]:
+
+def high_values(step: Measure, earlier: Earlier, least: float = _HIGH) -> list[str]:
     """Which of the step's loss and norm are not finite, or far above those of the steps before."""
-    values = {name: getattr(step, name) for name in NAMES}
-    return [n for n, value in values.items() if not math.isfinite(value) or (rise(earlier[n], value) or 0.0) > _HIGH]
+    return [name for name, own in _rises(step, earlier).items() if own > least]
 
 
 def largest_first(values: Sequence[float]) -> list[int]:
     """Their places. What is not finite comes first."""
-    return sorted(range(len(values)), key=lambda place: -values[place] if values[place] == values[place] else -math.inf)
+    return sorted(range(len(values)), key=lambda place: -math.inf if math.isnan(values[place]) else -values[place])
 
 
 def find_suspects(
-    step: Measure,
-    samples: Sequence[Measure],
-    earlier: Mapping[str, Sequence[float]],
-    replacing: Callable[[Mapping[int, int]], Measure],
+    step: Measure, samples: Sequence[Measure], earlier: Earlier, replacing: Replacing, are_coupled: bool
 ) -> tuple[list[int], Measure | None]:
-    """Their places in the batch, and the step without them. `replacing` runs it with some samples in others' places."""
+    """Their places, and the step without them. Samples `are_coupled` if one can raise another's loss."""
     norms, most = [one.grad_norm for one in samples], min(_MOST_SUSPECTS, max(1, len(samples) // 4))
     order, high = largest_first(norms), high_values(step, earlier)
     if len(samples) < 2:
@@ -47,18 +52,37 @@ def find_suspects(
     if step.is_finite and rise(earlier["grad_norm"], step.grad_norm) is None:
         dominant = [place for place in order if norms[place] > _DOMINANT * statistics.median_low(norms)]
         return dominant if len(dominant) <= most else [], None
-    tried = set()
-    for values in (norms, [one.loss for one in samples]) if high else ():
-        outliers = _outliers(values)[:most]
-        for suspects in (outliers[:count] for count in range(1, len(outliers) + 1)):
-            if frozenset(suspects) in tried:
-                continue
-            tried.add(frozenset(suspects))
+
+    def candidates() -> Iterator[tuple[int, ...]]:
+        if are_coupled:
+            yield (_by_halving(order, high[0], replacing),)
+        for values in norms, [one.loss for one in samples]:
+            outliers = _outliers(values)[:most]
+            yield from (tuple(sorted(outliers[:count], key=order.index)) for count in range(1, len(outliers) + 1))
+
+    is_spike, tried = bool(high), set()
+    if not (is_spike or _is_far_ahead([samples[place] for place in order])):
+        return [], None
+    high = high_values(step, earlier, _RAISED if is_spike else _ABOVE)
+    for suspects in candidates() if is_spike else [(order[0],)] * bool(high):
+        if suspects not in tried:
+            tried.add(suspects)
             typical = [place for place in order[len(order) // 2 :] + order[::-1] if place not in suspects]
             without = replacing(dict(zip(suspects, typical, strict=False)))
             if _is_ordinary(without, step, earlier, high):
-                return sorted(suspects, key=order.index), without
+                return [*suspects], without
     return [], None
+
+
+def _rises(step: Measure, earlier: Earlier) -> dict[str, float]:
+    values = {name: getattr(step, name) for name in NAMES}
+    return {n: (rise(earlier[n], value) or 0.0) if math.isfinite(value) else math.inf for n, value in values.items()}
+
+
+def _is_far_ahead(ranked: Sequence[Measure]) -> bool:
+    first, second, *_ = ranked
+    has_high_loss = first.loss > _AHEAD_IN_BOTH * max(one.loss for one in ranked[1:]) > 0
+    return first.grad_norm > (_AHEAD_IN_BOTH if has_high_loss else _AHEAD_IN_NORM) * second.grad_norm
 
 
 def _outliers(values: Sequence[float]) -> list[int]:
@@ -69,13 +93,23 @@ def _outliers(values: Sequence[float]) -> list[int]:
     return [place for place in largest_first(values) if not values[place] <= median + _OUTLYING * deviation]
 
 
-def _is_ordinary(without: Measure, step: Measure, earlier: Mapping[str, Sequence[float]], high: Sequence[str]) -> bool:
+def _by_halving(places: Sequence[int], name: str, replacing: Replacing) -> int:
+    """Keeps the half without which this value is lower, until one sample is left. It need not stand out itself."""
+    left = places
+    while len(left) > 1:
+        cleared, halves = [place for place in places if place not in left], (left[::2], left[1::2])
+        steps = [replacing(dict(zip(half, cycle(cleared or other)))) for half, other in (halves, halves[::-1])]
+        left = halves[largest_first([getattr(step, name) for step in steps])[-1]]
+    return left[0]
+
+
+def _is_ordinary(without: Measure, step: Measure, earlier: Earlier, high: Sequence[str]) -> bool:
     if not (without.is_finite and step.is_finite):
         return without.is_finite
-    still_high = high_values(without, earlier)
+    rises = _rises(without, earlier)
     for name in high:
         level = level_of(earlier[name])
         left = (getattr(without, name) - level) / (getattr(step, name) - level)
-        if left > (_LEFT_OVER if name in still_high else 0.5):
+        if left > (0.1 if rises[name] > _HIGH else 0.5):
             return False
-    return True
+    return max(rises.values()) < _NEARLY_ORDINARY

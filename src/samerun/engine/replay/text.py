@@ -59,7 +59,8 @@ def _causes(account: Account) -> Iterator[str]:
     elif not findings.step.is_finite:
         yield "No module's output or gradient is the first that is not finite, so look at the loss."
     if suspects := findings.suspects:
-        yield "These samples account for it:" if suspects[1:] else "This sample accounts for it:"
+        blame = "These samples account for it:" if suspects[1:] else "This sample accounts for it:"
+        yield blame if findings.high else "That is no clear spike, but a sample stands out:"
         yield from (f"  {sample}" for sample in suspects)
         if without := findings.without_suspects:
             yield f"With ordinary samples in {'their' if suspects[1:] else 'its'} place: {_values(without)}"
