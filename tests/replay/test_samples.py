@@ -15,6 +15,7 @@ from samerun import InputError, Mixture, Shards
 from samerun.checkpoint.history import History
 from samerun.data.lookup import samples_of
 from samerun.engine.run import time_run
+from samerun.paths import as_path
 from samerun.tools import samples as tool
 from tests.commands import ROOT, Command, output_of
 from tests.runs import make_trainer, on_layout
@@ -331,3 +332,9 @@ def test_runs_of_earlier_releases_give_the_samples_of_a_run_of_today(tmp_path, v
     folder = shutil.copytree(ROOT / f"tests/fixtures/run-v{version}", tmp_path / "project")
     output_of("train", folder / "train.yaml", f"run_dir={folder / 'today'}", "layout=single", "stop_after=1 step")
     assert printed(folder / "run", "--step=7") == printed(folder / "today", "--step=7") != ""
+
+
+def test_a_run_at_a_url_is_read(tmp_path):
+    url = f"memory://{tmp_path.name}/run"
+    seen = trained(url, shards, checkpoint={"every": "4 steps"})
+    assert_same(stored(as_path(url), {0: shards}), seen)

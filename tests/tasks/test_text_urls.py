@@ -20,7 +20,9 @@ from huggingface_hub import constants
 
 from benchmarks import s3
 from samerun import InputError
+from samerun.data.origins import origins_of
 from samerun.tasks import image_classifier
+from samerun.tasks.language_model import make_task
 from tests.commands import Command, output_of
 from tests.runs import logged
 from tests.tasks.servers import Hub, serving
@@ -106,6 +108,13 @@ def refusal(data, **arguments):
         rows(data, **arguments)
     assert "hunter2" not in str(raised.value)
     return str(raised.value)
+
+
+def test_a_sample_names_its_url_and_line(site, publish):
+    write(site / "owner/all/a.jsonl", '\n{"text": "first"}\n')
+    url = f"{publish(site / 'owner/all')}/a.jsonl"
+    [origin] = origins_of(make_task(data=url, context=16, val_share=0).train_data, 0)
+    assert str(origin) == f'{url}:2  "first"'
 
 
 def test_files_folders_and_globs_give_the_rows_of_those_on_a_disk(site, publish):

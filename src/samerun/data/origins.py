@@ -21,7 +21,7 @@ class Origin:
     line: int | None = None
     """From 1: where the record or the passage starts."""
     text: str | None = None
-    alone: Callable[[], Any] | None = field(default=None, compare=False)
+    alone: Callable[[], Any] | None = field(default=None, compare=False, repr=False)
     """Gives the sample with only this document counted in the loss."""
     is_row: bool = False
     """Whether `line` counts the rows of a table, or the samples of a shard."""

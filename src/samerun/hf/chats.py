@@ -12,6 +12,7 @@ from samerun.errors import InputError, suggest
 from samerun.hf.chat_variants import Part, Rendering, in_parts, is_misread, plain, with_marks
 from samerun.text.documents import Chat, Notes
 from samerun.text.messages import ROLES, function_of
+from samerun.text.opening import Place
 
 Span = tuple[int, int]
 
@@ -23,7 +24,7 @@ _FIXED_DATE = (
 )
 _CODES = [f"%{code}" for code in (*"aAbBdDeFHIjmMpSTuwxXyYzZ", "-d", "-m", "-H", "-I")]
 _TODAY = [[code, datetime(2024, 7, 26).strftime(code)] for code in _CODES]
-_PROBE = Chat([{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me."}], [1], "", None, {})
+_PROBE = Chat([{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me."}], [1], Place(), None, {})
 _FUNCTION = {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}}
 _CALLS = [{"id": "call00001", "type": "function", "function": {"name": "now", "arguments": {}}}]
 _CALL = replace(

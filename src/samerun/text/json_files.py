@@ -13,6 +13,7 @@ from samerun.text.opening import DataFile, Place
 
 _WRAPPERS = "data", "records", "examples", "rows", "items", "instances", "samples"
 """The keys under which an object may hold the array of records."""
+_SCALARS = str, int, float
 _TO_THE_END_OF_A_LINE_WITH_A_BRACE = re.compile(r"(?=.)([^{]*)[^\n]*", re.DOTALL)
 
 
@@ -111,6 +112,8 @@ def _records(value: Any, text: _LineCounter, file: DataFile, field_names: Collec
 
 
 def _loaded(value: Any) -> Any:
+    if isinstance(value, _SCALARS):  # most values are, and the checks for abstract classes are slow
+        return value
     if isinstance(value, Mapping):
         return _without_duplicates([(key, _loaded(item)) for key, item in value.items()])
     return [_loaded(item) for item in value] if _is_array(value) else value

@@ -98,7 +98,10 @@ def _of_json(values: Iterable[tuple[Place, Any]], reading: Reading) -> Iterator[
             example = json.dumps(dict.fromkeys(reading.fields or ["text"], "..."), ensure_ascii=False)
             hint = " For one array of records, set task_args.format to json." * place.endswith(":1")
             raise InputError(f"{place}: the record is {describe(record)}. Make each an object: {example}.{hint}")
-        names = _names(tuple(record), reading, is_csv=False)
+        names = _names(keys := tuple(record), reading, is_csv=False)
+        if names == keys:  # as in most files, and then no two are the same
+            yield place, record
+            continue
         check_unique(names, reading.fields, f"{place}: the record", "key")
         yield place, {name: value for name, value in zip(names, record.values(), strict=True) if name is not None}
 

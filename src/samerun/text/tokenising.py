@@ -107,7 +107,7 @@ def _write(folder: Path, segments: Iterable[Segment], dtype: str) -> bool:
                 if segment.learned is not None:
                     prompts.seek(end)  # the gap over plain texts reads as zeros
                     prompts.write((~segment.learned).tobytes())
-                tokens.write(written := segment.tokens.astype(dtype).tobytes())
+                tokens.write(written := segment.tokens.astype(dtype, copy=False).data)
                 content.update(written)
                 end += len(segment.tokens)
                 has_text |= segment.characters > 0

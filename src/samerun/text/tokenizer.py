@@ -1,6 +1,6 @@
 """Text to tokens. The cache and the rows know a tokenizer only by the `Tokenizer` protocol."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,7 +27,7 @@ Encoded = tuple[np.ndarray, np.ndarray | None]
 """A passage's tokens, and for each whether it is learned, unless all are."""
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     @property
     def identity(self) -> str:
         """Part of the cache's key: it must change whenever the tokens of some text would."""
@@ -93,8 +93,9 @@ class ByteTokenizer:
         return [place for place, character in enumerate(text) for _ in character.encode()]
 
     def _encode(self, passage: Passage) -> Encoded:
-        before, after = (np.array(marks, np.uint16) for marks in (passage.before, passage.after))
-        tokens = np.concatenate([before, np.frombuffer(passage.text.encode(), np.uint8), after])
+        text, first = passage.text.encode(), len(passage.before)
+        tokens = np.empty((end := first + len(text)) + len(passage.after), np.uint16)
+        tokens[:first], tokens[first:end], tokens[end:] = passage.before, np.frombuffer(text, np.uint8), passage.after
         if passage.learned is None:
             return tokens, None
-        return tokens, np.arange(len(tokens)) >= len(before) + len(passage.text[: passage.learned[0][0]].encode())
+        return tokens, np.arange(len(tokens)) >= first + len(passage.text[: passage.learned[0][0]].encode())
