@@ -189,7 +189,7 @@ def test_it_says_that_it_is_blind_once_rounding_may_have_tipped_a_skip(tmp_path,
     rewrite(second, 6, "skipped", lambda _: True)
     result, text = diff(first, second)
     assert (result["first_step"], result["blind_from"]) == (step, None if step else 7)
-    assert ("blind" in text) == (step is None)
+    assert ("comparison is blind" in text) == (step is None)
     assert "skipped is false against true" in text
 
 

@@ -8,20 +8,31 @@ far more room, since a ReLU that flips changes them at once, but changes the los
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "tfloat32": 2.0**-10, "bfloat16": 2.0**-7}
 LEARNING_RATES = "lr", "lr_min"
 _SCHEDULED = *LEARNING_RATES, "weight_decay", "weight_decay_min", "beta2"
 _COUNTED = "samples", "skipped_samples", "skipped"
 
-_LOSS_JUMP, _LOSS_BY_NORM, _NORM_JUMP, _NORM_BY_FLOOR = 100, 2, 10_000, 1000
-_WIDEST_FLIP, _WIDE_LOSS_JUMP = 0.1, 10
-"""The great jumps of a healthy loss come from one flipped choice, which cannot do more than this. So wider gaps grow
-more gently."""
+
+class _Room(NamedTuple):
+    """How far a gap may jump. Tiny ones can grow by orders in one step, but only up to a point."""
+
+    jump: float
+    up_to: float
+    jump_beyond: float
+
+    def after(self, widest: float, floor: float) -> float:
+        return max(min(max(self.jump * widest, floor), self.up_to), self.jump_beyond * widest)
+
+
+_LOSS, _NORM = _Room(100, 0.15, 10), _Room(1e6, 0.5, 1e4)
+_LOSS_BY_NORM, _NORM_BY_FLOOR = 2, 1000
 _LOWEST_FLOOR = 3 * EPSILONS["float32"]
 """Many models compute their softmax, norms or loss in float32, even in a float64 run."""
-_HIGHEST_FLOOR, _HIGHEST_NORM_FLOOR = 0.02, 0.5
+_MOST_EACH_STEP = 0.02
+"""For the floor in 16 bits. A loss is a mean, so it rounds far less than its terms do."""
 _EVALUATION_FLOOR = 0.2
 """A bias before BatchNorm has no gradient but rounding, which Adam follows. Only an evaluation's loss shows that."""
 _BLIND = math.log(2)
@@ -91,7 +102,7 @@ class Drift:
     def allowed(self) -> float:
         """How far apart the next losses may be, as the logarithm of their ratio."""
         loss, norm = self._widest.values()
-        return max(self._floor, min(_LOSS_JUMP * loss, _WIDEST_FLIP), _WIDE_LOSS_JUMP * loss, _LOSS_BY_NORM * norm)
+        return max(_LOSS.after(loss, self._floor), _LOSS_BY_NORM * norm)
 
     def add(self, line: Mapping[str, Any], other: Mapping[str, Any]) -> None:
         """The two logs' lines of one step, or of one evaluation, in the order of steps."""
@@ -132,11 +143,11 @@ class Drift:
     def _floor(self) -> float:
         """It grows, as does the chance that rounding has flipped a choice of the model's, which makes the loss jump."""
         each_step = (300 if self.has_router else 10) * EPSILONS[self.dtype]
-        return min(max(each_step * (10 + self._steps), _LOWEST_FLOOR), _HIGHEST_FLOOR)
+        return min(max(each_step * (10 + self._steps), _LOWEST_FLOOR), _MOST_EACH_STEP * (1 + self._steps))
 
     @property
     def _allowed_norm(self) -> float:
-        return max(min(_NORM_BY_FLOOR * self._floor, _HIGHEST_NORM_FLOOR), _NORM_JUMP * max(self._widest.values()))
+        return _NORM.after(max(self._widest.values()), _NORM_BY_FLOOR * self._floor)
 
     def _width(self, name: str, value: float, other: float, least_size: float) -> float:
         """The logarithm of their ratio, unless they pass near zero."""

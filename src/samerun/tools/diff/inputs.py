@@ -1,7 +1,7 @@
 """What differs in the settings, data, versions and machines of two runs, and at which steps."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -64,14 +64,14 @@ def differences(all_spans: list[Span]) -> list[Difference]:
 def _of_start(span: Span) -> Iterator[Difference]:
     """`init` counts only before the first step, and `resume.optimizer` only where a branch begins."""
     if span.first == 1:
-        yield from _between(*(dict(flatten(_settings(one)["init"], "init.")) for one in span.stretches), True)
+        yield from _between(({"init": _settings(one)["init"]} for one in span.stretches), shapes_result=True)
     kept = ({"resume.optimizer": one.keeps_optimizer or one.after + 1 < span.first} for one in span.stretches)
-    yield from _between(*kept, shapes_result=True)
+    yield from _between(kept, shapes_result=True)
 
 
 def _of_settings(*stretches: Stretch) -> Iterator[Difference]:
     settings = [_settings(stretch) for stretch in stretches]
-    shaping = set(changes.differences(*settings))
+    shaping = set(changes.differences(settings[0], settings[1]))
     first, second = (dict(flatten(one)) for one in settings)
     if any(one["parallel.sync_batchnorm"] or one["buffers"] == "first-rank" for one in (first, second)):
         shaping.add("layout")  # the promise's exceptions
@@ -80,7 +80,7 @@ def _of_settings(*stretches: Stretch) -> Iterator[Difference]:
         rounds = key != "parallel.timeout" and any(fnmatchcase(key, pattern) for pattern in _OF_THE_ARITHMETIC)
         if (key in shaping and key != "layout") or (rounds and values[0] != values[1]):
             yield Difference(key, values, key in shaping)
-    for one in _between(*(dict(flatten(stretch.machine, "machine.")) for stretch in stretches), False):
+    for one in _between(({"machine": stretch.machine} for stretch in stretches), shapes_result=False):
         if one.key != "machine.layout" and None not in one.values:
             yield replace(one, shapes_result=one.key == "machine.device")  # which draws other dropout masks
 
@@ -96,8 +96,8 @@ def _of_records(*stretches: Stretch) -> Iterator[Difference]:
         yield Difference(
             key, (values[0], values[1]), True, summary=text.partition(": ")[2].replace(" -> ", " against ")
         )
-    named = (dict(flatten({"commit": record.commit, "versions": record.versions})) for record in records)
-    for one in _between(*named, shapes_result=False):
+    named = ({"commit": record.commit, "versions": record.versions} for record in records)
+    for one in _between(named, shapes_result=False):
         if None not in one.values:
             yield replace(one, shapes_result=one.key == "commit")
 
@@ -108,8 +108,9 @@ def _settings(stretch: Stretch) -> dict[str, Any]:
     return settings | {"layout": stretch.machine.get("layout", settings["layout"])}
 
 
-def _between(first: Mapping[str, Any], second: Mapping[str, Any], shapes_result: bool) -> Iterator[Difference]:
-    for key in {**first, **second}:
+def _between(sides: Iterable[Mapping[str, Any]], shapes_result: bool) -> Iterator[Difference]:
+    first, second = (dict(flatten(side)) for side in sides)
+    for key in first | second:
         if first.get(key) != second.get(key):
             yield Difference(key, (first.get(key), second.get(key)), shapes_result)
 
