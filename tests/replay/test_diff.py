@@ -145,9 +145,10 @@ def test_a_branch_differs_from_where_it_was_changed(tmp_path):
 
 
 def test_a_changed_sample_is_listed_and_found(tmp_path):
-    data = toys.Sequences(200)
+    sequences = toys.Sequences(200)
+    data = torch.utils.data.TensorDataset(sequences.tokens, sequences.targets)
     first = run(tmp_path / "a", task=toys.tied_task(train_data=data), data={"shuffle": False})
-    data.tokens[12 * 4 + 5] = 0
+    sequences.tokens[12 * 4 + 5] = 0
     result, _ = diff(first, run(tmp_path / "b", "ddp=2", task=toys.tied_task(train_data=data), data={"shuffle": False}))
     assert result["first_step"] == 5
     values = listed(result)["train_data"]

@@ -1,8 +1,8 @@
 """Tells whether two logs differ by more than rounding, which starts small and grows, whereas a cause is a jump.
 
 Counts and schedules do not depend on rounding, so they must agree. Two losses may be 100 times as far apart as any
-before them, or twice as far as any gradient norms, and always by a floor that grows with the steps. Gradient norms get
-far more room, since a ReLU that flips changes them at once, but changes the loss only through the update.
+before them, or 20 times as far as any gradient norms, and always by a floor that grows with the steps. Gradient norms
+get far more room, since a ReLU that flips changes them at once, but changes the loss only through the update.
 """
 
 import math
@@ -23,12 +23,12 @@ class _Room(NamedTuple):
     up_to: float
     jump_beyond: float
 
-    def after(self, widest: float, floor: float) -> float:
+    def after(self, widest: float, floor: float = 0.0) -> float:
         return max(min(max(self.jump * widest, floor), self.up_to), self.jump_beyond * widest)
 
 
-_LOSS, _NORM = _Room(100, 0.15, 10), _Room(1e6, 0.5, 1e4)
-_LOSS_BY_NORM, _NORM_BY_FLOOR = 2, 1000
+_LOSS, _LOSS_BY_NORM, _NORM = _Room(100, 0.15, 10), _Room(20, 0.15, 2), _Room(1e6, 0.5, 1e4)
+_NORM_BY_FLOOR = 1000
 _LOWEST_FLOOR = 3 * EPSILONS["float32"]
 """Many models compute their softmax, norms or loss in float32, even in a float64 run."""
 _MOST_EACH_STEP = 0.02
@@ -102,7 +102,7 @@ class Drift:
     def allowed(self) -> float:
         """How far apart the next losses may be, as the logarithm of their ratio."""
         loss, norm = self._widest.values()
-        return max(_LOSS.after(loss, self._floor), _LOSS_BY_NORM * norm)
+        return max(_LOSS.after(loss, self._floor), _LOSS_BY_NORM.after(norm))
 
     def add(self, line: Mapping[str, Any], other: Mapping[str, Any]) -> None:
         """The two logs' lines of one step, or of one evaluation, in the order of steps."""
