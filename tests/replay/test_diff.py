@@ -75,7 +75,7 @@ def test_a_run_that_was_stopped_and_logged_otherwise_is_the_same(base, tmp_path)
     assert "same bits in the 12 steps" in text
 
 
-@pytest.mark.parametrize("layout", ["ddp=2", "tp=2"])
+@pytest.mark.parametrize("layout", ["ddp=2", pytest.param("tp=2", marks=pytest.mark.lengthy)])
 def test_it_sees_through_a_layout(base, tmp_path, layout):
     result, text = diff(base, other := run(tmp_path, layout))
     assert logged(other) != logged(base)
@@ -84,6 +84,7 @@ def test_it_sees_through_a_layout(base, tmp_path, layout):
     assert "no more than rounding" in text
 
 
+@pytest.mark.lengthy
 def test_bf16_under_fsdp(tmp_path):
     first, second = (run(tmp_path / name, name, precision="bf16") for name in ("single", "fsdp=2"))
     assert diff(first, second)[0]["first_step"] is None
@@ -161,6 +162,7 @@ def test_other_initial_weights_and_another_model_are_listed(base, tmp_path):
     assert "modules.blocks.3.up" in second.keys() - first.keys()
 
 
+@pytest.mark.lengthy
 def test_phases(tmp_path):
     def loss(model, batch):
         return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])

@@ -45,7 +45,7 @@ def plain_log(seed, micro_batches, steps, lr, dtype=torch.float32, after_step=la
     return lines
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.lengthy)])
 def test_rounding_that_grows_until_the_curves_part_is_no_difference(seed):
     first, second = (plain_log(seed, micro_batches, 700, lr=0.15) for micro_batches in (1, 2))
     assert max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(first, second, strict=True)) > 0.2
