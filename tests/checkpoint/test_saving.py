@@ -33,7 +33,7 @@ def before_each_write(action):
     threading.setprofile(watch)
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize(("ranks", "victim"), [pytest.param(1, 0, marks=pytest.mark.lengthy), (2, 1)])
 @pytest.mark.slow
 def test_kill_at_each_write_of_a_save_loses_nothing_that_was_saved(ranks, victim, tmp_path):
     def in_each(*run_dirs, **settings):

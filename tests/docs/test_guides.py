@@ -30,6 +30,7 @@ def test_a_chat_model_is_tuned_and_answers(config, commands, code, tmp_path, mon
 
 
 @runs(PAGE, code="class Gan", config="gan.py", commands="gan.yaml")
+@pytest.mark.lengthy
 def test_the_gan_moves_towards_its_data(code, config, commands, tmp_path):
     (tmp_path / "gan.py").write_text(code)
     (tmp_path / "gan.yaml").write_text(config)

@@ -89,3 +89,15 @@ def test_a_run_on_s3(commands, tmp_path):
         assert json.loads(follow(evaluate, tmp_path))["val/accuracy"] > 0.95
         follow(export, tmp_path)
     assert load_file(tmp_path / "model.safetensors")
+
+
+@runs("docs/replay.md", train="make_data.py", replay="--step 184", repair="samerun diff")
+def test_from_a_spike_to_the_repaired_run(train, replay, repair, clone):
+    assert replay.strip().replace("runs/", f"{clone}/runs/") in follow(train, clone)
+    account = follow(replay, clone)
+    assert "reproduced to the bit" in account and repair.splitlines()[0] in account
+    assert f"accounts for it:\n  index 1341  {clone}/examples/spike/stories.jsonl:618" in account
+    assert "first differ at step 184" in follow(repair, clone)
+    spiked, repaired = (logged(clone / "runs" / name) for name in ("spike", "spike-183"))
+    assert repaired[:183] == spiked[:183] and repaired[183]["skipped"]
+    assert sum(line["loss"] for line in repaired[184:]) < sum(line["loss"] for line in spiked[184:])

@@ -123,6 +123,7 @@ def wandb_curves(records, names):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_that_is_killed_twice_is_one_unbroken_curve(tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     config = write(tmp_path, mlflow={"uri": uri, "experiment": "mine"}, wandb={"project": "mine", "mode": "offline"})

@@ -177,6 +177,7 @@ def test_mixed_precision_gives_the_single_process_run():
 
 @pytest.mark.slow
 @pytest.mark.oldest
+@pytest.mark.lengthy
 def test_compiled_run_is_the_same_run():
     (run,) = train_each("pp=2", (tied_task(), RECIPE | {"compile": True}))
     assert_same_run(run, single_run(), 1e-12)

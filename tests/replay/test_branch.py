@@ -76,7 +76,8 @@ def test_a_branch_of_a_branch_goes_through_the_settings_of_both(tmp_path):
     task, kept = subjects.task(), {"checkpoint": {"keep": 1}}
     train(task, run_dir=tmp_path / "a", **kept)
     second = branch(task, tmp_path / "a", tmp_path / "b", 4, resume={"optimizer": False}, **CHANGED | kept)
-    assert_same_run(branch(task, tmp_path / "b", tmp_path / "c", 11, **CHANGED | kept), second)
+    assert_weights(branch(task, tmp_path / "b", tmp_path / "c", 11, **CHANGED | kept).weights, second.weights)
+    assert logged(tmp_path / "c") == logged(tmp_path / "b")
     trainer = make_trainer(task, run_dir=tmp_path / "c", **CHANGED)
     assert [trainer.replay(step)["same_bits"] for step in (3, 5, 12)] == [True] * 3
 

@@ -137,7 +137,7 @@ def test_a_sample_that_is_not_finite_is_named(tmp_path, capsys):
     text = told(subjects.task(bad_input=math.nan), tmp_path, capsys)
     assert "first output that is not finite is that of 0.\nThe input was not finite either" in text
     assert f"This sample accounts for it:\n  index {BAD}\n" in text
-    assert f"resume.step={STEP - 1} skip.steps=[{STEP}]" in text
+    assert f"'step': {STEP - 1}}}, skip={{'steps': [{STEP}]}})" in text
 
 
 def test_an_ordinary_step_has_no_suspect(tmp_path, capsys):

@@ -64,6 +64,7 @@ def check(tokenizer, record):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_every_template_of_trl_is_right_or_refuses_with_the_reason():
     trained = dict.fromkeys(CHATS, 0)
     for name in NAMES:

@@ -209,6 +209,7 @@ def test_mixture_of_experts_passes_verify_in_bf16(tmp_path, data):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_plan_needs_only_the_config_of_a_70b_model(tmp_path, data):
     from transformers import LlamaConfig
 

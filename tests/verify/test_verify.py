@@ -134,7 +134,7 @@ def test_refusal_of_fp64_falls_back_to_fp32(verify):
 TINY_STEPS = "optimizer.lr=1.0e-6", "schedule.warmup=90 steps"
 
 
-@pytest.mark.parametrize("task", ["no_grad_first", "deep_and_no_grad_first"])
+@pytest.mark.parametrize("task", ["no_grad_first", pytest.param("deep_and_no_grad_first", marks=pytest.mark.lengthy)])
 @pytest.mark.slow
 def test_gradients_that_are_lost_only_in_bf16_are_found_though_no_weight_shows_them(verify, task):
     arguments = "precision=bf16", *TINY_STEPS, "--layout", "fsdp=2", "--steps", "2"

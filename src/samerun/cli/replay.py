@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -40,5 +41,6 @@ def _replay(stored: StoredRun, step: int, as_json: bool) -> None:
         world = Runtime.join(stored.config(stored.history.at(step))).world
         history = world.cpu_group.on_first(lambda: stored.history)  # the run may be training
         found = account.replay(Rerun(history, stored.load, trainer_for, world), step)
+    found = replace(found, moved=stored.moved())
     if world.rank == 0:
         print(json.dumps(found.as_json()) if as_json else text_of(found), flush=True)

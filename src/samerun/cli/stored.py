@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from samerun.cli import code
 from samerun.config import FileConfig
 from samerun.config.changes import moved
-from samerun.config.files import ConfigSource
+from samerun.config.files import ConfigSource, as_data
 from samerun.config.layout import ParallelDims
 from samerun.errors import InputError, listing
 from samerun.paths import is_url
@@ -40,6 +40,13 @@ class StoredRun:
 
     def task(self, stretch: "Stretch") -> tuple["Task", FileConfig]:
         return code.load_stored_task(self.config(stretch), self.source, stretch.header, self.history.run_dir)
+
+    def moved(self) -> dict[str, Any]:
+        """The overrides with which the run's config.yaml names the code and data where they are now."""
+        saved, now = (newest := self.history.stretches[-1]).settings, as_data(self.config(newest))
+        pairs = {key: (saved[key], now[key]) for key in ("task", "hooks")}
+        pairs |= {f"task_args.{key}": (saved["task_args"].get(key), value) for key, value in now["task_args"].items()}
+        return {key: new for key, (old, new) in pairs.items() if old != new}
 
     def load(self, stretch: "Stretch") -> tuple["Task", FileConfig, list["Hook"]]:
         task, config = self.task(stretch)

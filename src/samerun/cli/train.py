@@ -1,6 +1,7 @@
 """`samerun train`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from samerun.cli.stored import StoredRun
 from samerun.config import Config, FileConfig
 from samerun.config.files import ConfigSource
 from samerun.engine.local_ranks import run_on_ranks
+from samerun.errors import InputError
 
 if TYPE_CHECKING:
     from samerun.checkpoint.history import Stretch
@@ -59,10 +61,11 @@ def _branch_point(config: FileConfig, source: ConfigSource, world: "World") -> P
 
     def load(stretch: "Stretch") -> tuple["Task", Config, list["Hook"]]:
         assert config.resume.path is not None
-        if "task" in stretch.settings:
+        # A run from Python names no task, and the files of another may have moved. Its record vouches for this one.
+        with suppress(InputError):
             task, then, hooks = StoredRun(config.resume.path).load(stretch)
             return task, placed_as(config, then), hooks
-        task, now = code.load_stored_task(config, source, stretch.header, config.resume.path)  # a run from Python
+        task, now = code.load_stored_task(config, source, stretch.header, config.resume.path)
         return Spare(task, now, code.load_hooks(now, source)).load(stretch)
 
     with branch_point(config, world, lambda history: Rerun(history, load, trainer_for, world)) as path:

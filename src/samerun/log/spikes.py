@@ -44,7 +44,8 @@ def rise(earlier: Sequence[float], value: float) -> float | None:
 
 
 def level_of(values: Sequence[float]) -> float:
-    return quantile(values[-2 * _SETTLING_STEPS :], 0.5)
+    """The shorter median keeps up with a loss that falls quickly."""
+    return min(quantile(values[-2 * _SETTLING_STEPS :], 0.5), quantile(values[-5:], 0.5))
 
 
 class _Series:

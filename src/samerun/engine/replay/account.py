@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -16,8 +17,9 @@ from samerun.engine.run import Run
 from samerun.errors import InputError
 from samerun.hooks.dispatch import Hooks
 from samerun.log.spikes import WINDOW
+from samerun.paths import without_secrets
 
-_MOST_STEPS_FOR_THE_ONE_BEFORE = 1000
+_MOST_STEPS_FOR_THE_ONE_BEFORE = 100
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Account:
     norms_before: Norms
     lines: list[dict[str, Any]]
     """The log's, up to and with this step."""
+    moved: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that name code or data which is no longer where the run has recorded it."""
 
     @property
     def reproduced(self) -> bool | None:
@@ -46,12 +50,13 @@ class Account:
     def branch(self) -> dict[str, Any]:
         """The settings, beside the run's newest and another `run_dir`, that go on from before the step without it."""
         history, newest = self.history, self.history.stretches[-1].settings
-        settings = {"resume.path": str(history.run_dir), "resume.step": self.step - 1}
+        settings = {"resume.path": without_secrets(str(history.run_dir)), "resume.step": self.step - 1}
         settings |= {} if newest["resume"]["optimizer"] else {"resume.optimizer": True}
         settings["skip.steps"] = [*(one for one in newest["skip"]["steps"] if one != self.step), self.step]
         later = [change for one in history.stretches if one.after >= self.step - 1 for change in one.changes]
         keys = {change.partition(":")[0].split()[-1] for change in later} - {"val_data"}
-        return settings | ({"resume.accept_changes": sorted(keys)} if keys else {})
+        keys |= self.moved.keys()
+        return {**settings, **self.moved} | ({"resume.accept_changes": sorted(keys)} if keys else {})
 
     def as_json(self) -> dict[str, Any]:
         findings, gap, nothing = self.findings, self.verdict.gap, (None, None)

@@ -2,14 +2,13 @@
 
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from samerun.checkpoint.history import History, Stretch
 from samerun.hooks import Event, Hook
-from samerun.log.drift import Drift, Gap
+from samerun.log.drift import Drift, Gap, narrowest
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -25,8 +24,6 @@ class Verdict:
     blind_from: int | None
     exceptions: list[str]
     """Why these steps need not be the run's, on this layout or machine."""
-    line: Mapping[str, Any]
-    """The last step's, as computed here."""
 
 
 class Follower(Hook):
@@ -36,14 +33,13 @@ class Follower(Hook):
         self._start, self._last, self._is_quiet = start, last, is_quiet
         self._logged = (line for line in history.lines() if "samples" in line)
         self._next: dict[str, Any] = {"step": 0}
-        self._drift: Drift | None = None
+        self._drift = Drift("float64")
         self._promised_until, self._has_same_bits = start, False
         self._exceptions: dict[str, None] = {}
-        self._line: Mapping[str, Any] = {}
         self._started = self._shown_at = time.monotonic()
 
     def begin(self, then: Stretch, now: Stretch) -> None:
-        self._drift = self._drift or Drift(then.dtype)
+        self._drift.dtype = narrowest(self._drift.dtype, then.dtype, now.dtype)
         if self._promised_until == now.after and then.same_bits_as(now):
             self._promised_until = then.until or self._last
         layouts = then.machine.get("layout"), now.machine["layout"]
@@ -57,13 +53,13 @@ class Follower(Hook):
     def after_step(self, event: Event) -> None:
         self.on_end(event)
         now, done = time.monotonic(), event.step - self._start
-        if now - self._shown_at > _SECONDS_BETWEEN_LINES and event.trainer.rank == 0 and not self._is_quiet:
+        is_due = now - self._shown_at > _SECONDS_BETWEEN_LINES and event.step < self._last
+        if is_due and event.trainer.rank == 0 and not self._is_quiet:
             left = timedelta(seconds=round((now - self._started) / done * (self._last - event.step)))
             print(f"Computing step {event.step} again, on the way to {self._last}. {left} left", file=sys.stderr)
             self._shown_at = now
 
     def on_end(self, event: Event) -> None:
-        assert self._drift is not None
         for line in event.lines if event.trainer.rank == 0 else ():
             if "samples" not in line or line["step"] <= self._start:
                 continue
@@ -71,16 +67,15 @@ class Follower(Hook):
                 self._next = next(self._logged, {"step": sys.maxsize})
             # What hooks log may be anything, such as the time of day.
             names = [name for name in line if name.rpartition("/")[2] in ("step", "loss", "grad_norm")]
-            self._line, is_logged = line, self._next["step"] == line["step"]
+            is_logged = self._next["step"] == line["step"]
             self._has_same_bits = is_logged and all(self._next.get(name) == line[name] for name in names)
             if is_logged:
                 self._drift.add({name: line[name] for name in names}, self._next)
 
     def verdict(self) -> Verdict:
         drift = self._drift
-        assert drift is not None
         self._logged.close()
         is_promised = drift.first_unequal and drift.first_unequal.step <= self._promised_until
         gap = drift.first_unequal if is_promised else drift.first_beyond
         is_rounding = drift.first_beyond is None
-        return Verdict(gap, is_rounding, self._has_same_bits, drift.blind_from, [*self._exceptions], self._line)
+        return Verdict(gap, is_rounding, self._has_same_bits, drift.blind_from, [*self._exceptions])

@@ -5,16 +5,17 @@ A spike may also come from the weights, or from the weights and a batch together
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 
 from samerun.engine.replay.measuring import Measure
 from samerun.log.spikes import level_of, rise
 
 NAMES = "loss", "grad_norm"
-_HIGH, _RAISED, _ABOVE = 4.0, 2.0, 1.0
-"""Standard deviations above the steps before: of a spike, of any other value that must come down with it, and of a
-step in which one sample is far ahead."""
+_HIGH, _RAISED = 4.0, 2.0
+"""Standard deviations above the steps before: of a spike, and of any other value that must come down with it."""
+_LIFT = 1.5
+"""Standard deviations by which a sample that is far ahead of its batch must lift a step that is no spike."""
 _AHEAD_IN_NORM, _AHEAD_IN_BOTH = 2.5, 1.5
 """Times the next sample's."""
 _NEARLY_ORDINARY = 10.0
@@ -53,24 +54,23 @@ def find_suspects(
         dominant = [place for place in order if norms[place] > _DOMINANT * statistics.median_low(norms)]
         return dominant if len(dominant) <= most else [], None
 
-    def candidates() -> Iterator[tuple[int, ...]]:
-        if are_coupled:
-            yield (_by_halving(order, high[0], replacing),)
-        for values in norms, [one.loss for one in samples]:
-            outliers = _outliers(values)[:most]
-            yield from (tuple(sorted(outliers[:count], key=order.index)) for count in range(1, len(outliers) + 1))
+    def without(suspects: Sequence[int]) -> Measure:
+        typical = [place for place in order[len(order) // 2 :] + order[::-1] if place not in suspects]
+        return replacing(dict(zip(suspects, typical, strict=False)))
 
-    is_spike, tried = bool(high), set()
-    if not (is_spike or _is_far_ahead([samples[place] for place in order])):
-        return [], None
-    high = high_values(step, earlier, _RAISED if is_spike else _ABOVE)
-    for suspects in candidates() if is_spike else [(order[0],)] * bool(high):
-        if suspects not in tried:
-            tried.add(suspects)
-            typical = [place for place in order[len(order) // 2 :] + order[::-1] if place not in suspects]
-            without = replacing(dict(zip(suspects, typical, strict=False)))
-            if _is_ordinary(without, step, earlier, high):
-                return [*suspects], without
+    if not high:
+        if not _is_far_ahead([samples[place] for place in order]):
+            return [], None
+        rises, lower = _rises(step, earlier), _rises(rest := without(order[:1]), earlier)
+        return (order[:1], rest) if any(rises[name] - lower[name] > _LIFT for name in NAMES) else ([], None)
+    raised = high_values(step, earlier, _RAISED)
+    candidates = [(_by_halving(order, raised[0], replacing),)] if are_coupled else []
+    for values in norms, [one.loss for one in samples]:
+        outliers = _outliers(values)[:most]
+        candidates += [tuple(sorted(outliers[: count + 1], key=order.index)) for count in range(len(outliers))]
+    for suspects in sorted(dict.fromkeys(candidates), key=len):
+        if _is_ordinary(rest := without(suspects), step, earlier, raised):
+            return [*suspects], rest
     return [], None
 
 

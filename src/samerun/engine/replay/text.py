@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from samerun.config.spelling import section_for
 from samerun.engine.replay.account import Account
 from samerun.engine.replay.measuring import Measure
 from samerun.engine.replay.suspects import NAMES, largest_first
 from samerun.log.spikes import level_of, spikes_in
-from samerun.paths import without_secrets
 
 _SHOWN = 3
 _RECENT_STEPS = 32
@@ -110,21 +110,27 @@ def _way_on(account: Account) -> Iterator[str]:
     if gap and not account.reproduced:
         yield f"To go on from before step {gap.step}, as it is computed here:"
         settings = {key: value for key, value in replace(account, step=gap.step).branch.items() if key != "skip.steps"}
+    elif not (findings.suspects or findings.high):
+        return
+    elif account.lines[-1].get("skipped") and findings.step.is_finite:
+        yield "The run skipped this step's update."
+        return
     elif findings.suspects:
         yield "To go on without this step:"
-    elif findings.high:
+    else:
         yield "If the run recovered, do nothing. Else lower the lr or clip the gradients, from an earlier resume.step."
         yield "To go on without this step alone:"
-    else:
-        return
-    settings = {"run_dir": f"{account.history.run_dir}-{settings['resume.step']}"} | settings
-    words = [f"{key}={_as_override(value)}" for key, value in settings.items()]
+    parent = settings["resume.path"]
+    settings = {"run_dir": f"{parent}-{settings['resume.step']}"} | settings
     if "task" in account.history.stretches[-1].settings:
-        yield without_secrets(
-            f"  {shlex.join(['samerun', 'train', str(account.history.run_dir / 'config.yaml'), *words])}"
-        )
-    else:
-        yield without_secrets(f"  {' '.join(words)}")
+        words = [f"{key}={_as_override(value)}" for key, value in settings.items()]
+        yield f"  {shlex.join(['samerun', 'train', f'{parent}/config.yaml', *words])}"
+        return
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, name = section_for(nested, key)
+        section[name] = value
+    yield f"  samerun.Config(..., {', '.join(f'{key}={value!r}' for key, value in nested.items())})"
 
 
 def _as_override(value: Any) -> str:
