@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -209,6 +210,27 @@ def test_it_leaves_the_trainer_its_hooks_and_the_folder_as_they_are(tmp_path):
     before = subjects.contents(run_dir)
     assert trainer.replay(20)["same_bits"]
     assert (subjects.contents(run_dir), hook.ends, hook.passes) == (before, 1, 120)
+
+
+def test_one_model_is_built_at_a_time_and_none_is_left(tmp_path):
+    built = weakref.WeakSet()
+
+    def model():
+        assert len(built) <= 1
+        built.add(made := subjects.model())
+        return made
+
+    trainer = make_trainer(subjects.task(model=model), run_dir=tmp_path, checkpoint={"every": "10 steps"})
+    trainer.fit()
+    assert trainer.replay(11)["parameters"][0]["previous_grad_norm"] > 0
+    assert len(built) == 1
+
+
+def test_under_an_automatic_micro_batch_size(tmp_path):
+    task = subjects.task(bad_target=30.0)
+    account = replayed(task, tmp_path, batch={"size": BATCH, "micro": "auto"})
+    assert (account["reproduced"], account["suspects"]) == (True, [BAD])
+    assert_as_by_hand(account, task.train_data)
 
 
 def test_a_large_instance_is_replayed_from_a_checkpoint_alone(tmp_path, monkeypatch):

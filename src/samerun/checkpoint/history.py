@@ -15,6 +15,7 @@ from samerun.checkpoint.format import Checkpoint, Damaged, Vanished
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
+from samerun.config.changes import flatten
 from samerun.config.defaults import with_defaults
 from samerun.data.batches import Position
 from samerun.errors import InputError
@@ -63,6 +64,15 @@ class Stretch:
         # cuDNN's convolutions use TF32 unless it is forbidden.
         has_tf32 = self.machine.get("device", "cpu") != "cpu" and settings["tf32"] is not False and used[0] != "fp64"
         return next(dtype for name, dtype in _DTYPES.items() if name in used or (name == "tf32" and has_tf32))
+
+    @property
+    def has_router(self) -> bool:
+        """Going by the names of its modules."""
+        return "expert" in str(self.record.modules).lower()
+
+    @property
+    def has_plateau(self) -> bool:
+        return any(value and "schedule.plateau" in key for key, value in flatten(self.settings))
 
     def position_before(self, step: int) -> Position:
         """For map-style data."""

@@ -5,6 +5,7 @@ counts whether or not that update is skipped.
 """
 
 import atexit
+import inspect
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,7 +64,8 @@ class Loop:
         with self._run.runtime.in_control():
             self._run.log.flush()
             self._run.wait_for_save()
-            if file := self._run.log.file:
+            is_open = self._open and (steps := self._open()) and inspect.getgeneratorstate(steps) != inspect.GEN_CLOSED
+            if is_open and (file := self._run.log.file):  # only an open loop has locked the folder
                 file.flush()
 
     def _steps(self, trainer: RunningTrainer) -> Generator[Step]:

@@ -11,12 +11,14 @@ from samerun.hooks import Event, Hook
 from samerun.log.drift import Drift, Gap, narrowest
 
 _SECONDS_BETWEEN_LINES = 5.0
+_COMPARED = "step", "loss", "grad_norm", "lr", "skipped", "loss_scale"
+"""What hooks log may be anything, such as the time of day."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     gap: Gap | None
-    """The first loss or norm that is further from the logged one than the promise allows."""
+    """The first value that is further from the logged one than the promise allows."""
     is_rounding: bool
     """Whether rounding could explain all gaps, had the promise allowed any."""
     has_same_bits: bool
@@ -40,6 +42,8 @@ class Follower(Hook):
 
     def begin(self, then: Stretch, now: Stretch) -> None:
         self._drift.dtype = narrowest(self._drift.dtype, then.dtype, now.dtype)
+        self._drift.has_router = then.has_router
+        self._drift.reactive = ["lr"] * then.has_plateau + ["skipped"] * bool(then.settings["skip"]["spikes"])
         if self._promised_until == now.after and then.same_bits_as(now):
             self._promised_until = then.until or self._last
         layouts = then.machine.get("layout"), now.machine["layout"]
@@ -65,8 +69,7 @@ class Follower(Hook):
                 continue
             while self._next["step"] < line["step"]:
                 self._next = next(self._logged, {"step": sys.maxsize})
-            # What hooks log may be anything, such as the time of day.
-            names = [name for name in line if name.rpartition("/")[2] in ("step", "loss", "grad_norm")]
+            names = [name for name in line if name.rpartition("/")[2] in _COMPARED]
             is_logged = self._next["step"] == line["step"]
             self._has_same_bits = is_logged and all(self._next.get(name) == line[name] for name in names)
             if is_logged:

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -71,7 +72,8 @@ class Inspection(ParameterNorms):
         self._earlier, self._is_quiet = earlier, is_quiet
 
     def attach(self, run: Run, hooks: Hooks) -> None:
-        self._run, self._hooks = run, hooks
+        self._run: Run = weakref.proxy(run)  # or its model would outlive it
+        self._hooks = hooks
 
     def before_passes(self, phase: StepPhase, batch: StepBatch) -> None:
         run, name = self._run, phase.objective.phase

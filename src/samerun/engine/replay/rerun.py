@@ -1,5 +1,6 @@
 """Trains a stored run again up to a step, from the nearest checkpoint, and holds each step to the run's log."""
 
+import gc
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -75,6 +76,7 @@ class Rerun:
                 target = saves_to if end == last else scratch / f"after-{end}"
                 path = source and Store(source).path(after)
                 self._train(_Leg(stretch, after, end, path, target, scratch), follower, inspect, bool(saves_to))
+                gc.collect()  # a sharded model has cycles, and the next one needs its memory
                 if after != start and source and self.world.rank == 0:
                     storage_of(source).remove(source)
                 source = target
@@ -84,8 +86,7 @@ class Rerun:
         task, config, hooks = self.load(leg.stretch)
         # The other built-in hooks only show the run, or send it elsewhere.
         hooks = [one for one in hooks if not is_built_in(one) or (keeps_all_state and isinstance(one, EarlyStopping))]
-        has_plateau = any(config.recipe_of(phase).schedule.plateau for phase in task.phases or [None])
-        evaluates = has_plateau or any(overrides(hook, "after_eval") for hook in hooks)
+        evaluates = leg.stretch.has_plateau or any(overrides(hook, "after_eval") for hook in hooks)
         runtime = Runtime.join(config := _for_rerun(config, leg, evaluates, self.world.size))
         run = build_run(task, config, runtime)
         self._require_same_task(run, leg, evaluates)

@@ -34,7 +34,7 @@ class Spare:
         self.is_trained = isinstance(self._task.model, nn.Module)
         tensors = [tensor for module in self._modules() for tensor in (*module.parameters(), *module.buffers())]
         with suppress(InputError, RuntimeError, ValueError):  # a lazy parameter has no size
-            if sum(tensor.nbytes for tensor in tensors) <= _MOST_KEPT_BYTES:
+            if sum(tensor.nbytes for tensor in tensors if not tensor.is_meta) <= _MOST_KEPT_BYTES:
                 self._task, self.is_trained = self._copy(), False
 
     def load(self, stretch: Stretch) -> tuple[Task, Config, list[Hook]]:

@@ -64,7 +64,7 @@ def find_suspects(
         rises, lower = _rises(step, earlier), _rises(rest := without(order[:1]), earlier)
         return (order[:1], rest) if any(rises[name] - lower[name] > _LIFT for name in NAMES) else ([], None)
     raised = high_values(step, earlier, _RAISED)
-    candidates = [(_by_halving(order, raised[0], replacing),)] if are_coupled else []
+    candidates: list[tuple[int, ...]] = [(_by_halving(order, raised[0], replacing),)] if are_coupled else []
     for values in norms, [one.loss for one in samples]:
         outliers = _outliers(values)[:most]
         candidates += [tuple(sorted(outliers[: count + 1], key=order.index)) for count in range(len(outliers))]

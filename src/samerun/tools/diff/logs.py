@@ -35,7 +35,7 @@ def compare(histories: tuple[History, History], spans: list[Span]) -> Comparison
             span = next(coming)
             first, second = span.stretches
             drift.dtype, drift.reactive = narrowest(drift.dtype, first.dtype, second.dtype), _reactive(span)
-            drift.has_router = "expert" in str(first.record.modules).lower()
+            drift.has_router = first.has_router
             # Once two runs have rounded differently, they stay apart, wherever they go on.
             is_promised &= first.same_bits_as(second) and _agree(span, "precision", "tf32", "channels_last")
             evaluates_alike = _agree(span, "eval.micro", "ema.device")
@@ -58,9 +58,9 @@ def _agree(span: Span, *names: str) -> bool:
 
 
 def _reactive(span: Span) -> list[str]:
-    settings = [key for key, value in flatten(span.stretches[0].settings) if value]
-    has_plateau = any("schedule.plateau" in key for key in settings) and _agree(span, "schedule.", "optimizer.")
-    skips_spikes = "skip.spikes" in settings and _agree(span, "skip.")
+    first = span.stretches[0]
+    has_plateau = first.has_plateau and _agree(span, "schedule.", "optimizer.")
+    skips_spikes = bool(first.settings["skip"]["spikes"]) and _agree(span, "skip.")
     return [*LEARNING_RATES] * has_plateau + ["skipped"] * skips_spikes
 
 
