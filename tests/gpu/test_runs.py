@@ -15,6 +15,7 @@ from tests import toys
 from tests.gpu import DEVICE
 from tests.methods.subjects import METHODS
 from tests.ranks import Job
+from tests.replay import subjects
 from tests.runs import Recorder, assert_same_run, assert_weights, logged, make_trainer, on_layout, train
 
 RECIPE = {"clip": {"value": 1.0}, "ema": {"decay": 0.9}, "duration": "6 steps"}
@@ -209,3 +210,19 @@ def test_rank_that_hangs_is_named_though_the_others_wait_on_the_device(tmp_path)
 @pytest.mark.slow
 def test_training_method_on_fsdp_is_the_plain_loop_on_the_cpu(method):
     assert_weights(train(method.task(), "fsdp=2", **method.settings).weights, method.plain()[0].state_dict(), 1e-11)
+
+
+@pytest.mark.parametrize(("layout", "precision"), [("single", "fp16"), ("fsdp=2", "bf16")])
+@pytest.mark.slow
+def test_a_spike_is_replayed_to_the_bit_and_skipped_in_a_branch(layout, precision, tmp_path):
+    task, settings = subjects.task(bad_target=30.0), subjects.SETTINGS | {"precision": precision, "deterministic": True}
+
+    def replayed():
+        (trainer := make_trainer(task, layout=layout, run_dir=tmp_path, **settings)).fit()
+        return trainer.replay(subjects.STEP)
+
+    account = on_layout(layout, replayed)[0]
+    assert (account["same_bits"], account["suspects"]) == (True, [subjects.BAD])
+    settings |= {"skip": {"steps": [subjects.STEP]}}
+    branch = train(task, layout, resume={"path": tmp_path, "step": subjects.STEP - 1}, **settings)
+    assert_weights(branch.weights, train(task, layout, **settings).weights)
