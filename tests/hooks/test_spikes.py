@@ -55,6 +55,10 @@ def test_spike_is_marked_once_where_it_begins_and_hides_no_later_one(prefix):
     assert spikes_in(lines_of(losses, changed(noisy(400), {50: 5.0}), prefix)) == [12, 50, 100, 120, 200, 300]
 
 
+def test_a_spike_that_comes_too_early_to_be_marked_hides_no_later_one():
+    assert spikes_in(lines_of(changed(noisy(200), dict.fromkeys((2, 22, 48, 130), 400.0)))) == [22, 48, 130]
+
+
 def test_overflows_of_fp16_listed_steps_and_evaluations_are_not_marked():
     losses, norms = changed(noisy(60), {40: None}), changed(noisy(60), {1: None, 2: None, 20: None, 40: None})
     assert spikes_in(lines_of(losses, norms)) == [1, 20, 40]

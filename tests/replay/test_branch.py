@@ -70,6 +70,7 @@ def test_without_changes_it_is_its_parent(step, has_folder, tmp_path):
     parent = train(task(), run_dir=tmp_path / "parent", duration="21 steps")
     run_dir = tmp_path / "branch" if has_folder else None
     assert_same_run(branch(task(), tmp_path / "parent", run_dir, step, duration="21 steps"), parent)
+    assert not [*tmp_path.glob("branch/metrics.old*")]
 
 
 def test_a_branch_of_a_branch_goes_through_the_settings_of_both(tmp_path):

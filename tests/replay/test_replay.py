@@ -233,6 +233,60 @@ def test_under_an_automatic_micro_batch_size(tmp_path):
     assert_as_by_hand(account, task.train_data)
 
 
+@pytest.mark.parametrize("kind", ["backbone", "new head", "hook", "loss"])
+def test_code_that_holds_the_trainers_own_model_does_it_no_harm(kind, tmp_path):
+    def trainer(name):
+        own = toys.seeded(subjects.model)
+
+        def with_new_head():
+            own[3] = nn.Linear(6, 2)
+            return own
+
+        class Shrink(samerun.Hook):
+            def after_step(self, event):
+                own[0].weight.data.mul_(0.99)
+
+        def loss(model, batch):
+            return functional.mse_loss(model(batch[0]), batch[1]) + own[0].weight.square().sum()
+
+        models = {"backbone": lambda: nn.Sequential(own, nn.Linear(2, 2)), "new head": with_new_head}
+        fields = {"loss": loss, "criterion": None} if kind == "loss" else {}
+        task, hooks = subjects.task(model=models.get(kind, own), **fields), [Shrink()] * (kind == "hook")
+        return make_trainer(task, hooks, run_dir=tmp_path / name, checkpoint={"every": "5 steps"})
+
+    (unbroken := trainer("unbroken")).fit()
+    for step in (replaying := trainer("replaying")).steps():
+        if step.number == 15 and kind in ("hook", "loss"):
+            with pytest.raises(samerun.InputError, match="has used the trainer's own model"):
+                replaying.replay(8)
+        elif step.number == 15:
+            assert replaying.replay(8)["same_bits"]
+            with pytest.raises(samerun.InputError, match="the initial weights are gone"):
+                replaying.replay(3)
+    assert_weights(replaying.weights(), unbroken.weights())
+
+
+def test_an_overflow_of_the_loss_scale_is_no_samples_fault(tmp_path, capsys):
+    task = subjects.task(criterion=lambda output, target: 100 * functional.mse_loss(output, target))
+    text = told(task, tmp_path, capsys, 2, precision="fp16")
+    assert "overflowed at fp16's loss scale" in text and "no sample is to blame" in text and "To go on" not in text
+
+
+def test_in_the_first_steps_a_bad_sample_is_told_from_too_high_an_lr(tmp_path):
+    diverging = {"optimizer": {"name": "sgd", "lr": 5.0}}
+    assert [replayed(subjects.task(), tmp_path / "lr", step, **diverging)["suspects"] for step in (3, 4)] == [[], []]
+    task = subjects.task()
+    task.train_data.tensors[1][[2, 40]] = 30.0
+    assert [replayed(task, tmp_path / "bad", step)["suspects"] for step in (1, 4)] == [[2], [40]]
+
+
+def test_the_accounts_settings_make_the_branch(tmp_path):
+    task = subjects.task(bad_target=30.0)
+    account = replayed(task, tmp_path, stop_after="15 steps")
+    branch = train(task, **SETTINGS | {"stop_after": "15 steps"} | account["branch"])
+    assert_weights(branch.weights, train(task, **SETTINGS, skip={"steps": [STEP]}).weights)
+
+
 def test_a_large_instance_is_replayed_from_a_checkpoint_alone(tmp_path, monkeypatch):
     monkeypatch.setattr("samerun.engine.replay.spare._MOST_KEPT_BYTES", 0)
     trainer = make_trainer(subjects.task(model=subjects.model()), run_dir=tmp_path, checkpoint={"every": "10 steps"})

@@ -123,7 +123,7 @@ class Checkpointer:
             if config.resume.path:
                 checkpoint = find_checkpoint(branch_point or config.resume.path, "resume.path", ranks)
                 parent = config.resume.path.resolve() if branch_point else checkpoint.run_dir
-                if folder and parent:
+                if folder and parent and checkpoint.step:
                     folder.log.inherited = parent / METRICS
                 origin = self._resume(checkpoint, parent, config.resume.optimizer)
                 text = f"branched from {parent} after step {checkpoint.step}" if branch_point else origin.text

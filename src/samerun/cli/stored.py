@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from samerun.hooks import Hook
     from samerun.task import Task
 
-_OVERRIDABLE = "task", "task_args", "hooks", "init.path", "data.workers", "parallel", "compile", "deterministic"
+_OVERRIDABLE = (
+    *("task", "task_args", "hooks", "init.path"),
+    *("batch.micro", "data.workers", "parallel", "compile", "deterministic"),
+)
 
 
 class StoredRun:

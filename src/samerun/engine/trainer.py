@@ -123,7 +123,7 @@ class Trainer:
     def replay(self, step: int) -> dict[str, Any]:
         """Compute a step of this run again, print what happened in it, and return that as `samerun replay --json` does.
 
-        It builds a second model, and leaves this trainer and the run folder as they are.
+        It builds a second model, holds a copy of this rank's weights on the host, and changes nothing.
         """
         run_dir, world = self.config.run_dir, self._runtime.world
         if run_dir is None or type(step) is not int:
@@ -132,14 +132,14 @@ class Trainer:
             )
             raise InputError(f"trainer.replay {problem}.")
         self._loop.pause()
-        with self._spare.hooks_preserved():
+        with self._spare.beside(self._placed, world.cpu_group):
             found = account.replay(self._rerun_of(world, world.cpu_group.on_first(lambda: History.of(run_dir))), step)
         if world.rank == 0 and not self._is_quiet:
             print(text_of(found))
         return found.as_json()
 
     def _rerun_of(self, world: World, history: History) -> Rerun:
-        return Rerun(history, self._spare.load, trainer_for, world, self._is_quiet, self._spare.is_trained)
+        return Rerun(history, self._spare.load, trainer_for, world, self._is_quiet, lambda: self._spare.is_trained)
 
     def _averaged(self, ema: bool) -> AbstractContextManager[None]:
         return self._require_ema().swapped_in() if ema else nullcontext()

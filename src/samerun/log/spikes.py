@@ -16,6 +16,7 @@ _FEWEST = 8
 _SETTLING_STEPS = 8
 """A spike takes in what follows within this many steps. By then the level has caught up with a lasting shift."""
 _LEAST_RISE = 10.0
+_DWARFING = 20.0
 _LEAST_RATIO = 2.0
 """To the largest ordinary jump. Small batches have heavy tails, of which a standard deviation says little."""
 
@@ -68,7 +69,9 @@ class _Series:
         values = self._values
         widening = max(1.0, 32 / len(values))  # as a few steps tell little
         # The latest jumps are left out, as they may be the start of this spike.
-        ordinary = max(self._jumps[: max(_FEWEST, len(values) - _SETTLING_STEPS)])
+        jumps = sorted(self._jumps[: max(_FEWEST, len(values) - _SETTLING_STEPS)])
+        # One that dwarfs the others was a spike that came too early to be told, and must not hide all later ones.
+        ordinary = min(jumps[-1], _DWARFING * max(jumps[-4], 0.0))
         level, least = level_of(values), _LEAST_RATIO * widening * ordinary
         if value - level <= least:
             return False

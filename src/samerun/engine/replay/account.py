@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from samerun.checkpoint.history import History
+from samerun.config.spelling import section_for
 from samerun.engine.inspecting import Inspector
 from samerun.engine.replay.following import Verdict
 from samerun.engine.replay.inspection import Findings, Inspection, Norms, ParameterNorms
@@ -52,11 +53,16 @@ class Account:
         history, newest = self.history, self.history.stretches[-1].settings
         settings = {"resume.path": without_secrets(str(history.run_dir)), "resume.step": self.step - 1}
         settings |= {} if newest["resume"]["optimizer"] else {"resume.optimizer": True}
+        settings |= {"stop_after": None} if newest["stop_after"] else {}
         settings["skip.steps"] = [*(one for one in newest["skip"]["steps"] if one != self.step), self.step]
-        later = [change for one in history.stretches if one.after >= self.step - 1 for change in one.changes]
-        keys = {change.partition(":")[0].split()[-1] for change in later} - {"val_data"}
+        keys = {change.partition(":")[0].split()[-1] for change in self.later_changes} - {"val_data"}
         keys |= self.moved.keys()
         return {**settings, **self.moved} | ({"resume.accept_changes": sorted(keys)} if keys else {})
+
+    @property
+    def later_changes(self) -> list[str]:
+        """Those of the resumes since the step before, which a branch would have from its start."""
+        return [change for one in self.history.stretches if one.after >= self.step - 1 for change in one.changes]
 
     def as_json(self) -> dict[str, Any]:
         findings, gap, nothing = self.findings, self.verdict.gap, (None, None)
@@ -77,10 +83,10 @@ class Account:
             "same_bits": self.verdict.has_same_bits,
             "first_mismatch": gap and gap.step,
             "loss": _finite(findings.step.loss),
-            "grad_norm": _finite(findings.step.grad_norm),
+            "grad_norm": None if findings.is_rescaled else _finite(findings.step.grad_norm),
             "suspects": [sample.index for sample in findings.suspects],
             "first_non_finite": findings.non_finite and findings.non_finite.module,
-            "branch": self.branch,
+            "branch": nested(self.branch),
             "samples": samples,
             "parameters": parameters,
         }
@@ -114,6 +120,15 @@ def _lines_up_to(history: History, step: int) -> list[dict[str, Any]]:
         has = f"Its log goes from step 1 to {last}." if (last := history.last_step()) else "It has logged none yet."
         raise InputError(f"{history.run_dir} has no step {step} to replay. {has}")
     return [*lines]
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From dotted keys, as `Config` takes them."""
+    sections: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, name = section_for(sections, key)
+        section[name] = value
+    return sections
 
 
 def _finite(value: float | None) -> float | None:

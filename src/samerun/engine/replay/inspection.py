@@ -19,6 +19,7 @@ from samerun.engine.replay.suspects import NAMES, find_suspects, high_values, la
 from samerun.engine.run import Run
 from samerun.engine.step.reducer import Totals
 from samerun.hooks.dispatch import Hooks
+from samerun.optim.loss_scale import LossScale
 
 Norms = dict[str, tuple[float, float]]
 """By parameter, those of its gradient and of its update."""
@@ -36,9 +37,11 @@ class Findings:
     """The largest norm first."""
     suspects: list[Sample]
     without_suspects: Measure | None
-    non_finite: Finding | None
-    is_repeatable: bool
+    non_finite: Finding | None = None
+    is_repeatable: bool = True
     """Whether computing the step twice gave the same loss."""
+    is_rescaled: bool = False
+    """Whether fp16's loss scale made the gradients overflow, so that all was measured at a lower one."""
 
     @property
     def high(self) -> list[str]:
@@ -76,8 +79,7 @@ class Inspection(ParameterNorms):
         self._hooks = hooks
 
     def before_passes(self, phase: StepPhase, batch: StepBatch) -> None:
-        run, name = self._run, phase.objective.phase
-        bench = Bench(run, self._hooks, phase, batch.micro_batches)
+        run, bench = self._run, Bench(self._run, self._hooks, phase, batch.micro_batches)
         step, watcher = bench.whole(), Watcher()
         if step.is_finite:
             is_repeatable = bench.whole().loss == step.loss
@@ -85,7 +87,14 @@ class Inspection(ParameterNorms):
             with watcher.watching(run.placed.model.module):
                 is_repeatable = not bench.whole().is_finite
         non_finite = watcher.first(run.runtime.world.cpu_group, has_stages=bool(run.runtime.dims.pp))
+        with _lower_loss_scale(phase.updater.loss_scale, step, bench) as lower:
+            found = self._of_samples(bench, phase.objective.phase, lower or step)
+        self.findings.append(
+            replace(found, non_finite=non_finite, is_repeatable=is_repeatable, is_rescaled=bool(lower))
+        )
 
+    def _of_samples(self, bench: Bench, name: str | None, step: Measure) -> Findings:
+        run = self._run
         samples = samples_of(run.loader.source, run.config.batch.size, run.counters.step + 1, run.counters.position)
         values = [sample.value for sample in samples]
         measures = bench.by_embeddings() or self._each_alone(bench, values)
@@ -100,7 +109,7 @@ class Inspection(ParameterNorms):
             samples[place] = _with_worst_document_first(samples[place], partial(bench.alone, values, place))
         ranked = [(samples[place], measures[place]) for place in largest_first([one.grad_norm for one in measures])]
         suspects = [samples[place] for place in places]
-        self.findings.append(Findings(name, step, earlier, ranked, suspects, without, non_finite, is_repeatable))
+        return Findings(name, step, earlier, ranked, suspects, without)
 
     def _each_alone(self, bench: Bench, values: Sequence[Any]) -> list[Measure]:
         """Each norm is weighted by the sample's count, so that the step's gradient is the mean of the samples'."""
@@ -112,6 +121,22 @@ class Inspection(ParameterNorms):
                 shown_at = time.monotonic()
         mean_count = math.fsum(one.divisor for one in measures) / len(measures) or 1.0
         return [one._replace(grad_norm=one.grad_norm * one.divisor / mean_count) for one in measures]
+
+
+@contextmanager
+def _lower_loss_scale(scale: LossScale | None, step: Measure, bench: Bench) -> Iterator[Measure | None]:
+    """Yields the step at a scale that keeps its gradients finite, if only the scale has made them overflow."""
+    if scale is None or step.is_finite or not math.isfinite(step.loss):
+        yield None
+        return
+    state = scale.state_dict()
+    try:
+        while not step.is_finite and float(scale.scale) > 1:
+            scale.load_state_dict(state | {"scale": float(scale.scale) / 16})
+            step = bench.whole()
+        yield step if step.is_finite else None
+    finally:
+        scale.load_state_dict(state)
 
 
 def _with_worst_document_first(sample: Sample, measure: Callable[[Any], Measure]) -> Sample:

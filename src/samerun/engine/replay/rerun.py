@@ -45,8 +45,8 @@ class Rerun:
     trainer_for: Callable[[Run, Hooks], Stepping]
     world: World
     is_quiet: bool = False
-    lacks_first_weights: bool = False
-    """Whether the model is an instance that has been trained since."""
+    lacks_first_weights: Callable[[], bool] = bool
+    """Whether the model that was last built is a copy of one that has been trained."""
 
     def start_for(self, step: int) -> int:
         """The newest intact checkpoint up to this step, or 0. It reads all of that checkpoint."""
@@ -62,11 +62,6 @@ class Rerun:
         Each launch of the stored run is followed by one here, which goes on from a temporary checkpoint.
         """
         history, has_checkpoint = self.history, start in self.history.checkpoints
-        if self.lacks_first_weights and not has_checkpoint:
-            raise InputError(
-                f"{history.run_dir} has no checkpoint from before step {last}, and its initial weights are gone, as "
-                "Task.model is a large instance that has been trained.\nGive a function that builds the model."
-            )
         ends = [one.until for one in history.stretches if one.until is not None and start < one.until < last]
         legs = [(history.at(end), after, end) for after, end in zip([start, *ends], [*ends, last], strict=True)]
         follower, source = Follower(history, start, last, self.is_quiet), history.run_dir if has_checkpoint else None
@@ -90,6 +85,11 @@ class Rerun:
         runtime = Runtime.join(config := _for_rerun(config, leg, evaluates, self.world.size))
         run = build_run(task, config, runtime)
         self._require_same_task(run, leg, evaluates)
+        if self.lacks_first_weights() and not leg.checkpoint:
+            raise InputError(
+                f"{self.history.run_dir} has no checkpoint from before step {leg.end}, and the initial weights are "
+                "gone, as Task.model is large or reuses a module.\nGive a function that builds the model anew."
+            )
         run = replace(run, config=run.config.updated(run_dir=leg.scratch))  # for hooks that write to the run folder
         dispatch = Hooks([*hooks, follower, Progress(quiet=True)], config.log, None)
         # The run does not end here, so no hook may publish this model as its result.

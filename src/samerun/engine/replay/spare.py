@@ -4,18 +4,23 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from samerun.checkpoint.history import Stretch
 from samerun.config import Config
 from samerun.config.files import as_data
-from samerun.engine.placing import loss_modules
+from samerun.distributed.cpu_group import CpuGroup
+from samerun.engine.placing import PlacedModel, loss_modules
 from samerun.errors import InputError
 from samerun.hooks import Hook
 from samerun.hooks.dispatch import mark_states
+from samerun.internals.core import child_slots, parameter_slots
+from samerun.model.values import equal
 from samerun.task import Task
+from samerun.tensors.meta import LazyModel
 
 _MOST_KEPT_BYTES = 2**28
 
@@ -26,6 +31,7 @@ class Spare:
     def __init__(self, task: Task, config: Config, hooks: Sequence[Hook]) -> None:
         self._task, self._config, self._hooks = task, config, hooks
         self._reset_hooks = _mark(hooks)
+        self._in_use: set[Tensor] = set()
         self.is_trained = False
         """Whether the task's own modules are all there is to copy, and may no longer be as they were at first."""
 
@@ -46,12 +52,41 @@ class Spare:
         return self._copy(), placed_as(config, Config(**settings | {"layout": "auto"})), [*self._hooks]
 
     @contextmanager
-    def hooks_preserved(self) -> Iterator[None]:
-        undo = _mark(self._hooks)
+    def beside(self, placed: PlacedModel, ranks: CpuGroup) -> Iterator[None]:
+        """Protects the trainer's model and the hooks' state from the task's code, which may hold that very model."""
+        module, shards = placed.model.module, placed.weights.shards()
+        self._in_use = {*module.parameters(), *module.buffers()}
+        slots = [own for one in module.modules() for own in (child_slots(one), parameter_slots(one))]
+        children, undos = [own.copy() for own in slots], [_mark(self._hooks), placed.runner.mark_state()]
+        values = {name: shard.local.detach().to("cpu", copy=True) for name, shard in shards.items()}
+        module.zero_grad()
         try:
             yield
         finally:
-            undo()
+            self._in_use = set()
+            for own, before in zip(slots, children, strict=True):
+                own.clear()
+                own.update(before)
+            changed = [name for name, old in values.items() if not equal(shards[name].local.detach().cpu(), old)]
+            for name in changed:
+                shards[name].local.data.copy_(values[name])
+            for undo in undos:
+                undo()
+        if ranks.largest([bool(changed) or any(tensor.grad is not None for tensor in module.parameters())])[0]:
+            placed.weights.changed()
+            raise InputError(
+                "A hook, the loss or the function that builds the model has used the trainer's own model, and not the "
+                "one that replays. The trainer's is as it was.\nUse event.model in a hook, and the model that a loss "
+                "is given."
+            )
+
+    def _built(self, build: Callable[[], Any]) -> Any:
+        """A function may put a module into each model that it builds, as it would a backbone that was loaded once."""
+        if not isinstance(model := build(), nn.Module):
+            return model
+        shared = self._in_use & {*model.parameters(), *model.buffers()}
+        self.is_trained = any(tensor.requires_grad for tensor in shared)
+        return _copies([model])[id(model)] if shared else model
 
     def _modules(self) -> list[nn.Module]:
         task = self._task
@@ -61,16 +96,7 @@ class Spare:
         ]
 
     def _copy(self) -> Task:
-        modules, memo = self._modules(), dict[int, Any]()
-        try:
-            if any(hasattr(tensor, "device_mesh") for module in modules for tensor in module.parameters()):
-                raise TypeError("it is sharded")
-            copy.deepcopy(modules, memo)
-        except Exception as error:
-            raise InputError(
-                f"Computing steps again needs a copy of the task's modules, but that failed: {error}.\n"
-                "Give Task.model as a function that builds the model."
-            ) from None
+        memo = _copies(self._modules())
 
         def copied(value: Any) -> Any:
             return copy.deepcopy(value, memo) if id(getattr(value, "__self__", value)) in memo else value
@@ -78,7 +104,24 @@ class Spare:
         task = self._task
         phases = task.phases and {name: replace(one, loss=copied(one.loss)) for name, one in task.phases.items()}
         fields = {name: copied(getattr(task, name)) for name in ("model", "criterion", "loss", "embed", "batch_loss")}
-        return replace(task, phases=phases, **fields) if modules else task
+        if self._in_use and not isinstance(task.model, nn.Module | LazyModel):
+            fields["model"] = partial(self._built, task.model)
+        return replace(task, phases=phases, **fields)
+
+
+def _copies(modules: list[nn.Module]) -> dict[int, Any]:
+    """By the id of each original."""
+    memo: dict[int, Any] = {}
+    try:
+        if any(hasattr(tensor, "device_mesh") for module in modules for tensor in module.parameters()):
+            raise TypeError("it is sharded")
+        copy.deepcopy(modules, memo)
+    except Exception as error:
+        raise InputError(
+            f"Computing steps again needs a copy of the task's modules, but that failed: {error}.\n"
+            "Give Task.model as a function that builds the model anew."
+        ) from None
+    return memo
 
 
 def _mark(hooks: Sequence[Hook]) -> Callable[[], None]:

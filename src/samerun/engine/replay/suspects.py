@@ -13,7 +13,7 @@ from samerun.log.spikes import level_of, rise
 
 NAMES = "loss", "grad_norm"
 _HIGH, _RAISED = 4.0, 2.0
-"""Standard deviations above the steps before: of a spike, and of any other value that must come down with it."""
+"""Standard deviations above the steps before: of a spike, and of a loss that must come down with the norm."""
 _LIFT = 1.5
 """Standard deviations by which a sample that is far ahead of its batch must lift a step that is no spike."""
 _AHEAD_IN_NORM, _AHEAD_IN_BOTH = 2.5, 1.5
@@ -23,8 +23,6 @@ _NEARLY_ORDINARY = 10.0
 _MOST_SUSPECTS = 8
 _OUTLYING = 3.0
 """Standard deviations above the batch's other samples."""
-_DOMINANT = 10.0
-"""With too few steps to compare with, a norm must be this many times the median sample's."""
 
 Earlier = Mapping[str, Sequence[float]]
 """By `NAMES`, the logged values of the steps before."""
@@ -47,12 +45,12 @@ def find_suspects(
 ) -> tuple[list[int], Measure | None]:
     """Their places, and the step without them. Samples `are_coupled` if one can raise another's loss."""
     norms, most = [one.grad_norm for one in samples], min(_MOST_SUSPECTS, max(1, len(samples) // 4))
+    if not earlier["loss"] or not earlier["grad_norm"]:  # then the batch's median sample stands for the steps before
+        finite = [one for one in samples if one.is_finite]
+        earlier = {name: sorted(getattr(one, name) for one in finite)[len(finite) // 2 :][:1] for name in NAMES}
     order, high = largest_first(norms), high_values(step, earlier)
     if len(samples) < 2:
         return [0] if high else [], None
-    if step.is_finite and rise(earlier["grad_norm"], step.grad_norm) is None:
-        dominant = [place for place in order if norms[place] > _DOMINANT * statistics.median_low(norms)]
-        return dominant if len(dominant) <= most else [], None
 
     def without(suspects: Sequence[int]) -> Measure:
         typical = [place for place in order[len(order) // 2 :] + order[::-1] if place not in suspects]
@@ -63,7 +61,7 @@ def find_suspects(
             return [], None
         rises, lower = _rises(step, earlier), _rises(rest := without(order[:1]), earlier)
         return (order[:1], rest) if any(rises[name] - lower[name] > _LIFT for name in NAMES) else ([], None)
-    raised = high_values(step, earlier, _RAISED)
+    raised = [name for name in high_values(step, earlier, _RAISED) if name in high or name == "loss"]
     candidates: list[tuple[int, ...]] = [(_by_halving(order, raised[0], replacing),)] if are_coupled else []
     for values in norms, [one.loss for one in samples]:
         outliers = _outliers(values)[:most]
@@ -75,8 +73,20 @@ def find_suspects(
 
 
 def _rises(step: Measure, earlier: Earlier) -> dict[str, float]:
-    values = {name: getattr(step, name) for name in NAMES}
-    return {n: (rise(earlier[n], value) or 0.0) if math.isfinite(value) else math.inf for n, value in values.items()}
+    return {name: _rise(earlier[name], getattr(step, name)) for name in NAMES}
+
+
+def _rise(earlier: Sequence[float], value: float) -> float:
+    """With too few steps to tell the noise from, it is taken as half the usual value."""
+    if not math.isfinite(value):
+        return math.inf
+    if (known := rise(earlier, value)) is not None:
+        return known
+    return (value - usual(earlier)) / (abs(usual(earlier)) / 2 or 1.0) if earlier else 0.0
+
+
+def usual(earlier: Sequence[float]) -> float:
+    return level_of(earlier) if rise(earlier, 0.0) is not None else min(earlier, key=abs)
 
 
 def _is_far_ahead(ranked: Sequence[Measure]) -> bool:
@@ -108,8 +118,8 @@ def _is_ordinary(without: Measure, step: Measure, earlier: Earlier, high: Sequen
         return without.is_finite
     rises = _rises(without, earlier)
     for name in high:
-        level = level_of(earlier[name])
+        level = usual(earlier[name])
         left = (getattr(without, name) - level) / (getattr(step, name) - level)
         if left > (0.1 if rises[name] > _HIGH else 0.5):
             return False
-    return max(rises.values()) < _NEARLY_ORDINARY
+    return max(rises[name] for name in high) < _NEARLY_ORDINARY

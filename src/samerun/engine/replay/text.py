@@ -7,11 +7,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from samerun.config.spelling import section_for
-from samerun.engine.replay.account import Account
+from samerun.engine.replay.account import Account, nested
 from samerun.engine.replay.measuring import Measure
-from samerun.engine.replay.suspects import NAMES, largest_first
-from samerun.log.spikes import level_of, spikes_in
+from samerun.engine.replay.suspects import NAMES, largest_first, usual
+from samerun.log.spikes import spikes_in
 
 _SHOWN = 3
 _RECENT_STEPS = 32
@@ -37,6 +36,8 @@ def _reproduction(account: Account) -> Iterator[str]:
         yield f"The first to differ is step {gap.step}: {gap.name} is {gap.value} here, and {gap.other} in the log."
         if verdict.exceptions:
             yield f"That can be so, as {', and '.join(verdict.exceptions)}."
+        elif account.moved:
+            yield f"Check that {', '.join(account.moved)} only moved, and did not change."
         elif not findings.is_repeatable:
             yield "Computed twice here, the step gave two losses, so the code is not deterministic. Run samerun verify."
         else:
@@ -45,12 +46,16 @@ def _reproduction(account: Account) -> Iterator[str]:
     phase = f"In the phase {findings.phase}: " if findings.phase else ""
     yield f"{phase}{_values(findings.step)}"
     if all(findings.earlier.values()):
-        yield f"The steps before had about {_values(Measure(*(level_of(findings.earlier[name]) for name in NAMES)))}"
+        yield f"The steps before had about {_values(Measure(*(usual(findings.earlier[name]) for name in NAMES)))}"
 
 
 def _causes(account: Account) -> Iterator[str]:
     findings = account.findings
-    if found := findings.non_finite:
+    if findings.is_rescaled:
+        where = f", first in {findings.non_finite.module}" if findings.non_finite else ""
+        yield f"The gradients overflowed at fp16's loss scale{where}, so the run skipped the update and lowered it."
+        yield "That does no harm. The norms here are from a lower scale."
+    elif found := findings.non_finite:
         what, given = ("gradient", "gradient that it got") if found.is_gradient else ("output", "input")
         yield f"The first {what} that is not finite is that of {found.module}."
         if found.was_given:
@@ -70,11 +75,15 @@ def _causes(account: Account) -> Iterator[str]:
         yield "No single sample is to blame."
         if rise := _lr_rise(account):
             yield "The lr rose from {:.3g} to {:.3g} at step {}.".format(*rise)
-        if earlier := [step for step in spikes_in(account.lines) if 0 < account.step - step <= _RECENT_STEPS]:
+        if earlier := [step for step in _recent_spikes(account) if step < account.step]:
             yield f"The weights may still show the spike of step {earlier[-1]}. Replay that one."
         for stretch in account.history.stretches:
             if stretch.changes and 0 < account.step - stretch.after <= _RECENT_STEPS:
                 yield f"A resume after step {stretch.after} changed {'; '.join(stretch.changes)}."
+
+
+def _recent_spikes(account: Account) -> list[int]:
+    return [step for step in spikes_in(account.lines) if account.step - step <= _RECENT_STEPS]
 
 
 def _lr_rise(account: Account) -> tuple[float, float, int] | None:
@@ -99,7 +108,11 @@ def _parameters(account: Account) -> Iterator[str]:
     norms, before = account.norms, account.norms_before
     yield f"{'grad_norm':>10}  {'update':>10}  Parameters whose gradients " + ("grew most" if before else "are largest")
     names = [*norms]
-    for place in largest_first([norms[name][0] - before.get(name, (0.0,))[0] for name in names])[:_SHOWN]:
+    # A norm times its growth, so that neither the largest tensors nor the idle ones always lead.
+    now, then = ([own.get(name, (1.0,))[0] for name in names] for own in (norms, before))
+    for place in largest_first([new * new / (old + new / 1000 or 1.0) for new, old in zip(now, then, strict=True)])[
+        :_SHOWN
+    ]:
         name = names[place]
         earlier = "  (the step before: {:.4g}, {:.4g})".format(*before[name]) if name in before else ""
         yield f"{norms[name][0]:10.4g}  {norms[name][1]:10.4g}  {name}{earlier}"
@@ -110,27 +123,28 @@ def _way_on(account: Account) -> Iterator[str]:
     if gap and not account.reproduced:
         yield f"To go on from before step {gap.step}, as it is computed here:"
         settings = {key: value for key, value in replace(account, step=gap.step).branch.items() if key != "skip.steps"}
-    elif not (findings.suspects or findings.high):
+    elif findings.is_rescaled or not (findings.suspects or findings.high):
         return
     elif account.lines[-1].get("skipped") and findings.step.is_finite:
         yield "The run skipped this step's update."
         return
     elif findings.suspects:
         yield "To go on without this step:"
+    elif account.lines[_RECENT_STEPS:] and not _recent_spikes(account):
+        yield "The rise is too small for the run to mark it as a spike."
+        return
     else:
         yield "If the run recovered, do nothing. Else lower the lr or clip the gradients, from an earlier resume.step."
         yield "To go on without this step alone:"
+    if later := replace(account, step=settings["resume.step"] + 1).later_changes:
+        yield f"(That has the run's newest settings from there on: {'; '.join(later)}.)"
     parent = settings["resume.path"]
     settings = {"run_dir": f"{parent}-{settings['resume.step']}"} | settings
     if "task" in account.history.stretches[-1].settings:
         words = [f"{key}={_as_override(value)}" for key, value in settings.items()]
         yield f"  {shlex.join(['samerun', 'train', f'{parent}/config.yaml', *words])}"
         return
-    nested: dict[str, Any] = {}
-    for key, value in settings.items():
-        section, name = section_for(nested, key)
-        section[name] = value
-    yield f"  samerun.Config(..., {', '.join(f'{key}={value!r}' for key, value in nested.items())})"
+    yield f"  samerun.Config(..., {', '.join(f'{key}={value!r}' for key, value in nested(settings).items())})"
 
 
 def _as_override(value: Any) -> str:
