@@ -422,11 +422,6 @@ def test_buffers_outside_the_state_dict_are_named():
     assert core.unsaved_buffers(module) == {"table"}
 
 
-def test_a_modules_parameters_are_in_its_slots():
-    layer = nn.Linear(1, 1, bias=False)
-    assert core.parameter_slots(layer) == {"weight": layer.weight, "bias": None}
-
-
 def test_a_buffers_slot_is_there_while_it_is_none():
     assert core.buffer_slots(nn.BatchNorm1d(2, track_running_stats=False))["running_mean"] is None
 

@@ -56,7 +56,7 @@ class Hooks:
         hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
         hooks.sort(key=lambda hook: type(hook) in _CALLED_LAST)
         own = [hook for hook in hooks if not is_built_in(hook)]
-        self.is_quiet = any(isinstance(hook, Progress) and hook._quiet for hook in hooks)
+        self.is_quiet = any(isinstance(hook, Progress) and hook.is_quiet for hook in hooks)
         self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
         for stopper in () if self.has_user_hook("after_eval") else stoppers:
             stopper.require_evaluated_metric()

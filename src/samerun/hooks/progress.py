@@ -33,7 +33,7 @@ class Progress(Hook):
     """Every run has one. Give the trainer `Progress(quiet=True)` to print nothing."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self._quiet = quiet
+        self.is_quiet = quiet
         self._console: Console | None = None
         self._bar: progress.Progress | None = None
         self._started = 0.0, 0
@@ -44,7 +44,7 @@ class Progress(Hook):
         self._spikes: _SpikeNotes | None = None
 
     def on_start(self, event: Event) -> None:
-        if self._quiet or event.trainer.rank != 0:
+        if self.is_quiet or event.trainer.rank != 0:
             return
         self._console = Console(file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._console.print(event.summary)

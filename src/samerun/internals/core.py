@@ -128,11 +128,6 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """The dict that holds a module's own parameters, whose order nothing public can restore."""
-    return module._parameters
-
-
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
     """Those of `register_hook` and of `register_post_accumulate_grad_hook`, which nothing public lists."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -5,6 +5,7 @@ bucket by bucket, with a copy of one bucket at a time. For any other, the copy w
 """
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -28,8 +29,9 @@ class _Bucket:
 
     def squared_change(self, copy: Tensor) -> Tensor:
         change = copy.sub_(self.copy() if len(self.tensors) > 1 else self._flat()[0])
-        # On a CPU, `sum` is far more accurate than `norm`.
-        return (torch.view_as_real(change) if change.is_complex() else change).square_().sum()
+        squares = (torch.view_as_real(change) if change.is_complex() else change).square_()
+        # In float64, so that it hardly matters how a layout groups the tensors. Each cast copies one part.
+        return reduce(torch.add, (part.sum(dtype=torch.float64) for part in squares.split(_BUCKET_VALUES)))
 
     def _flat(self) -> list[Tensor]:
         views = self._views
@@ -64,7 +66,7 @@ class UpdateNorm:
         """Take the optimizer's step. With `may_repeat`, it may be taken for a few of the gradients at a time."""
         squares = self._step_by_bucket(step) if self._is_large and may_repeat else self._step_at_once(step)
         if len(squares) == 1 and not self._sum_over_ranks:
-            return squares.popitem()[1].double().sqrt()
+            return squares.popitem()[1].sqrt()
         row = torch.zeros(self._places, dtype=torch.float64, device=self._device)
         for place, square in squares.items():
             row[place] = square
