@@ -19,7 +19,7 @@ from samerun.checkpoint.store import Store
 from samerun.errors import listing
 from samerun.hooks.base import Event, Hook
 from samerun.log.printing import forgiving
-from samerun.log.spikes import WINDOW, Spikes, replay_command
+from samerun.log.spikes import Spikes, replay_command
 from samerun.paths import without_secrets
 from samerun.storage import storage_of
 
@@ -27,6 +27,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_REDRAWS = 0.1
 _STARVED_FRACTION = 0.3
 _MOST_SPIKES, _IN_STEPS = 10, 1000
+_RECENT_BYTES = 2**18
+"""Of the log: some hundred lines."""
 
 
 class Progress(Hook):
@@ -146,7 +148,8 @@ class _SpikeNotes:
         if event.step and (run_dir := self._config.run_dir):  # so that a spike right after a resume is marked too
             path = run_dir / METRICS
             with suppress(OSError), storage_of(path).local_copy(path) as copy, copy.open("rb") as file:
-                for text in deque(file, 8 * WINDOW):
+                file.seek(max(0, copy.stat().st_size - _RECENT_BYTES))
+                for text in file:
                     with suppress(ValueError, TypeError, KeyError):
                         if (line := json.loads(text))["step"] <= event.step:
                             self._spikes.begun_by(line)
