@@ -317,6 +317,19 @@ def test_steps_that_cannot_be_reached_are_refused(tmp_path):
         make_trainer(other).replay(1)
 
 
+def test_a_run_that_needs_its_evaluations_is_replayed_from_before_a_change(tmp_path):
+    task, settings = toys.batchnorm_task(), {"schedule": {"plateau": {}}, "eval": {"every": "2 steps"}}
+    train(task, **SETTINGS | settings, run_dir=tmp_path, stop_after="8 steps")
+    assert replayed(task, tmp_path, 5, clip={"value": 1.0}, resume={"accept_changes": True}, **settings)["same_bits"]
+
+
+def test_a_branch_from_step_0_with_a_fresh_optimizer_is_replayed_without_that_checkpoint(tmp_path):
+    train(subjects.task(), **SETTINGS, run_dir=tmp_path / "parent")
+    settings = {"resume": {"path": tmp_path / "parent", "step": 0, "optimizer": False}, "checkpoint": {"keep": 1}}
+    account = replayed(subjects.task(), tmp_path / "branch", **settings)
+    assert account["same_bits"] and not (tmp_path / "branch/checkpoints/step-00000000").exists()
+
+
 def test_of_several_phases_the_one_with_the_spike_is_told(tmp_path):
     def first(model, batch):
         return model[0](batch[0]).square().mean()

@@ -107,7 +107,9 @@ def before_resume(saved: Mapping[str, Any], now: Mapping[str, Any], has_changes:
     """For an entry of the history: the parts of the `saved` header that are not as in the launch that resumes it."""
     settings, record = as_given(saved["settings"]), Record.of(saved)
     # The sums of unchanged data may differ too, in how many samples there was time to read.
-    whole = replace(record, val_data={}).saved() if has_changes else {"versions": record.versions}
+    whole = replace(record, val_data=record.val_data or {}).saved() if has_changes else {"versions": record.versions}
+    if record.val_data is None:  # release 0.1 did not record it, so it counts as unchanged
+        whole.pop("val_data", None)
     position = saved["state"]["position"]
     return {
         "settings": {key: value for key, value in settings.items() if value != now["settings"].get(key)},

@@ -135,7 +135,7 @@ def _for_rerun(config: Config, leg: _Leg, evaluates: bool, processes: int) -> Co
     # A stream that is accepted as changed would be read from its start.
     has_other_data = is_first and any(change.startswith("train_data") for change in leg.stretch.changes)
     accepted = has_other_data or [*FileConfig.model_fields, "classes", "model", "Task"]
-    keeps_optimizer = leg.stretch.keeps_optimizer or not is_first
+    keeps_optimizer = leg.stretch.keeps_optimizer or not (is_first and leg.checkpoint)
     resume = Resume(path=leg.checkpoint, optimizer=keeps_optimizer, accept_changes=accepted)
     config = config.updated(
         run_dir=None,

@@ -87,8 +87,6 @@ def _of_settings(*stretches: Stretch) -> Iterator[Difference]:
 
 def _of_records(*stretches: Stretch) -> Iterator[Difference]:
     first, second = records = [stretch.record for stretch in stretches]
-    if any(stretch.until is not None and not stretch.record.val_data for stretch in stretches):
-        first = replace(first, val_data=None)  # the history does not keep it
     for key, text in first.differences(second).items():
         values = [_described(record, key) for record in records]
         if key == "model":
