@@ -217,14 +217,14 @@ class Checkpointer:
             "state": {"position": Position(now.samples, start=now.start).saved()}
         }
 
+    @property
+    def _has_own_optimizer(self) -> bool:
+        return bool(self._record.task.get("Task.optimizer"))
+
     def _description(self, step: int) -> dict[str, Any]:
-        settings = as_data(self._config)
-        if self._record.task.get("Task.optimizer"):
-            for key in {"lr", "weight_decay"} - self._config.optimizer.model_fields_set:
-                del settings["optimizer"][key]  # written out, the defaults would override that optimizer's own values
         header = {
             "step": step,
-            "settings": settings,
+            "settings": as_data(self._config, self._has_own_optimizer),
             "record": self._record.saved(),
             "machine": self._numerics.saved(),
             "history": self._history,
@@ -274,7 +274,7 @@ class Checkpointer:
             )
         folder.store.sweep()
         notes = [f"# Changed after step {e['step']}: {change}\n" for e in self._history for change in e["changes"]]
-        text = "".join(notes) + as_yaml(self._config, has_own_optimizer=bool(self._record.task.get("Task.optimizer")))
+        text = "".join(notes) + as_yaml(self._config, self._has_own_optimizer)
         with disk.writing(path := folder.path / CONFIG):
             folder.storage.replace(path, text.encode())
         with disk.writing(path := folder.path / LAUNCH):

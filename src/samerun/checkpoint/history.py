@@ -15,7 +15,7 @@ from samerun.checkpoint.format import Checkpoint, Damaged, Vanished
 from samerun.checkpoint.log_file import METRICS
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
-from samerun.config.changes import flatten
+from samerun.config.changes import has_plateau
 from samerun.config.defaults import with_defaults
 from samerun.data.batches import Position
 from samerun.errors import InputError
@@ -72,7 +72,7 @@ class Stretch:
 
     @property
     def has_plateau(self) -> bool:
-        return any(value and "schedule.plateau" in key for key, value in flatten(self.settings))
+        return has_plateau(self.settings)
 
     def position_before(self, step: int) -> Position:
         """For map-style data."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from samerun.cli import code
 from samerun.config import FileConfig
-from samerun.config.changes import moved
+from samerun.config.changes import is_accepted, moved
 from samerun.config.files import ConfigSource, as_data
 from samerun.config.layout import ParallelDims
 from samerun.errors import InputError, listing
@@ -59,7 +59,7 @@ class StoredRun:
 def source_of(run: Path, overrides: Sequence[str] | None, overridable: Sequence[str]) -> ConfigSource:
     source = ConfigSource(Path("config.yaml") if is_url(run) else run / "config.yaml")
     for key in (override.partition("=")[0] for override in overrides or () if "=" in override):
-        if not f"{key}.".startswith(tuple(f"{section}." for section in overridable)):
+        if not is_accepted(key, [*overridable]):
             hint = "Use --layout." if key == "layout" else f"It takes {listing(overridable, 20)}."
             raise InputError(f"{key} is no setting that this command can override. {hint}")
     return replace(source, overrides=overrides or ())

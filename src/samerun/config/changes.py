@@ -54,8 +54,7 @@ def differences(
     free: tuple[str, ...] = _FREE if "task" in saved and "task" in current else (*_FREE, *_CODE)
     if before["randomness"] == after["randomness"] == "sample":
         free = (*free, "batch.micro")
-    watches_plateau = any(value and "schedule.plateau" in key for key, value in after.items())
-    bound, lines = (*_BOUND, "eval.every") if watches_plateau else _BOUND, {}
+    bound, lines = (*_BOUND, "eval.every") if has_plateau(current) else _BOUND, {}
     for key in before | after:
         if key not in bound and any(fnmatchcase(key, pattern) for pattern in free):
             continue
@@ -76,6 +75,11 @@ def differences(
                 f", but step {first} is done. To change it, branch with resume.path and resume.step={first - 1}."
             )
     return lines
+
+
+def has_plateau(settings: Mapping[str, Any]) -> bool:
+    """In any phase."""
+    return any(value and "schedule.plateau" in key for key, value in flatten(settings))
 
 
 def is_accepted(key: str, accepted: bool | list[str]) -> bool:

@@ -70,12 +70,15 @@ class ConfigSource:
         return any(f"{key}.".startswith(override.partition("=")[0] + ".") for override in self.overrides)
 
 
-def as_data(config: Config) -> dict[str, Any]:
+def as_data(config: Config, has_own_optimizer: bool = False) -> dict[str, Any]:
     """All settings as JSON values, with the defaults filled in, the code to run first, and no secrets."""
     data = config.model_dump(mode="json", fallback=lambda value: getattr(value, "__name__", str(value)))
     data["batch"]["micro"] = config.batch.micro or config.batch.size
     for section, name in ((data, "run_dir"), (data["resume"], "path"), (data["init"], "path")):
         section[name] = section[name] and str(as_path(section[name]).resolve())
+    if has_own_optimizer:  # written out, the defaults would override that optimizer's own values
+        for key in {"lr", "weight_decay"} - config.optimizer.model_fields_set:
+            del data["optimizer"][key]
     return without_secrets({key: data[key] for key in ("task", "task_args", "hooks") if key in data} | data)
 
 
@@ -86,9 +89,5 @@ def as_yaml(config: Config, has_own_optimizer: bool = False) -> str:
     yaml.representer.add_representer(
         type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
-    data: dict[str, Any] = as_data(config) | {"run_dir": "."}
-    if has_own_optimizer:  # written out, the defaults would override that optimizer's own values
-        for key in {"lr", "weight_decay"} - config.optimizer.model_fields_set:
-            del data["optimizer"][key]
-    yaml.dump(data, text)
+    yaml.dump(as_data(config, has_own_optimizer) | {"run_dir": "."}, text)
     return text.getvalue()

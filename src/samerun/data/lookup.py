@@ -18,8 +18,6 @@ from samerun.data.sources import DataSource
 from samerun.device.randomness import Generators
 from samerun.paths import without_secrets
 
-__all__ = ["Origin", "Sample", "samples_of", "stream_steps"]
-
 
 @dataclass(frozen=True, eq=False)
 class Sample:

@@ -110,9 +110,8 @@ def _parameters(account: Account) -> Iterator[str]:
     names = [*norms]
     # A norm times its growth, so that neither the largest tensors nor the idle ones always lead.
     now, then = ([own.get(name, (1.0,))[0] for name in names] for own in (norms, before))
-    for place in largest_first([new * new / (old + new / 1000 or 1.0) for new, old in zip(now, then, strict=True)])[
-        :_SHOWN
-    ]:
+    scores = [new * new / (old + new / 1000 or 1.0) for new, old in zip(now, then, strict=True)]
+    for place in largest_first(scores)[:_SHOWN]:
         name = names[place]
         earlier = "  (the step before: {:.4g}, {:.4g})".format(*before[name]) if name in before else ""
         yield f"{norms[name][0]:10.4g}  {norms[name][1]:10.4g}  {name}{earlier}"
