@@ -34,7 +34,9 @@ def verify(
         raise InputError("verify starts its own processes. Run it without torchrun or srun.")
     for text in layout or ():
         ConfigSource(config, options.with_layout(overrides, text)).load()
-    layouts = list(dict.fromkeys(str(ParallelDims.parse(text)) for text in layout or ()))
+    # A factor that is auto is checked at 2, the least that splits anything.
+    sized = [ParallelDims.parse(text, 2 * ParallelDims.parse(text).processes) for text in layout or ()]
+    layouts = list(dict.fromkeys(map(str, sized)))
     source = ConfigSource(config, options.with_layout(overrides, "single"))
     settings = source.load()
     if not (layout or micro or (settings.batch.is_auto and settings.batch.size > 1)):

@@ -20,16 +20,20 @@ class ParallelDims:
 
     @classmethod
     def parse(cls, text: str, processes: int = 1) -> "ParallelDims":
-        """Read "single", "auto" or "ddp=2,fsdp=4". A ValueError completes the sentence "layout ..."."""
+        """Read "single", "auto" or "ddp=auto,fsdp=4". A ValueError completes the sentence "layout ...".
+
+        A factor that is auto takes as many of the `processes` as the others leave, and at least 1.
+        """
         word = text.strip().lower()
-        if word in ("single", "auto"):
-            return cls(ddp=processes if word == "auto" and processes > 1 else 0)
+        if word == "single":
+            return cls()
         names = [field.name for field in fields(cls)]
         sizes: dict[str, int] = {}
-        for part in word.split(","):
-            match = re.fullmatch(r"\s*(\w+)\s*=\s*0*([1-9]\d*)\s*", part)
+        auto = None
+        for part in ("ddp=auto" if word == "auto" else word).split(","):
+            match = re.fullmatch(r"\s*(\w+)\s*=\s*(?:0*([1-9]\d*)|auto)\s*", part)
             if not match:
-                hint = translate("layout", part) or " Give single, or factors with a size from 1, as in ddp=2."
+                hint = translate("layout", part) or " Give single, or factors with a size from 1 or auto, as in ddp=2."
                 raise ValueError(f"is {text!r}.{hint}")
             name, size = match.groups()
             if name not in names:
@@ -37,10 +41,20 @@ class ParallelDims:
                 raise ValueError(f"is {text!r}, but {name} is no factor.{hint}")
             if name in sizes:
                 raise ValueError(f"is {text!r}, which names {name} twice. Give each factor once.")
-            sizes[name] = int(size)
+            if auto and not size:
+                raise ValueError(f"is {text!r}, but only one factor can be auto. Give {auto} or {name} a size.")
+            sizes[name], auto = int(size or 1), auto if size else name
         if "deepspeed" in sizes and len(sizes) > 1:
             raise ValueError(f"is {text!r}, but deepspeed combines with no other factor. Give it alone.")
-        return cls(**sizes)
+        if auto:
+            sizes[auto] = max(1, processes // math.prod(sizes.values()))
+        # One replica needs nothing of ddp. Another factor stays, so that its settings act on any number of processes.
+        return cls(**sizes | {"ddp": 0} if auto == "ddp" and sizes["ddp"] == 1 else sizes)
+
+    @staticmethod
+    def is_elastic(text: str) -> bool:
+        """Whether this layout follows the number of processes."""
+        return "auto" in text.lower()
 
     @property
     def processes(self) -> int:

@@ -188,7 +188,8 @@ class Config(Section):
     ema: Ema | None = None
     """Keep an exponential moving average of the weights."""
     layout: str = "auto"
-    """single, or factors such as ddp=2. auto is ddp over the processes that were launched."""
+    """single, or factors such as ddp=2. One may be auto, and takes what the launched processes leave.
+    auto alone is ddp=auto."""
     parallel: Parallel = Parallel()
     eval: Eval = Eval()
     log: Log = Log()

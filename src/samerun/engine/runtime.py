@@ -31,14 +31,16 @@ class Runtime:
         timeout = Duration.parse(config.parallel.timeout).seconds or 0
         world = World.join(timeout, needs_group=asked != ParallelDims() and asked.processes == 1)
         dims = ParallelDims.parse(config.layout, world.size)
-        if dims.processes != world.size:
-            raise InputError(
-                f"layout is {dims}, which needs {dims.processes} process{'es' * (dims.processes > 1)}, "
-                f"but {world.size} {'were' if world.size > 1 else 'was'} launched.\nLaunch with "
-                f"`torchrun --nproc-per-node {dims.processes}` or `samerun train`, or set layout to auto.",
-                "layout",
-            )
-        return cls.of(config, world, dims)
+        if dims.processes == world.size:
+            return cls.of(config, world, dims)
+        needs = f"{asked.processes} process{'es' * (asked.processes > 1)}"
+        remedy = f"Launch with `torchrun --nproc-per-node {dims.processes}` or `samerun train`"
+        if ParallelDims.is_elastic(config.layout):
+            needs, remedy = f"{config.layout}, which needs a multiple of {needs}", f"{remedy}, or change a factor"
+        else:
+            needs, remedy = f"{dims}, which needs {needs}", f"{remedy}, or set layout to auto"
+        launched = f"{world.size} {'were' if world.size > 1 else 'was'} launched"
+        raise InputError(f"layout is {needs}, but {launched}.\n{remedy}.", "layout")
 
     @classmethod
     def of(cls, config: Config, world: World, dims: ParallelDims) -> "Runtime":

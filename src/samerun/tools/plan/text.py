@@ -23,6 +23,8 @@ def describe_plan(task: Task, config: Config) -> str:
         passes = -(-dry_run.run.config.batch.micro_batches // dims.data_ranks)
         rows = describe_run(dry_run.run)
         rows["layout"] = f"{dims}, {config.precision}; processes: {dims.processes}; micro-batches a data rank: {passes}"
+        if config.layout != "auto" and dims.is_elastic(config.layout):
+            rows["note"] = "A factor that is auto counts as 1 here. Give its size in --layout to plan for more."
         sections = [
             [f"{label:7}{text}" for label, text in rows.items()],
             *([["First samples, with what the loss counts in « »", *shown]] if (shown := _samples(dry_run)) else []),
