@@ -56,6 +56,10 @@ def test_factors_come_in_any_order(sizes, random):
     assert factors == ParallelDims(**sizes) == ParallelDims.parse(str(factors))
     assert factors.processes == math.prod(sizes.values())
     assert factors.data_ranks == sizes.get("ddp", 1) * sizes.get("fsdp", 1)
+    for name, size in sizes.items():
+        text = ",".join(f"{other}={'auto' if other == name else sizes[other]}" for other in sizes)
+        expected = sizes | {"ddp": 0} if (name, size) == ("ddp", 1) else sizes
+        assert ParallelDims.parse(text, factors.processes) == ParallelDims(**expected)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +82,8 @@ def test_factors_come_in_any_order(sizes, random):
         ({"batch": {"size": "64"}}, "batch.size is '64', but must be a number."),
         ({"batch": {"size": True}}, "batch.size is True, but must be a number."),
         ({"batch": {"size": 64, "micro": 24}}, "does not divide batch.size 64. Set it to 16."),
-        ({"batch": {"size": 64, "micro": 32}, "layout": "ddp=4"}, "needs at least 4.\nSet batch.micro to 16 or less."),
-        ({"batch": {"size": 2}, "layout": "ddp=4"}, "Set batch.size to 4 or more."),
+        ({"layout": "ddp=auto,fsdp=auto"}, "only one factor can be auto. Give ddp or fsdp a size."),
+        ({"layout": "tp=auto", "exact": True}, "exact is true, but tp=1 sums in an order of its own"),
         ({"optimizer": {"lr": math.nan}}, "optimizer.lr is nan"),
         ({"precision": "bfloat16"}, "must be 'fp32', 'bf16', 'fp16' or 'fp64'"),
         ({"compile": "maybe"}, "compile is 'maybe', but must be a boolean."),

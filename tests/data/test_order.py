@@ -54,3 +54,13 @@ def test_hands_hold_each_micro_batch_once_and_in_order(ranks, extra, lockstep):
         assert len(share) == len(real[0] if lockstep else indices)
         assert {index for index, _ in share} == set(indices)
         assert not share[-1][1]  # the last backward pass sums the gradients, so it is a real one
+
+
+@given(st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_ranks_beyond_the_micro_batches_repeat_one(micro_batches, more, lockstep):
+    ranks = micro_batches + more
+    passes = [one for rank in range(ranks) for one in DataRank(rank, ranks, lockstep).share(micro_batches)]
+    assert len(passes) == ranks
+    assert passes[0] == (0, False)
+    assert [index for index, is_padding in passes if not is_padding] == list(range(micro_batches))
+    assert {index for index, _ in passes} == set(range(micro_batches))

@@ -298,8 +298,6 @@ def test_what_cannot_run_is_refused_with_a_remedy():
         refused("needs Task.layers.*TiedModel is no plain", toys.tied_task())
         refused("makes 2 stages.*has 1.\nSet pp to 1 or less", tied_task(blocks=lambda model: model.blocks[:1]))
         refused("Set pp to 1 or less or parallel.pipeline_chunks to 1", tied_task(depth=3), **on("interleaved"))
-        refused("needs at least 2.\nSet batch.size to 2 or more", tied_task(), batch={"size": 1})
-        refused("Set batch.micro to 1 or 5 or 10", tied_task(), batch={"size": 10, "micro": 2}, **on("zero-bubble"))
         refused("which is not the model's", tied_task(layers=lambda model: [nn.Linear(1, 1)]))
         refused("only its own stages", tied_task(), lambda trainer: trainer.inference().__enter__())
         refused("changes 0.seen", toys.batchnorm_task(model=counting_twice), samerun.Trainer.fit)

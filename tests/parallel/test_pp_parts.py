@@ -6,9 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from samerun import Config, InputError
-from samerun.config.layout import ParallelDims
-from samerun.config.parallel import require_micro_batches
+from samerun.config.parallel import passes_for
 from samerun.internals.pipelining import backward_to_input
 from samerun.parallel.pipeline.cuts import Stage, choose_stages
 from samerun.parallel.pipeline.program import Action, program
@@ -36,10 +34,8 @@ def test_an_inner_sequence_of_blocks_is_opened():
 @pytest.mark.parametrize(("schedule", "chunks"), [("1f1b", 1), ("gpipe", 1), ("interleaved", 2), ("zero-bubble", 3)])
 def test_every_accepted_count_runs_to_its_end_even_if_sends_block(schedule, chunks):
     for ranks, count in itertools.product((2, 3, 4), range(1, 10)):
-        config = Config(duration="1 step", batch={"size": count, "micro": 1}, parallel={"pipeline_schedule": schedule})
-        try:
-            require_micro_batches(config.batch, schedule, ParallelDims(pp=ranks))
-        except InputError:
+        if (padded := passes_for(schedule, ranks, count)) != count:
+            assert padded == passes_for(schedule, ranks, count + 1)
             with pytest.raises(ValueError, match=r"[Nn]umber of microbatches"):
                 program(schedule, ranks, chunks, count, True)
             continue

@@ -52,23 +52,6 @@ class Batch(Section):
     def micro_batches(self) -> int:
         return self.size // self.micro_size
 
-    def largest_micro(self, micro_batches: int) -> int | None:
-        """The largest `micro` that gives at least this many micro-batches."""
-        return next((n for n in range(self.size // micro_batches, 0, -1) if self.size % n == 0), None)
-
-    def require(self, micro_batches: int, needed_by: str) -> None:
-        """Refuse a batch with fewer micro-batches than a layout needs."""
-        if self.micro_batches >= micro_batches:
-            return
-        micro = self.largest_micro(micro_batches)
-        remedy = f"batch.micro to {micro} or less" if micro else f"batch.size to {micro_batches} or more"
-        raise InputError(
-            f"batch.micro is {self.micro or 'not set'}, so a batch of {self.size} has {self.micro_batches} "
-            f"micro-batch{'es' * (self.micro_batches > 1)}, but {needed_by} needs at least {micro_batches}.\n"
-            f"Set {remedy}.",
-            "batch.micro",
-        )
-
     def refusal_to_split(self, cause: str) -> InputError:
         """For a batch that follows the layout, where `cause` would make that another run."""
         return InputError(
@@ -89,7 +72,7 @@ class Batch(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.size % self.micro_size:
-            nearest = self.largest_micro(-(-self.size // self.micro_size))
+            nearest = next(n for n in range(min(self.micro_size, self.size), 0, -1) if self.size % n == 0)
             raise Conflict(
                 "micro",
                 f"is {self.micro}, which does not divide batch.size {self.size}. Set it to {nearest}.",

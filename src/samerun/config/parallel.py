@@ -7,7 +7,6 @@ from pydantic import StrictFloat, StrictInt, field_validator
 from samerun.config.batch import Batch
 from samerun.config.layout import ParallelDims
 from samerun.config.section import Count, Flag, Section, Time
-from samerun.errors import InputError
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -64,35 +63,28 @@ def obstacle_to_splitting(parallel: Parallel, dims: ParallelDims, compiles: bool
     return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
-def micro_sizes(batch: Batch, schedule: str, dims: ParallelDims) -> list[int]:
-    """Those that the layout can run, from the smallest."""
-    fewest = dims.data_ranks * (dims.pp if dims.pp and schedule == "1f1b" else 1)
-    is_looping = dims.pp and schedule in _LOOPING
-    sizes = [size for size in batch.micro_sizes() if batch.size // size >= fewest]
-    return [size for size in sizes if not is_looping or _makes_equal_rounds(batch.size // size, dims)]
+def passes_for(schedule: str, pp: int, micro_batches: int) -> int:
+    """The fewest passes in which a data rank can run its micro-batches. Padding makes up the difference."""
+    passes = max(1, micro_batches, pp if schedule == "1f1b" else 1)
+    # PyTorch's looping schedules run n micro-batches in n // pp equal rounds.
+    while pp and schedule in _LOOPING and passes % max(1, passes // pp):
+        passes += 1
+    return passes
 
 
-def require_micro_batches(batch: Batch, schedule: str, dims: ParallelDims) -> None:
-    """Refuse a batch whose micro-batches the schedule cannot run."""
-    needed_by = f"{dims} with the {schedule} schedule"
-    batch.require(dims.data_ranks * (dims.pp if schedule == "1f1b" else 1), needed_by)
-    if schedule not in _LOOPING or _makes_equal_rounds(batch.micro_batches, dims):
-        return
-    fitting = [*map(str, micro_sizes(batch, schedule, dims))]
-    if fitting and batch.is_auto:
-        return
-    remedies = [f"batch.micro to {' or '.join(fitting)}"] if fitting else []
-    remedies += [f"batch.size to a multiple of {batch.micro_size * dims.data_ranks * dims.pp}"]
-    raise InputError(
-        f"batch.micro is {batch.micro}, so a batch of {batch.size} has {batch.micro_batches} micro-batches, "
-        f"which {needed_by} cannot run in equal rounds.\n"
-        f"Set {', '.join(remedies)}, or parallel.pipeline_schedule to 1f1b.",
-        "batch.micro",
-    )
+def most_passes(micro_batches: int, schedule: str, dims: ParallelDims) -> int:
+    """Those of the data rank that runs the most."""
+    return passes_for(schedule, dims.pp, -(-micro_batches // dims.data_ranks))
 
 
-def _makes_equal_rounds(micro_batches: int, dims: ParallelDims) -> bool:
-    """PyTorch's looping schedules run a data rank's n micro-batches in n // pp rounds."""
+def fills(micro_batches: int, schedule: str, dims: ParallelDims) -> bool:
+    """Whether no data rank is idle, and the pipeline's schedule needs no padding."""
     fewest, most = micro_batches // dims.data_ranks, -(-micro_batches // dims.data_ranks)
-    counts = [most] if dims.fsdp else [fewest, most]  # under fsdp, padding makes up the difference
-    return all(count % max(1, count // dims.pp) == 0 for count in counts)
+    counts = [most] if dims.fsdp else [fewest, most]  # under fsdp, all run as many
+    return fewest >= passes_for(schedule, dims.pp, 0) and all(passes_for(schedule, dims.pp, n) == n for n in counts)
+
+
+def micro_sizes(batch: Batch, schedule: str, dims: ParallelDims) -> list[int]:
+    """Those that fill the layout, from the smallest. If none does, the smallest of all."""
+    sizes = batch.micro_sizes()
+    return [size for size in sizes if fills(batch.size // size, schedule, dims)] or sizes[:1]

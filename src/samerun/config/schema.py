@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from samerun.config.batch import Batch
 from samerun.config.layout import ParallelDims
 from samerun.config.messages import explain, settings
-from samerun.config.parallel import Parallel, micro_sizes, require_micro_batches
+from samerun.config.parallel import Parallel, micro_sizes
 from samerun.config.phases import PhaseSettings, Recipe
 from samerun.config.recipe import Clip, Ema, Optimizer, Schedule, Teacher
 from samerun.config.section import (
@@ -219,12 +219,9 @@ class Config(Section):
 
     def on_layout(self, dims: ParallelDims) -> Self:
         """With a whole batch split as these factors need. Refuses factors that the settings cannot run on."""
-        batch, schedule = self.batch, self.parallel.pipeline_schedule
-        if batch.is_whole and (sizes := micro_sizes(batch, schedule, dims)) and sizes[-1] < batch.size:
-            batch = batch.split_for_layout(sizes[-1])
-        batch.require(dims.data_ranks, str(dims))
-        if dims.pp:
-            require_micro_batches(batch, schedule, dims)
+        batch = self.batch
+        if batch.is_whole and (micro := micro_sizes(batch, self.parallel.pipeline_schedule, dims)[-1]) < batch.size:
+            batch = batch.split_for_layout(micro)
         if self.exact:
             self._check_exact(dims)
             if batch.follows_layout:

@@ -33,7 +33,8 @@ class Loader:
         start = source, self.batch, self.data_rank, step, position
         # A stream's samples are gone once they are collated, so its padding is a copy.
         copies = sum(is_padding for _, is_padding in share) if source.is_stream else 0
-        count = len(share) - copies
+        kept = len(share) - copies
+        count = max(1, kept)  # an idle rank too reads what it repeats
         with ExitStack() as stack:
             if source.has_lanes:
                 parts = self._from_lanes(stack, streams.LaneReader(*start), count)
@@ -46,7 +47,7 @@ class Loader:
                 micro_batches = [micro for part in taken for micro in part.micro_batches]
                 failures = tuple(failure for part in taken for failure in part.failures)
                 padding = [micro_batches[0].as_padding() for _ in range(copies)]
-                yield StepBatch(padding + micro_batches, taken[-1].position, failures)
+                yield StepBatch(padding + micro_batches[:kept], taken[-1].position, failures)
 
     def _once(self) -> Generator[StepBatch]:
         start = self.source, self.batch, self.data_rank

@@ -1,6 +1,8 @@
 """Which samples a step takes, and which data rank runs which micro-batch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from samerun.device.randomness import digest
@@ -58,14 +60,25 @@ class DataRank:
     """Whether all data ranks must run equally many micro-batches."""
     in_turns: int = 1
     """So many neighbouring ranks take turns with the micro-batches that they have together."""
+    passes_for: Callable[[int], int] = field(default=partial(max, 1))
+    """In how many passes a rank runs so many micro-batches. A pipeline's schedule cannot run every number."""
+
+    def own(self, micro_batches: int) -> range:
+        """The micro-batches of a step that are dealt to this rank. They are consecutive, unless ranks take turns."""
+        (team, turn), teams = divmod(self.rank, self.in_turns), self.ranks // self.in_turns
+        first, end = (-(-number * micro_batches // teams) for number in (team, team + 1))
+        return range(first + turn, end, self.in_turns)
 
     def share(self, micro_batches: int) -> list[tuple[int, bool]]:
         """The micro-batches of a step that this rank runs, as (index, is_padding).
 
-        They are consecutive, unless ranks take turns. A rank left short in lockstep starts with a repeat of its first.
+        A rank left short starts with repeats of its first. An idle rank, which has none of its own, repeats a
+        neighbour's, and so takes part in all collectives.
         """
-        (team, turn), teams = divmod(self.rank, self.in_turns), self.ranks // self.in_turns
-        first, end = (-(-number * micro_batches // teams) for number in (team, team + 1))
-        mine = range(first + turn, end, self.in_turns)
-        padding = -(-micro_batches // self.ranks) - len(mine) if self.lockstep else 0
-        return [(mine.start, True)] * padding + [(index, False) for index in mine]
+        mine = self.own(micro_batches)
+        padding = self.passes_for(-(-micro_batches // self.ranks) if self.lockstep else len(mine)) - len(mine)
+        return [(min(mine.start, micro_batches - 1), True)] * padding + [(index, False) for index in mine]
+
+    def indices(self, micro_batches: int) -> list[int]:
+        """The micro-batches whose samples this rank needs."""
+        return sorted({index for index, _ in self.share(micro_batches)})

@@ -145,7 +145,7 @@ def training_jobs(
 ) -> Iterator[Job]:
     """For the steps after `step`, without end. Each step's position has the stream's state as of its last sample."""
     epoch = _resumed(source, position)
-    mine = [index for index, is_padding in data_rank.share(batch.micro_batches) if not is_padding]
+    mine = data_rank.indices(batch.micro_batches)
     for number, start in enumerate(itertools.count(position.samples, batch.size), step + 1):
         for index in range(batch.micro_batches):
             samples = epoch.take(batch.micro_size)
@@ -201,7 +201,7 @@ class LaneReader:
         self._source, self._batch, self._step, self._position = source, batch, step, position
         self._cursors = cursors_of(source.dataset, batch.size, position.stream_state)
         self._width = batch.size // len(self._cursors)
-        self._indices = [index for index, is_padding in data_rank.share(batch.micro_batches) if not is_padding]
+        self._indices = data_rank.indices(batch.micro_batches)
         self._places = {index * batch.micro_size + at for index in self._indices for at in range(batch.micro_size)}
         self._numbers = sorted({place // self._width for place in self._places})
         self.readers = max(1, min(source.workers, len(self._numbers)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from samerun.checkpoint.checkpointer import Origin
+from samerun.config.parallel import fills, micro_sizes
 from samerun.data.sources import DataSource
 from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run
@@ -31,9 +32,21 @@ def summarise(run: Run, origin: Origin) -> str:
     } | describe_run(run)
     lines = [f"{label:7}{text}" for label, text in rows.items()]
     notes = [caveat.text for caveat in run.caveats(origin)]
-    notes += _lr_jumps(run, origin)
+    notes += [*padding_notes(run), *_lr_jumps(run, origin)]
     lines += [" " * 7 + row for row in group_table(run)]
     return "\n".join(lines + [f"note   {note}" for note in notes])
+
+
+def padding_notes(run: Run) -> Iterator[str]:
+    """Where the layout has room for more micro-batches than the batch gives it."""
+    batch, schedule, dims = run.config.batch, run.config.parallel.pipeline_schedule, run.runtime.dims
+    best = micro_sizes(batch, schedule, dims)[-1]
+    if not fills(count := batch.size // best if batch.is_auto else batch.micro_batches, schedule, dims):
+        remedy = f"batch.micro={best}" if fills(batch.size // best, schedule, dims) else "A larger batch.size"
+        yield (
+            f"With {count:,} micro-batch{'es' * (count > 1)} a step, {dims} runs some passes as padding, which costs "
+            f"time but changes no result. {remedy} would avoid that."
+        )
 
 
 def _lr_jumps(run: Run, origin: Origin) -> Iterator[str]:

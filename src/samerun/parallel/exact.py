@@ -43,9 +43,8 @@ class ExactReducer(Reducer):
         self._is_alone, self._micro_batches, self._sharded = False, micro_batches, sharded
         self._unsharded = [name for name in parameters if name not in sharded]
         self._replica, replicas = mesh.index_along(REPLICA_AXES)
-        shares = [DataRank(replica, replicas).share(micro_batches) for replica in range(replicas)]
-        self._covered = [range(share[0][0], share[-1][0] + 1) for share in shares]
-        """The micro-batches of each replica."""
+        self._covered = [DataRank(replica, replicas).own(micro_batches) for replica in range(replicas)]
+        """The micro-batches of each replica. An idle one has none."""
         first, width = data_rank.rank - mesh.place["fsdp"], mesh.sizes["fsdp"]
         self._shares = [replace(data_rank, rank=first + turn).share(micro_batches) for turn in range(width)]
         """Those of each rank of this replica."""
@@ -97,7 +96,7 @@ class ExactReducer(Reducer):
                 sums[node] |= gradients
         mine = [
             {name: own[name] if name in own else no_gradient(self._shards[name].local) for name in names}
-            for own in sums.values()
+            for own in sums.values() or [{}]
         ]
         if self._replica_group:
             sum_over_ranks([[*own.values()] for own in mine], nodes, self._replica_group)

@@ -60,17 +60,19 @@ def nodes_within(covered: range, micro_batches: int) -> list[Node]:
 def sum_over_ranks(mine: list[list[Tensor]], nodes: list[list[Node]], group: dist.ProcessGroup) -> None:
     """Finish the tree from the `nodes` of each rank. `mine` has this rank's tensors for each of its own nodes.
 
-    Each rank adds up one chunk of the values, and all then gather the chunks. The sums are left in `mine[0]`.
+    Each rank adds up one chunk of the values, and all then gather the chunks. The sums are left in `mine[0]`,
+    which a rank without nodes gives filled with -0.0.
     """
     ranks, in_order = group.size(), [node for own in nodes for node in own]
     for bucket in zip(*map(buckets, mine), strict=True):
         flats = [flatten(tensors, multiple_of=ranks) for tensors in bucket]
-        if len(in_order) == 2:  # a sum of two has no order
+        if len(in_order) <= 2:  # a sum of two has no order
             dist.all_reduce(flats[0], group=group)
         else:
-            sent = torch.stack([flat.view(ranks, -1) for flat in flats], 1).flatten(0, 1)
+            count = len(nodes[group.rank()])
+            sent = torch.stack([flat.view(ranks, -1) for flat in flats], 1)[:, :count].flatten(0, 1)
             received = sent.new_empty(len(in_order), sent.shape[1])
-            dist.all_to_all_single(received, sent, [*map(len, nodes)], [len(flats)] * ranks, group)
+            dist.all_to_all_single(received, sent, [*map(len, nodes)], [count] * ranks, group)
             tree = TreeSum(in_order[-1].stop)
             for node, chunk in zip(in_order, received, strict=True):
                 tree.add(node, {"": chunk})

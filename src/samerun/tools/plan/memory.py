@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 import torch
 
 from samerun.checkpoint import trees
-from samerun.config.parallel import obstacle_to_splitting
+from samerun.config.parallel import most_passes, obstacle_to_splitting
 from samerun.optim.optimizers import innermost
 from samerun.optim.updater import Updater
 from samerun.parallel.pipeline.program import program
@@ -42,7 +42,7 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
     gradient_ranks = dims.fsdp or (dims.deepspeed if stage >= 2 else 1)
     optimizer_ranks = (dims.fsdp or 1) * (dims.zero or 1) * (dims.deepspeed or 1)
     ema_ranks = dims.fsdp or dims.deepspeed or 1
-    passes = -(-config.batch.micro_batches // dims.data_ranks)
+    passes = most_passes(config.batch.micro_batches, config.parallel.pipeline_schedule, dims)
     tensors = dry_run.local_tensors()
     updaters = [(phase.updater, _state_per_weight(phase.updater)) for phase in dry_run.run.phases]
     shares = [(updater.trainable.shapes, share) for updater, share in updaters if updater.needs != "model"]

@@ -4,9 +4,10 @@ import math
 from dataclasses import astuple
 
 from samerun.config import Config
+from samerun.config.parallel import most_passes
 from samerun.data.mixture import MixtureIndex
 from samerun.engine.phases import StepPhase
-from samerun.engine.summary import describe_run, group_table
+from samerun.engine.summary import describe_run, group_table, padding_notes
 from samerun.log.printing import table
 from samerun.task import Task
 from samerun.tools.plan.activations import trace
@@ -20,13 +21,14 @@ _SHOWN_SAMPLES, _SHOWN_LINES, _SHOWN_CHARACTERS = 2, 3, 1200
 def describe_plan(task: Task, config: Config) -> str:
     with start_dry_run(task, config) as dry_run:
         dims, activations = dry_run.run.runtime.dims, trace(dry_run)
-        passes = -(-dry_run.run.config.batch.micro_batches // dims.data_ranks)
+        passes = most_passes(dry_run.run.config.batch.micro_batches, config.parallel.pipeline_schedule, dims)
         rows = describe_run(dry_run.run)
         rows["layout"] = f"{dims}, {config.precision}; processes: {dims.processes}; micro-batches a data rank: {passes}"
+        notes = [*padding_notes(dry_run.run)]
         if config.layout != "auto" and dims.is_elastic(config.layout):
-            rows["note"] = "A factor that is auto counts as 1 here. Give its size in --layout to plan for more."
+            notes.append("A factor that is auto counts as 1 here. Give its size in --layout to plan for more.")
         sections = [
-            [f"{label:7}{text}" for label, text in rows.items()],
+            [f"{label:7}{text}" for label, text in rows.items()] + [f"note   {note}" for note in notes],
             *([["First samples, with what the loss counts in « »", *shown]] if (shown := _samples(dry_run)) else []),
             ["Groups", *group_table(dry_run.run)],
             *([f"Schedule{f' of {p.name}' * bool(task.phases)}", *_schedule(p)] for p in dry_run.run.phases),

@@ -274,8 +274,7 @@ def _micro_sizes(config: FileConfig, layouts: Sequence[str], asked: Sequence[int
     if not (batch.is_auto or (batch.is_whole and not config.exact)):
         return batch.micro_size, asked
     allowed = [micro_sizes(batch, config.parallel.pipeline_schedule, ParallelDims.parse(text)) for text in layouts]
-    if not (common := [size for size in batch.micro_sizes() if all(size in own for own in allowed)]):
-        raise InputError("No batch.micro suits all these layouts. Check them one at a time, or raise batch.size.")
+    common = [size for size in batch.micro_sizes() if all(size in own for own in allowed)] or batch.micro_sizes()[:1]
     if batch.is_whole:
         return common[-1], [*asked, *[batch.size] * (common[-1] != batch.size)]
     size = common[:2][-1]
