@@ -17,6 +17,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from samerun.distributed.connections import connections
 from samerun.distributed.launch import STORE_VARIABLE
 from samerun.distributed.processes import die_with_parent, exit_with_parent
 from samerun.errors import AnotherRankFailed, InputError
@@ -83,7 +84,8 @@ def on_kept_ranks(size, function):
     except BaseException:
         pool.job.kill()
         raise
-    if _are_in_step(outcomes) and psutil.Process(pool.job.processes[0].pid).num_threads() < _MOST_THREADS:
+    is_usable = _are_in_step(outcomes) and not pool.is_cut
+    if is_usable and psutil.Process(pool.job.processes[0].pid).num_threads() < _MOST_THREADS:
         _POOLS[size] = pool
     else:
         pool.job.kill()
@@ -101,7 +103,7 @@ def _are_in_step(outcomes):
 class _Pool:
     def __init__(self, size):
         self.pipes, theirs = zip(*(CONTEXT.Pipe() for _ in range(size)), strict=True)
-        self.job = Job(size, _serve, pipes=theirs)
+        self.job, self.is_cut = Job(size, _serve, pipes=theirs), False
         multiprocessing.util.Finalize(None, self.job.kill, exitpriority=1)  # before Python waits for its children
 
     def run(self, function, seconds=540):
@@ -112,7 +114,9 @@ class _Pool:
         found, deadline = {}, time.monotonic() + seconds
         while waiting := [pipe for pipe in self.pipes if pipe not in found]:
             ready = multiprocessing.connection.wait(waiting, _SECONDS_FOR_THE_OTHERS)
-            found |= {pipe: cloudpickle.loads(pipe.recv_bytes()) for pipe in ready}
+            for pipe in ready:
+                found[pipe], is_cut = cloudpickle.loads(pipe.recv_bytes())
+                self.is_cut |= is_cut
             if not ready:
                 for pipe, process in zip(self.pipes, self.job.processes, strict=True):
                     if isinstance(found.get(pipe), BaseException):
@@ -139,7 +143,7 @@ def _serve(pipe):
         os.chdir(cwd)
         os.environ.clear()
         os.environ.update(environ | own)
-        outcome = cloudpickle.dumps(_outcome_of(lambda work=work: cloudpickle.loads(work)()))
+        outcome = cloudpickle.dumps((_outcome_of(lambda work=work: cloudpickle.loads(work)()), connections.is_cut))
         sys.modules["torch._dynamo"].reset_code_caches()
         gc.collect()
         gc.freeze()  # what a test has imported would slow down every later collection

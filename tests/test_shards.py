@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from samerun.checkpoint.format import Checkpoint, write_manifest
 from samerun.checkpoint.saver import Index, Snapshot
+from samerun.checkpoint.team import Team
 from samerun.errors import CheckpointError
 from samerun.tensors.shards import Shard
 
@@ -51,14 +52,17 @@ def test_boxes_are_views_that_say_where_each_value_belongs(shards):
     assert sum(shard.holds_origin for shard in shards) == 1 or not whole.numel()
 
 
-@given(st.text(st.characters(codec="utf-8")), st.integers(1, 9))
-def test_one_copy_is_the_primary_for_a_name(name, copies):
-    assert sum(Shard.whole(torch.zeros(1), copy, copies).is_primary_for(name) for copy in range(copies)) == 1
+@given(st.text(st.characters(codec="utf-8")), st.integers(1, 9), st.integers(1, 4))
+def test_one_copy_in_one_replica_writes_a_tensor(name, copies, replicas):
+    ranks = range(copies * replicas)
+    teams = [Team(rank, ranks[rank % copies :: copies], ranks) for rank in ranks]
+    shares = [team.share_of(name, Shard.whole(torch.zeros(1), team.rank % copies, copies)) for team in teams]
+    assert sum(share is not None for share in shares) == 1
 
 
 def save(shards, folder):
     index = Index()
-    snapshots = [Snapshot(rank) for rank in range(len(shards))]
+    snapshots = [Snapshot(Team(rank)) for rank in range(len(shards))]
     for snapshot, shard in zip(snapshots, shards, strict=True):
         snapshot.add_shard("weights/w", shard)
         snapshot.write(folder)

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import json
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -17,17 +16,21 @@ from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.history import before_resume
 from samerun.checkpoint.init import require_same_meaning, start_weights
-from samerun.checkpoint.log_file import METRICS
+from samerun.checkpoint.log_file import METRICS, LogCopy
+from samerun.checkpoint.meeting import Meeting
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import BatchChanges, Numerics, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.state import Counters, Registry, require_same_model
 from samerun.checkpoint.store import checkpoint_at, find_checkpoint
+from samerun.checkpoint.team import Team
 from samerun.config import Config
 from samerun.config.files import as_data, as_yaml
 from samerun.config.schema import Resume
 from samerun.data.batches import Position
 from samerun.distributed.background import BackgroundCall
+from samerun.distributed.connections import connections
+from samerun.distributed.mesh import twins_of
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError
 from samerun.hf.describing import describe
@@ -36,11 +39,12 @@ from samerun.model.meta import MetaParameters
 from samerun.model.weights import Weights
 from samerun.paths import is_url
 from samerun.storage import disk
-from samerun.storage.run_folder import BRANCH_POINT, CONFIG, LAUNCH
+from samerun.storage.run_folder import BRANCH_POINT, CONFIG
 
 logger = logging.getLogger("samerun")
 
 _SECONDS_BEFORE_NOTICE = 15.0
+_SHORTEST_MEETING_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class Checkpointer:
         self._model_files: ModelFiles | None = None
         self._folder = RunFolder(config.run_dir.absolute(), world) if config.run_dir else None
         self.log_file = self._folder.log if self._folder else None
+        twins = twins_of(world.rank, numerics.dims)
+        self.team = Team(world.rank, twins, range(world.size), world.cpu_group, world.background)
         self._saving: BackgroundCall | None = None
         self._frozen_files: frozen.Files = {}
         self._retention = Retention(config.checkpoint)
@@ -93,6 +99,16 @@ class Checkpointer:
     def has_failed(self) -> bool:
         """Whether the save in the background has failed, in which case `wait` raises its error."""
         return bool(self._saving and self._saving.error)
+
+    @property
+    def newest_step(self) -> int:
+        return self._newest_step or self._first_step
+
+    @property
+    def newest_path(self) -> Path | None:
+        """What the next launch will start from."""
+        has_own = self._folder and self._newest_step is not None
+        return self._folder.store.path(self.newest_step) if self._folder and has_own else self._config.resume.path
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error."""
@@ -140,7 +156,7 @@ class Checkpointer:
         folder = self._folder
         with folder.locked() if folder else nullcontext():
             if folder and has_work:
-                self._world.cpu_group.on_first(lambda: self._prepare(folder, step, has_pending_evaluation))
+                folder.start_launch(lambda: self._prepare(folder, step, has_pending_evaluation))
             yield
 
     def check_savable(self, step: int) -> None:
@@ -171,26 +187,30 @@ class Checkpointer:
                 raise InputError(text, "checkpoint.best.metric")
         return self._retention.enters_best(step, scores)
 
-    def save(self, step: int, scores: Scores, calm_steps: Collection[int], keeps_all: bool = False) -> Path | None:
+    def save(
+        self, step: int, scores: Scores, calm_steps: Collection[int], keeps_all: bool = False, team: Team | None = None
+    ) -> Path | None:
         """Start saving the current state. Returns the checkpoint's folder, or None if there is nothing new to save.
 
         With `keeps_all`, no older checkpoint is deleted.
         """
         folder = self._folder
-        if not folder or step == self._saved_step or (keeps_all and step == self._newest_step):
+        if not folder or step == self._saved_step or (keeps_all and step <= (self._newest_step or 0)):
             return None
         self.wait()
-        snapshot = self._state.snapshot()
-        self._world.error_sync.check()
+        snapshot = self._state.snapshot(team or self.team)
+        if not connections.is_cut:
+            self._world.error_sync.check()
         self._before_save = self._newest_step, self._saved_step, copy.deepcopy(self._retention)
         header = self._header(step, scores)
         obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
         # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
-        tagged = keeps_all and step == self._last_step
+        # And after a cut, an abandoned save of the same step may still be writing.
+        tagged = (keeps_all and step == self._last_step) or connections.is_cut
 
         def write() -> None:
             self._frozen_files = saver.save(folder, snapshot, header, obsolete, tagged, self._frozen_files)
-            if self._config.resume.step is not None and self._world.rank == 0:
+            if self._config.resume.step is not None and snapshot.team.is_first:
                 with suppress(OSError):
                     folder.storage.remove(folder.path / BRANCH_POINT)
 
@@ -198,12 +218,40 @@ class Checkpointer:
         self._newest_step = self._saved_step = step
         return folder.store.path(step)
 
+    def meetings(self, most: int) -> Iterator[Meeting]:
+        """After the connections are cut. A save in progress is given up, unless it is being committed."""
+        folder, world = self._folder, self._world
+        if not folder:
+            return
+        with folder.committing:
+            saving, self._saving = self._saving, None
+        if saving:
+            saving.is_done_within(0.5)  # it ends at its next collective, but a large file must not hold the ranks up
+        seconds = max(world.timeout.total_seconds(), _SHORTEST_MEETING_TIMEOUT)
+        for number in range(most):
+            if folder.is_of_this_launch():
+                yield Meeting(folder.meeting_place(number), world.rank, world.size, seconds)
+
+    @contextmanager
+    def handed_over(self, meeting: Meeting, has_rank_0: bool) -> Iterator[None]:
+        """While the first rank of a meeting is in charge of the folder."""
+        folder = self._folder
+        assert folder is not None
+        with folder.handed_over(releases_lock=meeting.rank == 0 and not has_rank_0):
+            self._newest_step = meeting.on_first(lambda: max(folder.store.steps(), default=None))
+            self._saved_step = self.newest_step
+            yield
+
+    def complete_log(self, copy: LogCopy | None, step: int, has_pending_evaluation: bool) -> None:
+        if self.log_file and copy and step > self.newest_step:
+            self.log_file.complete(copy, step, has_pending_evaluation)
+
     def save_as(self, run_dir: Path, launch: Mapping[str, Any], scores: Scores) -> None:
         """Write the checkpoint that another launch would have written at this step, whose steps this one has redone."""
         header = self._header(self._counters.step, scores)
         header |= {key: launch[key] for key in ("settings", "machine", "history", "working_dir") if key in launch}
         with (folder := RunFolder(run_dir, self._world)).locked():
-            saver.save(folder, self._state.snapshot(), header, [], False, {})
+            saver.save(folder, self._state.snapshot(self.team), header, [], False, {})
 
     def _header(self, step: int, scores: Scores) -> dict[str, Any]:
         header = self._description(step) | {"retention": self._retention.saved(), "scores": dict(scores)}
@@ -266,7 +314,7 @@ class Checkpointer:
         other_data = frozenset(differing.keys() & {"train_data", "val_data"})
         return Origin(f"resumed from {checkpoint.path}", checkpoint.header, bool(changes), other_data)
 
-    def _prepare(self, folder: RunFolder, step: int, has_pending_evaluation: bool) -> None:
+    def _prepare(self, folder: RunFolder, step: int, has_pending_evaluation: bool) -> dict[str, Any]:
         if max(folder.store.steps(), default=None) != self._newest_step:
             raise InputError(
                 f"The checkpoints in {folder.path} are not those that this Trainer started from or wrote. "
@@ -277,11 +325,10 @@ class Checkpointer:
         text = "".join(notes) + as_yaml(self._config, self._has_own_optimizer)
         with disk.writing(path := folder.path / CONFIG):
             folder.storage.replace(path, text.encode())
-        with disk.writing(path := folder.path / LAUNCH):
-            folder.storage.replace(path, json.dumps(self.launch()).encode())
         if self._model_files:
             model_copy.write(self._model_files, folder.path)
         folder.log.rewind(step, has_pending_evaluation)
+        return self.launch()
 
 
 def _require_no_going_back(resume: Resume, newest: Checkpoint) -> None:

@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import secrets
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,16 @@ from samerun.checkpoint.store import Store
 from samerun.distributed.world import World
 from samerun.errors import CheckpointError, InputError, listing
 from samerun.storage import disk, storage_of
-from samerun.storage.lock import Locked, locked
-from samerun.storage.run_folder import CHECKPOINTS, CONFIG, LAUNCH, checkpoint_around, has_checkpoint, has_lock_file
+from samerun.storage.lock import Locked, lease_of, locked, release
+from samerun.storage.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LAUNCH,
+    MEETINGS,
+    checkpoint_around,
+    has_checkpoint,
+    has_lock_file,
+)
 
 logger = logging.getLogger("samerun")
 
@@ -35,6 +44,10 @@ class RunFolder:
         self.path, self.storage, self.world = path, storage_of(path), world
         self.store, self.log = Store(path), LogFile(path, self.require_locked)
         self._is_locked: Callable[[], bool] = path.exists
+        self.committing = threading.Lock()
+        """Held while a save adds or deletes a checkpoint."""
+        self._launch_id = ""
+        self._lease: str | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -52,6 +65,42 @@ class RunFolder:
                 return
             what = "was taken over by another launch" if self.storage.exists(self.path) else "was deleted or moved"
         raise CheckpointError(f"This run stops and writes nothing more, as its folder {self.path} {what}.")
+
+    def start_launch(self, prepare: Callable[[], Mapping[str, Any]]) -> None:
+        """All ranks call it. Rank 0 prepares the folder, which gives what launch.json is to have."""
+
+        def start() -> tuple[str, str | None]:
+            launch = {**prepare(), "id": secrets.token_hex(8)}
+            with disk.writing(self.path / LAUNCH):
+                self.storage.replace(self.path / LAUNCH, json.dumps(launch).encode())
+                for name in self.storage.names(self.path):
+                    if name.startswith(MEETINGS):
+                        self.storage.remove(self.path / name)
+                if self.world.size > 1:
+                    self.log.flush()  # another rank can only complete the log that is stored
+                return launch["id"], lease_of(self.path)
+
+        self._launch_id, self._lease = self.world.cpu_group.on_first(start)
+        if self.world.size > 1 and self.storage.is_file_system:
+            self.log.is_handed_over = self.meeting_place(0).exists
+
+    def meeting_place(self, number: int) -> Path:
+        return self.path / f"{MEETINGS}{self._launch_id}-{number}"
+
+    def is_of_this_launch(self) -> bool:
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(self.storage.read(self.path / LAUNCH)).get("id") == self._launch_id
+        return False
+
+    @contextmanager
+    def handed_over(self, releases_lock: bool) -> Iterator[None]:
+        """For a rank that may lack the lock. It can write for as long as no later launch has started."""
+        self._is_locked = self.is_of_this_launch
+        try:
+            yield
+        finally:
+            if releases_lock and self._lease:
+                release(self.path, self._lease)
 
     def _lock(self, stack: ExitStack) -> None:
         run_dir, storage = self.path, self.storage

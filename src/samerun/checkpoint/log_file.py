@@ -19,16 +19,36 @@ from samerun.storage import disk, storage_of
 
 METRICS = "metrics.jsonl"
 
+_BYTES_IN_MEMORY = 2**22
 _Position = tuple[float, bool]
 """A line's step, and whether it is that step's evaluation."""
 
 logger = logging.getLogger("samerun")
 
 
+class LogCopy:
+    """Every rank keeps the lines of this launch, so that the loss of rank 0 loses none. A line may come again."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, text: str) -> None:
+        with disk.writing("the log's copy in the temporary folder"):
+            self._file.write(text.encode())
+
+    def lines_from(self, first: _Position) -> dict[_Position, bytes]:
+        """The last form of each."""
+        self._file.seek(0)
+        return {position: line for line in self._file if (position := _position_of(line)) >= first}
+
+
 class LogFile:
-    """Only rank 0 uses it."""
+    """Only rank 0 uses it, or the rank that saves in its place."""
 
     def __init__(self, run_dir: Path, require_locked: Callable[[], None]) -> None:
+        self.is_handed_over: Callable[[], bool] = lambda: False
+        """Whether another rank may be completing it, as it takes this one for lost."""
         self.inherited: Path | None = None
         """The log of the run that this one goes on from, in another folder."""
         self._path, self._storage, self._require_locked = run_dir / METRICS, storage_of(run_dir), require_locked
@@ -36,10 +56,11 @@ class LogFile:
         self._temporary_lock = threading.Lock()
         self._unwritten = b""
 
-    def rewind(self, step: int, has_pending_evaluation: bool = False) -> None:
+    def rewind(self, step: int, has_pending_evaluation: bool = False) -> bytes:
         """Drop what was logged after `step`, and any partial line. A log that would lose more is backed up first.
 
         The line of a pending evaluation goes too: an earlier launch may have logged it, and saved nothing since.
+        Returns the last line that is left.
         """
         inherited, self.inherited = self.inherited, None
         with disk.writing(self._path):
@@ -50,11 +71,23 @@ class LogFile:
             if inherited and inherited.resolve() != self._path.resolve() and storage_of(inherited).exists(inherited):
                 self._truncate((-1, True))
                 self._copy_from(inherited)
-            if self._temporary or self._path.exists():
-                self._truncate((step, not has_pending_evaluation))
+            return self._truncate((step, not has_pending_evaluation)) if self._temporary or self._path.exists() else b""
+
+    def complete(self, copy: LogCopy, step: int, has_pending_evaluation: bool) -> None:
+        """Add what rank 0 had not written or uploaded, up to `step`."""
+        self.is_handed_over, self.inherited, self._unwritten = lambda: False, None, b""
+        last = self.rewind(step, has_pending_evaluation)
+        lines = copy.lines_from(_position_of(last) if last else (0, False))
+        # Hooks may have added to that line on one rank and not the other. `amend` will find it by this rank's values.
+        if own := lines.pop(_position_of(last), None):
+            self.amend(last.decode(), json.dumps(json.loads(last) | json.loads(own)) + "\n")
+        wanted = sorted(position for position in lines if position <= (step, not has_pending_evaluation))
+        self.append("".join(lines[position].decode() for position in wanted))
 
     def append(self, text: str) -> None:
         """Text that cannot be written now, as on a full disk, is written by the next call."""
+        if self.is_handed_over():
+            return
         self._unwritten += text.encode()
         if self._storage.is_file_system:
             self._require_locked()
@@ -71,6 +104,8 @@ class LogFile:
 
     def amend(self, start: str, text: str) -> None:
         """Put `text` in place of the last line, if that begins with `start`, and else after it."""
+        if self.is_handed_over():
+            return
         self.append("")
         with disk.writing(self._path), self._opened() as file:
             if file.seek(0, os.SEEK_END):
@@ -97,11 +132,11 @@ class LogFile:
         ):
             shutil.copyfileobj(content, file)
 
-    def _truncate(self, last: _Position) -> None:
-        """Drop the lines after `last`. It reads from the end, so a long log costs no time."""
+    def _truncate(self, last: _Position) -> bytes:
+        """Drop the lines after `last`, and give the new last one. It reads from the end, so a long log is as quick."""
         with self._opened() as file:
             if not (size := file.seek(0, os.SEEK_END)):
-                return
+                return b""
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 end, is_garbled = content.rfind(b"\n") + 1, False
                 while end:
@@ -111,8 +146,10 @@ class LogFile:
                     end, is_garbled = start, is_garbled or found[0] == math.inf
                 if is_garbled or not end:
                     self._back_up(content[:])
+                left = content[start:end] if end else b""
             if end < size:
                 file.truncate(end)
+        return left
 
     def _back_up(self, content: bytes) -> None:
         paths = (self._path.with_name(f"metrics.old-{number}.jsonl") for number in itertools.count(1))

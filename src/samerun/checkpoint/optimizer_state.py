@@ -33,9 +33,9 @@ class OptimizerState:
 
     def save(self, prefix: str, snapshot: Snapshot, /) -> None:
         for name, shard in self._shards.items():
-            if shard.is_primary_for(name) and (state := self._holder.state.get(shard.local)):
+            if snapshot.team.share_of(name, shard) is not None and (state := self._holder.state.get(shard.local)):
                 _save_parameter(snapshot, f"{prefix}/{name}", shard, state)
-        if self._rank == 0:
+        if snapshot.team.is_first:
             snapshot.add_value(prefix, {"kind": self._kind, **self._shared_state()})
 
     def load(self, prefix: str, checkpoint: Checkpoint, /) -> None:

@@ -13,7 +13,9 @@ from torch import Tensor
 from samerun.checkpoint import frozen, trees
 from samerun.checkpoint.folder import RunFolder
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.team import Team
 from samerun.device.memory import Staging
+from samerun.distributed.connections import connections
 from samerun.errors import CheckpointError
 from samerun.storage import disk, storage_of
 from samerun.tensors.shards import Shard
@@ -35,19 +37,20 @@ class Index:
 
 
 class Snapshot:
-    def __init__(self, rank: int) -> None:
+    def __init__(self, team: Team) -> None:
         self.index = Index()
-        self.rank, self._staging = rank, Staging()
+        self.team, self._staging = team, Staging()
         self._files: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
     def add_shards(self, prefix: str, shards: Mapping[str, Shard], unchanging: Collection[str] = ()) -> None:
         for name, shard in shards.items():
-            if shard.is_primary_for(name):
-                self.add_shard(prefix + name, shard, name in unchanging)
+            if (share := self.team.share_of(name, shard)) is not None:
+                # Each share of the frozen tensors keeps its own file, which the run has already, whoever saves it.
+                self.add_shard(prefix + name, shard, f"{frozen.KIND}/{share}" if name in unchanging else None)
 
-    def add_shard(self, name: str, shard: Shard, is_frozen: bool = False) -> None:
+    def add_shard(self, name: str, shard: Shard, file: str | None = None) -> None:
         kind = name.partition("/")[0]
-        file = frozen.KIND if is_frozen else kind if kind in ("weights", "optimizer", "ema") else "state"
+        file = file or (kind if kind in ("weights", "optimizer", "ema") else "state")
         chunks = []
         for offset, values in shard.boxes():
             key = name if shard.is_whole else f"{name}@{','.join(map(str, offset))}"
@@ -72,11 +75,11 @@ class Snapshot:
         storage.make_folder(folder)
         while self._files:
             kind, tensors = self._files.popitem()
-            if kind == frozen.KIND:
+            if kind.startswith(frozen.KIND):
                 name = names[kind] = frozen.name_of(tensors)
                 self.index.files[name] = frozen.store(folder, name, tensors, frozen_files or {})
             else:
-                name = names[kind] = f"{kind}-{self.rank:05}{tag}.safetensors"
+                name = names[kind] = f"{kind}-{self.team.rank:05}{tag}.safetensors"
                 self.index.files[name] = storage.write_tensors(folder / name, tensors)
             del tensors
         for entry in self.index.tensors.values():
@@ -96,43 +99,53 @@ def save(
 
     It reuses the `frozen_files` of the last checkpoint, and returns those of this one.
     """
-    store, ranks = folder.store, folder.world.background
+    store, ranks, is_after_cut = folder.store, snapshot.team.writers, connections.is_cut
     path = store.path(header["step"])
 
-    def begin() -> tuple[Path, str]:
-        with _shared_failure(path):
-            folder.require_locked()
-            return store.begin(header["step"], tagged)
+    @contextmanager
+    def changing_folder() -> Iterator[None]:
+        with folder.committing, _shared_failure(path):
+            if connections.is_cut and not is_after_cut:
+                raise CheckpointError(f"{path} was given up, as a rank has failed.")
+            folder.require_locked()  # a folder that was taken away is the true cause of any failure
+            yield
+
+    def begin() -> tuple[str, str]:
+        with changing_folder():
+            target, tag = store.begin(header["step"], tagged)
+        return target.name, tag
 
     def write() -> None:
-        with _shared_failure(f"{path} on rank {ranks.rank}" if ranks.size > 1 else path):
+        with _shared_failure(f"{path} on rank {snapshot.team.rank}" if ranks.size > 1 else path):
             snapshot.write(target, tag, frozen_files)
 
-    def commit() -> None:
-        with _shared_failure(path):
+    def commit() -> dict[str, Any]:
+        with changing_folder():
             merged = Index()
             for index in indexes:
-                merged.merge(index)
-            folder.require_locked()
+                merged.merge(Index(**index))
             folder.log.flush()  # a checkpoint's lines must be there before it is
             store.commit(target, {**header, **vars(merged)})
             folder.require_locked()
             store.delete(obsolete)
             store.sweep_shared(merged.files)
+        return {name: entry for name, entry in merged.files.items() if name.startswith(frozen.KIND)}
 
     def sweep() -> None:
-        folder.require_locked()  # a folder that was taken away is the true cause of any failure
-        store.sweep()  # gives a full disk its space back
+        with changing_folder():
+            store.sweep()  # gives a full disk its space back
 
-    target, tag = ranks.on_first(begin)
+    name, tag = ranks.on_first(begin)
+    target = path.with_name(name)
     try:
         ranks.on_each(write)
-        indexes = ranks.gather_to_first(snapshot.index)
-        ranks.on_first(commit)
+        indexes = ranks.gather_to_first(vars(snapshot.index))
+        files = ranks.on_first(commit)
     except CheckpointError:
-        ranks.on_first(sweep)
+        if not is_after_cut:
+            ranks.on_first(sweep)
         raise
-    return frozen.files_of(Checkpoint(path, vars(snapshot.index)))
+    return frozen.files_of(Checkpoint(path, {"files": files}))
 
 
 @contextmanager

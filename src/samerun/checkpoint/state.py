@@ -12,7 +12,9 @@ import torch
 from samerun.checkpoint import trees
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.saver import Snapshot
+from samerun.checkpoint.team import Team
 from samerun.data.batches import Position
+from samerun.distributed.connections import connections
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing
 from samerun.model import values
@@ -40,8 +42,7 @@ class Stateful(Protocol):
 
 
 class Registry:
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self) -> None:
         self._parts: dict[str, Part] = {}
         self._of_optimizers: set[str] = set()
         self.views: list[Callable[[], AbstractContextManager[None]]] = []
@@ -54,8 +55,8 @@ class Registry:
         if of_optimizer:
             self._of_optimizers.add(name)
 
-    def snapshot(self) -> Snapshot:
-        snapshot = Snapshot(self._rank)
+    def snapshot(self, team: Team) -> Snapshot:
+        snapshot = Snapshot(team)
         with ExitStack() as stack:
             for view in self.views:
                 stack.enter_context(view())
@@ -97,7 +98,7 @@ class Small:
     owner: Stateful
 
     def save(self, name: str, snapshot: Snapshot) -> None:
-        if snapshot.rank == 0:
+        if snapshot.team.is_first:
             snapshot.add_value(name, self.owner.state_dict())
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
@@ -114,20 +115,24 @@ class AttributesState:
     layout: str
 
     def save(self, name: str, snapshot: Snapshot) -> None:
-        entries = self.attributes.state()
-        if not self.world.error_sync.check(bool(entries))[0]:
+        entries, team = self.attributes.state(), snapshot.team
+        if not team.ranks.largest([bool(entries)])[0]:
             return
-        mine = {key: values.digest(entry) for key, entry in entries.items()}, self.attributes.inherited()
-        digests, inherited = zip(*self.world.cpu_group.gather(mine), strict=True)
+        mine = team.rank, {key: values.digest(entry) for key, entry in entries.items()}, [*self.attributes.inherited()]
+        by_rank = {rank: (digests, old) for rank, digests, old in team.ranks.gather(mine)}
         firsts: dict[tuple[str, str], int] = {}
-        writers = [{key: firsts.setdefault((key, own[key]), rank) for key in own} for rank, own in enumerate(digests)]
-        for key, writer in writers[self.world.rank].items():
-            if writer == self.world.rank:
+        writers = [
+            {key: firsts.setdefault((key, digest), rank) for key, digest in by_rank[rank][0].items()}
+            for rank in team.stand_ins
+        ]
+        for (key, _), writer in firsts.items():
+            if writer == team.rank:
                 snapshot.add_value(f"{name}/{writer}/{key}", entries[key])
+        inherited = [by_rank[rank][1] for rank in team.stand_ins]
         # For another layout, each value is that of the first rank that has changed it.
         changed = [{key: own[key] for key in own.keys() - old} for own, old in zip(writers, inherited, strict=True)]
         merged = dict(ChainMap(*changed, *writers))
-        if snapshot.rank == 0:
+        if snapshot.team.is_first:
             snapshot.add_value(name, {"layout": self.layout, "by_rank": writers, "merged": merged})
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
@@ -144,7 +149,7 @@ class WeightsState:
 
     def save(self, name: str, snapshot: Snapshot) -> None:
         snapshot.add_shards(f"{name}/", self.weights.shards(), self.unchanging)
-        if self.weights.reshaped and snapshot.rank == 0:
+        if self.weights.reshaped and snapshot.team.is_first:
             snapshot.add_value(_RESHAPED, sorted(self.weights.reshaped))
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
@@ -160,7 +165,8 @@ class EmaState:
     ema: Ema
 
     def save(self, name: str, snapshot: Snapshot) -> None:
-        self.ema.settle()
+        if not connections.is_cut or self.ema.is_whole:  # else it would have to gather. A resumed run makes up for it
+            self.ema.settle()
         snapshot.add_shards(f"{name}/", self.ema.shards)
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
@@ -185,9 +191,9 @@ class TrainingPoint:
                 checkpoint.read_into(f"{name}/{key}", shards[key])
 
 
-def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str], rank: int) -> Registry:
+def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str]) -> Registry:
     """The parts that an evaluation needs. A run that trains adds more."""
-    registry = Registry(rank)
+    registry = Registry()
     prefixes = tuple(f"{teacher}." for teacher in teachers)
     registry.add("weights", WeightsState(weights, {n for n in weights.catalog.frozen if not n.startswith(prefixes)}))
     if ema:

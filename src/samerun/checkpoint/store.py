@@ -120,21 +120,19 @@ class Store:
 
     def commit(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         storage, path = self.storage, self.path(manifest["step"])
+        own = {name for name, entry in manifest["files"].items() if not entry.get("shared")}
+        names = set(storage.names(folder))
+        if missing := own - names:
+            raise CheckpointError(f"Could not write {path}: something has deleted {min(missing)} meanwhile.")
+        write_manifest(folder, manifest)
+        storage.flush(folder)
+        for name in names - own:  # of an earlier save of this step
+            if name.endswith(".safetensors"):
+                storage.remove(folder / name)
         if folder != path:
-            write_manifest(folder, manifest)
-            storage.flush(folder)
             storage.rename(folder, path)
             storage.flush(self.folder)
             storage.flush(self.run_dir)
-            return
-        own = {name for name, entry in manifest["files"].items() if not entry.get("shared")}
-        if missing := own - (names := set(storage.names(path))):
-            raise CheckpointError(f"Could not write {path}: something has deleted {min(missing)} meanwhile.")
-        write_manifest(path, manifest)
-        storage.flush(path)
-        for name in names - own:
-            if name.endswith(".safetensors"):
-                storage.remove(path / name)
 
     def delete(self, steps: Iterable[int]) -> None:
         # Marked first, so that a kill never leaves half a checkpoint under its name.

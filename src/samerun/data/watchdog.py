@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
-from samerun.errors import AnotherRankFailed, TrainingError
+from samerun.errors import TrainingError
 
 T = TypeVar("T")
 
@@ -30,12 +30,6 @@ class Interrupt(BaseException):
 
 class LoaderStalled(TrainingError):
     """What the loader's caller gets in place of the batch."""
-
-
-def is_stall(error: BaseException) -> bool:
-    """Whether a loader hung, on this rank or on another. Of another rank's error, only the text arrives."""
-    is_heard = isinstance(error, AnotherRankFailed) and LoaderStalled.__name__ in str(error)
-    return is_heard or isinstance(error, LoaderStalled)
 
 
 def interruptible(batches: Generator[T]) -> Generator[T]:

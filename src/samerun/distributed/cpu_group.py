@@ -1,6 +1,5 @@
 """Collectives on the CPU, which never wait for a device."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,9 +10,6 @@ import torch.distributed as dist
 from samerun.errors import SamerunError
 
 T = TypeVar("T")
-
-_GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|connectFullMesh")
-"""Gloo raises plain RuntimeErrors. Words as common as "connection reset" would match the user's own too."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +75,3 @@ class CpuGroup:
         if isinstance(outcome[0], SamerunError):
             raise outcome[0]
         return outcome[0]
-
-
-def is_lost_connection(error: BaseException | None) -> bool:
-    """Whether a collective failed, which is most often caused by another rank's failure."""
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(_GLOO_FAILURE.search(str(error)))
-    )

@@ -1,12 +1,10 @@
-"""How a rank that has failed reports its error to the others, so that they can save together.
+"""How a rank that has failed tells the others.
 
 An error sync is an all-reduce of a failure flag and a few integers. All ranks call it at the same points of a run, and
-always with the same shape. So a rank that fails calls it at once, and matches whichever one the others reach next.
+always with the same shape. So a rank that fails calls it at once, and matches whichever one the others reach next. If
+they do not come, they wait for it in another collective, and it cuts its connections to free them.
 """
 
-import logging
-import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,69 +12,62 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from samerun.distributed.cpu_group import CpuGroup, is_lost_connection
+from samerun.distributed.connections import connections
+from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import AnotherRankFailed
 
-logger = logging.getLogger("samerun")
-
-SECONDS_FOR_THE_SAME_ERROR = 3.0
-"""How long a rank waits where the others can reach an error sync only by failing too."""
+_SECONDS_OF_PATIENCE = 3.0
 _WIDTH = 8
-_SECONDS_BEFORE_NOTICE = 15.0
 
 
 class ErrorSync:
     def __init__(self, ranks: CpuGroup | None = None) -> None:
+        self.step_seconds = 0.0
+        """Of the last step. Ranks that are not blocked reach an error sync within about that time."""
         self._ranks = ranks or CpuGroup()
-        self._reported: tuple[BaseException, bool] | None = None
-        """The error that this rank last reported or received, and whether all ranks know of it."""
+        self._shared: BaseException | None = None
+        """The last error that all ranks have learned of."""
 
     def check(self, *values: int) -> list[int]:
         """The largest of each value over the ranks. Only the hosts take part, so no device waits."""
         if self._ranks.size == 1:
             return list(values)
-        self._reported = None
+        self._shared = None
         has_failed, *largest = self._ranks.largest([0, *values, *[0] * (_WIDTH - 1 - len(values))])
         if has_failed:
-            error = AnotherRankFailed(next(filter(None, self._ranks.gather(""))))
-            self._reported = error, True
-            raise error
+            self._shared = AnotherRankFailed(next(filter(None, self._ranks.gather(""))))
+            raise self._shared
         return largest[: len(values)]
 
-    def is_reported(self, error: BaseException | None) -> bool:
-        while self._reported and error and error is not self._reported[0]:
+    def is_shared(self, error: BaseException | None) -> bool:
+        while error and error is not self._shared:
             error = error.__cause__ or error.__context__
-        return bool(self._reported and error)
+        return bool(error)
 
-    def report(self, error: BaseException, seconds: float) -> bool:
-        """Whether all ranks now know. They never will if they wait for this one in some other collective."""
-        if self._ranks.group is None or self._ranks.size == 1:
+    def report(self, error: BaseException, more_seconds: float = 0.0) -> bool:
+        """Whether the ranks have met, and so can go on together. If not, the connections are now cut."""
+        if self._ranks.group is None or self._ranks.size == 1 or (self.is_shared(error) and not connections.is_cut):
             return True
-        if self._reported and self.is_reported(error):
-            return self._reported[1]
-        text = f"Rank {self._ranks.rank} failed with {traceback.format_exception_only(error)[0].strip()}"
-        waiting = f"{text}\nIt waits up to {seconds:.0f} seconds for the other ranks, to save with them."
-        notice = threading.Timer(_SECONDS_BEFORE_NOTICE, logger.warning, ["%s", waiting])
+        if connections.is_cut or connections.explain(error):
+            connections.give_up(error)
+            return False
         options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = dist.ReduceOp(dist.ReduceOp.MAX), timedelta(seconds=seconds)
-        self._reported = error, False
-        notice.start()
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+        options.timeout = timedelta(seconds=_SECONDS_OF_PATIENCE + 2 * self.step_seconds + more_seconds)
         try:
             self._ranks.group.allreduce([torch.ones(_WIDTH, dtype=torch.int64, device="cpu")], options).wait()
-            self._ranks.gather(text)
+            self._ranks.gather(connections.quote(error))
         except RuntimeError:
+            connections.give_up(error, is_own=True)
             return False
-        finally:
-            notice.cancel()
-        self._reported = error, True
+        self._shared = error
         return True
 
     @contextmanager
-    def reporting_errors(self, seconds: float) -> Iterator[None]:
+    def reporting_errors(self, more_seconds: float = 0.0) -> Iterator[None]:
         """Report an error here, before the clean-up around this needs the other ranks."""
         try:
             yield
         except Exception as error:
-            if not is_lost_connection(error):
-                self.report(error, seconds)
+            self.report(error, more_seconds)
             raise

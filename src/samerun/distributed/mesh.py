@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -20,6 +21,15 @@ REPLICA_AXES = "ddp", "zero"
 """Ranks that differ only along these hold the same weights."""
 DATA_AXES = *REPLICA_AXES, "fsdp", "deepspeed"
 """Ranks that differ along these read different samples."""
+WITHIN_REPLICA = tuple(axis for axis in AXES if axis != "ddp")
+"""Ranks that differ only along these hold all of the state between them, the optimizer's too."""
+
+
+def twins_of(rank: int, dims: ParallelDims) -> range:
+    """The ranks that differ from this one only along `ddp`, and itself."""
+    stride, count = math.prod(getattr(dims, axis) or 1 for axis in AXES[AXES.index("ddp") + 1 :]), dims.ddp or 1
+    first = rank - rank // stride % count * stride
+    return range(first, first + count * stride, stride)
 
 
 class Mesh:
@@ -45,6 +55,17 @@ class Mesh:
 
     def cpu_group(self, axes: Sequence[str]) -> CpuGroup:
         return CpuGroup(self._group(axes, None, "gloo"))
+
+    def replica(self) -> World:
+        """This rank's `ddp` replica. Once the gradients are summed, a step needs no other rank."""
+        world, (rank, size) = self._world, self.index_along(WITHIN_REPLICA)
+        if size == world.size:
+            return world
+        if size == 1:
+            return World(world.device, world.timeout)
+        on_cpu = self.cpu_group(WITHIN_REPLICA)
+        group = on_cpu.group if world.device.type == "cpu" else self.group(WITHIN_REPLICA)
+        return replace(world, rank=rank, size=size, group=group, cpu_group=on_cpu, has_twins=True)
 
     def devices(self) -> DeviceMesh:
         """The ranks of this pipeline stage, for DTensor and `fully_shard`, with the axes that the layout uses.

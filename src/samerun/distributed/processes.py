@@ -1,4 +1,4 @@
-"""How a process ends: on a signal, with its parent, or from another thread."""
+"""How a process ends: on a signal, or with its parent."""
 
 import ctypes
 import multiprocessing
@@ -8,31 +8,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NoReturn
+from contextlib import contextmanager
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP
 _POLL_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
 
 
-exit_handlers: list[Callable[[Exception], None]] = []
-"""A launcher that shows its ranks' errors itself adds a function here, which `exit_with` gives the error to."""
-
-
 def signals_to_handle() -> list[signal.Signals]:
     """Under nohup, a closed terminal must not stop the run."""
     return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-
-
-def exit_with(error: Exception) -> NoReturn:
-    """End this process from any thread, when the main one is blocked and cannot raise."""
-    with suppress(OSError):
-        if exit_handlers:
-            exit_handlers[-1](error)
-        else:
-            os.write(2, f"{error}\n".encode())
-    os._exit(1)
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """The processes of a run: their ranks, devices and process groups."""
 
 import atexit
-import re
-import time
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,17 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samerun.distributed import rendezvous
-from samerun.distributed.background import BackgroundCall, watch_device
-from samerun.distributed.cpu_group import CpuGroup, is_lost_connection
+from samerun.distributed.connections import connections
+from samerun.distributed.cpu_group import CpuGroup
 from samerun.distributed.devices import choose_device
 from samerun.distributed.error_sync import ErrorSync
+from samerun.distributed.gpu_watch import NCCL_VARIABLES, GpuWatch, Queue
 from samerun.distributed.launch import Launch
-from samerun.distributed.processes import exit_with
-from samerun.errors import TrainingError, listing
-
-_SECONDS_TO_FIND_LOST_RANKS = {"cpu": 3.0, "cuda": 20.0}
-"""Ranks that wait on their GPUs each notice by themselves, some seconds apart."""
-_POLL_SECONDS = 0.05
+from samerun.errors import SamerunError
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,9 @@ class World:
     background: CpuGroup = field(default_factory=CpuGroup)
     """For the thread that saves."""
     error_sync: ErrorSync = field(default_factory=ErrorSync)
+    gpu_watch: GpuWatch | None = None
+    has_twins: bool = False
+    """Whether this stands for one of several `ddp` replicas, and not for all ranks."""
 
     @classmethod
     def join(cls, timeout_seconds: float, needs_group: bool = False) -> "World":
@@ -48,6 +46,8 @@ class World:
         timeout, launch = timedelta(seconds=timeout_seconds), Launch.find()
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
         rendezvous.exit_with_torchrun()
+        connections.require_open()
+        os.environ.update(NCCL_VARIABLES if device_type == "cuda" else {})
         if not dist.is_initialized():
             if launch.size == 1 and not needs_group:
                 return cls(choose_device(CpuGroup(), launch.local_rank, not launch.is_external)[0], timeout)
@@ -64,25 +64,26 @@ class World:
         # NCCL takes up a GPU only at its first collective.
         device, local_rank = choose_device(cpu_group, launch.local_rank, keeps_current=not launch.is_external)
         rank, size = dist.get_rank(), dist.get_world_size()
-        world = cls(device, timeout, rank, size, local_rank, group, cpu_group, background, error_sync)
-        if device.type == "cuda" and size > 1:
-            _watch_gpu(world)
-        return world
+        connections.note_group(cpu_group.group, timeout)
+        watch = _gpu_watch(device, timeout) if device.type == "cuda" and size > 1 else None
+        return cls(device, timeout, rank, size, local_rank, group, cpu_group, background, error_sync, watch)
 
     @property
     def group_timeout(self) -> timedelta:
         """For a new group of devices."""
         return group_timeout(self.timeout, self.device.type)
 
-    @property
-    def grace_seconds(self) -> float:
-        """How long a rank that has failed waits for the others to reach an error sync."""
-        return self.timeout.total_seconds() / 2
-
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over all ranks, in place."""
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.cpu_group.group if tensor.is_cpu else self.group)
+        if self.size == 1:
+            return tensor
+        group = self.cpu_group.group if tensor.is_cpu else self.group
+        if self.has_twins and self.size > 2 and tensor.is_floating_point():
+            # All replicas must get the same bits, but NCCL may add in another order in each.
+            terms = tensor.new_empty(self.size, *tensor.shape)
+            dist.all_gather(list(terms), tensor, group)
+            return tensor.copy_(terms.sum(0))
+        dist.all_reduce(tensor, group=group)
         return tensor
 
     @contextmanager
@@ -91,57 +92,18 @@ class World:
         try:
             yield
         except Exception as error:
-            if self.device.type == "cuda" or is_lost_connection(error):
+            if self.device.type == "cuda":
                 atexit.unregister(_leave)  # which could wait for the other ranks
-            if self.size == 1 or not is_lost_connection(error):
+            if self.size == 1 or not (connections.is_cut or connections.explain(error)):
                 raise
-            lost, timed_out = self._find_lost_ranks(bool(re.search("timed out|timeout", str(error), re.IGNORECASE)))
-            if not lost:
+            cause = connections.cause(error)
+            if cause is error or isinstance(error, SamerunError):
                 raise
-            # NCCL fails in the same way for causes on this rank.
-            seen = f"\nRank {self.rank} saw: {error}" if isinstance(error, dist.DistError) else ""
-            raise TrainingError(self._describe_lost(lost, timed_out) + seen) from error
-
-    def end_if_waiting_for_lost_ranks(self, drain: Callable[[], object]) -> None:
-        """From now on, also name a hung rank when it is the device that waits for it, as `drain` then does."""
-
-        def on_stall() -> None:
-            if lost := self._find_lost_ranks(timed_out=True)[0]:
-                exit_with(TrainingError(self._describe_lost(lost, timed_out=True)))
-
-        watch_device(drain, self.timeout.total_seconds(), on_stall)
-
-    def _describe_lost(self, lost: list[int], timed_out: bool) -> str:
-        cause = f"did not answer within parallel.timeout ({self.timeout.total_seconds():g} seconds)."
-        return f"Rank {listing(map(str, lost))} {cause if timed_out else 'failed, died or stopped answering.'}"
-
-    def _find_lost_ranks(self, timed_out: bool) -> tuple[list[int], bool]:
-        """Ranks that wait for a lost one all fail at about this time. Gives those that do not, which are the
-        cause, and whether any ran out of time: the first to do so closes its connections."""
-        assert self.group is not None
-        seconds = _SECONDS_TO_FIND_LOST_RANKS[self.device.type]
-        store, deadline = self.group.get_group_store(), time.monotonic() + seconds
-        lost = [0] if self.rank else []  # if the store does not answer, as it is on that rank's host
-
-        def poll() -> None:
-            nonlocal lost, timed_out
-            if timed_out:
-                store.set("samerun/timed-out", "")
-            store.set(f"samerun/waiting/{self.rank}", "")
-            absent = list(range(self.size))
-            while len(absent) > 1 and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-                lost = absent = [rank for rank in absent if not store.check([f"samerun/waiting/{rank}"])]
-                timed_out = store.check(["samerun/timed-out"])
-            if self.rank == 0:
-                time.sleep(10 * _POLL_SECONDS)  # the store may end with this process, and the others still read it
-
-        BackgroundCall(poll).is_done_within(seconds + 1)
-        return lost, timed_out
+            raise cause from cause.__cause__ if cause is connections.own_error else error
 
 
 def group_timeout(timeout: timedelta, device_type: str) -> timedelta:
-    """NCCL aborts a process that waits too long. The hosts must give up first, as they can name the lost rank."""
+    """The hosts must give up before NCCL does, as they can name the lost rank and save."""
     return timeout + timedelta(seconds=30 if device_type == "cuda" else 0)
 
 
@@ -161,8 +123,10 @@ def _groups(default: object, device_type: str, timeout: timedelta) -> tuple[Any,
 
 
 @cache
-def _watch_gpu(world: World) -> None:
-    world.end_if_waiting_for_lost_ranks(torch.cuda.default_stream(world.device).synchronize)
+def _gpu_watch(device: torch.device, timeout: timedelta) -> GpuWatch:
+    # Silence alone means nothing, as a long call that holds Python's lock stops the heartbeats.
+    heartbeats: Any = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+    return GpuWatch(CpuGroup(heartbeats), Queue.of(device), timeout.total_seconds())
 
 
 def _leave() -> None:

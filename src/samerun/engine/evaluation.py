@@ -9,7 +9,6 @@ from typing import Any
 from samerun.config import Config
 from samerun.data.batches import LoadFailure, MicroBatch, StepBatch
 from samerun.data.loading import Loader
-from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
 from samerun.distributed.world import World
 from samerun.engine.batches import require_same_stream
 from samerun.engine.skips import Skips
@@ -30,8 +29,6 @@ class Evaluator:
     loaders: Mapping[str, Loader]
     """By the prefix of the metrics' names: a set's name and a slash, or nothing."""
     world: World
-    is_whole: bool
-    """Whether every rank holds the whole model."""
     skips: Skips | None
 
     def evaluate(self) -> dict[str, float]:
@@ -47,7 +44,7 @@ class Evaluator:
         source, rank = replace(loader.source, skips_errors=False), replace(loader.data_rank, lockstep=False)
         rounds = self._rounds(replace(loader, source=source, data_rank=rank))
         predicting = self.runner.predicting(self.objectives[0], function)
-        with closing(rounds), predicting as predict, world.error_sync.reporting_errors(world.grace_seconds):
+        with closing(rounds), predicting as predict, world.error_sync.reporting_errors():
             mine = {micro.index: predict(micro) for micro in self._micro_batches(rounds, [])}
         results = {index: result for part in world.cpu_group.gather_to_first(mine) for index, result in part.items()}
         return [results[index] for index in sorted(results)]
@@ -88,17 +85,14 @@ class Evaluator:
     def _means(
         self, objective: Objective, rounds: Generator[StepBatch], failures: list[LoadFailure]
     ) -> dict[str, float]:
-        # In a sharded pass the other ranks wait for this one, and reach no error sync unless they fail too.
-        seconds = self.world.grace_seconds if self.is_whole else SECONDS_FOR_THE_SAME_ERROR
-        with closing(rounds), self.world.error_sync.reporting_errors(seconds):
+        with closing(rounds), self.world.error_sync.reporting_errors():
             return self.runner.evaluate(objective, self._micro_batches(rounds, failures))
 
     def _micro_batches(self, rounds: Iterator[StepBatch], failures: list[LoadFailure]) -> Iterator[MicroBatch]:
-        """A few rounds are loaded ahead, so that a sample that fails is reported before any rank needs it."""
+        """The ranks sync every few rounds, so that they soon notice one that has failed."""
         world = self.world
         while True:
-            with world.error_sync.reporting_errors(world.grace_seconds):
-                ahead = list(islice(rounds, _ROUNDS_AHEAD if world.size > 1 else 1))
+            ahead = list(islice(rounds, _ROUNDS_AHEAD if world.size > 1 else 1))
             if not world.error_sync.check(bool(ahead))[0]:
                 return
             for batch in ahead:

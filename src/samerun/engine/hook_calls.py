@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from samerun.data.batches import MicroBatch
-from samerun.distributed.cpu_group import is_lost_connection
+from samerun.distributed.connections import connections
 from samerun.engine.run import Run
 from samerun.hooks.base import Event, RunningTrainer
 from samerun.hooks.dispatch import Hooks
@@ -76,20 +76,15 @@ class HookCalls:
 
     def _call_in_passes(self, point: str, micro: MicroBatch, **fields: Any) -> None:
         run, runner, generators = self._run, self._run.placed.runner, self._run.runtime.generators
-        if not self.hooks.listeners[point] or runner.deferred_error:
+        if not self.hooks.listeners[point]:
             return
         model, step = run.placed.model, run.counters.step + 1
         event = Event(trainer=self.trainer, model=model.module, step=step, micro_batch=micro.index, **fields)
         with generators.forked(), runner.allowing_collectives():  # a hook must not change the run's random numbers
             generators.seed(point, step, micro.index)
-            try:
-                self._call_each(point, event)
-                model.seeder.check_rng_use(of_hook=True)
-            except Exception as error:
-                if run.runtime.world.size == 1 or self._ranks_have_stopped(error):
-                    raise
-                runner.deferred_error = error
+            self._call_each(point, event)
+            model.seeder.check_rng_use(of_hook=True)
 
     def _ranks_have_stopped(self, error: Exception) -> bool:
         """Whether the other ranks are lost or have failed too, so that no further collective would be answered."""
-        return is_lost_connection(error) or self._run.runtime.world.error_sync.is_reported(error)
+        return connections.explain(error) or self._run.runtime.world.error_sync.is_shared(error)

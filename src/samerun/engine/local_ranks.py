@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import multiprocessing.connection
 import os
 import signal
@@ -12,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from enum import IntEnum
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,7 +23,6 @@ from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import (
     STOP_SIGNALS,
     die_with_parent,
-    exit_handlers,
     holding_stop_signals,
     signals_to_handle,
 )
@@ -30,6 +30,7 @@ from samerun.engine.stopping import announce_interrupt
 from samerun.errors import AnotherRankFailed, InputError, SamerunError, Stopped, out_of_memory
 
 _GRACE_SECONDS = 0.5
+_SECONDS_TO_SAVE = 600.0
 _POLL_SECONDS = 0.1
 _MOST_LOCAL_RANKS = 256
 
@@ -51,6 +52,8 @@ class _Report:
     message: str
     exit_code: int
     at: float = field(default_factory=time.time)
+    is_after_cut: bool = False
+    """Then the ranks that could save have done so, and any that is still silent hangs."""
 
 
 def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
@@ -120,22 +123,28 @@ def _supervising(ranks: Sequence[BaseProcess]) -> Iterator[None]:
 
 
 def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
-    """Until all ranks have ended, or one has failed.
+    """Until all ranks have ended, or one has failed and the others have saved.
 
     PyTorch's own `join` would wait for a rank that has failed but cannot exit, and for one that is dead
     while some child of it lives.
     """
+    causes: list[_Report] = []
+    deadline = math.inf
     while True:
-        running = [process.sentinel for process in ranks if process.exitcode is None]
+        running = [process for process in ranks if process.exitcode is None]
         reports = [report for rank, process in enumerate(ranks) if (report := _report_on(rank, process, folder))]
-        if not running:
-            return reports
-        if any(report.kind < _Kind.ANOTHER_FAILED for report in reports):
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while time.monotonic() < deadline and any(process.exitcode is None for process in ranks):
-                time.sleep(_POLL_SECONDS)
-            return reports
-        multiprocessing.connection.wait(running, _POLL_SECONDS)
+        if not causes and any(report.kind < _Kind.ANOTHER_FAILED for report in reports):
+            causes, deadline = reports, time.monotonic() + _SECONDS_TO_SAVE
+            for process in running:
+                process.terminate()  # as torchrun does. A rank that is training saves first
+        has_all = all(
+            process.exitcode is not None or (folder / f"report-{n}").exists() for n, process in enumerate(ranks)
+        )
+        if causes and (has_all or any(report.is_after_cut for report in reports)):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if not running or time.monotonic() > deadline:
+            return causes or reports
+        multiprocessing.connection.wait([process.sentinel for process in running], _POLL_SECONDS)
 
 
 def _report_on(rank: int, process: BaseProcess, folder: Path) -> _Report | None:
@@ -154,6 +163,7 @@ def _report_on(rank: int, process: BaseProcess, folder: Path) -> _Report | None:
 def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[], None]) -> None:
     import torch
 
+    from samerun.distributed.connections import connections
     from samerun.storage import disk
 
     die_with_parent(launcher)
@@ -172,9 +182,8 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
             with suppress(OSError, ValueError):
                 stream.flush()
         with disk.replacing(folder / f"report-{rank}") as partial:
-            partial.write_text(json.dumps(astuple(_describe(rank, error))))
+            partial.write_text(json.dumps(astuple(replace(_describe(rank, error), is_after_cut=connections.is_cut))))
 
-    exit_handlers.append(report)
     try:
         job()
     except (Exception, Stopped, KeyboardInterrupt) as error:
@@ -182,13 +191,13 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
 
 
 def _describe(rank: int, error: BaseException) -> _Report:
-    from samerun.distributed.cpu_group import is_lost_connection
+    from samerun.distributed.connections import is_lost_connection
 
     if isinstance(error, Stopped):
         return _Report(_Kind.STOP, "", 128 + error.signal)
     if isinstance(error, KeyboardInterrupt):
         return _Report(_Kind.ERROR, "", 128 + signal.SIGINT)
-    kind = _Kind.LOST_CONNECTION if is_lost_connection(error) or is_lost_connection(error.__cause__) else _Kind.ERROR
+    kind = _Kind.LOST_CONNECTION if is_lost_connection(error) else _Kind.ERROR
     if isinstance(error, AnotherRankFailed):
         return _Report(_Kind.ANOTHER_FAILED, f"{error}\n", 1)
     if message := out_of_memory(error):

@@ -15,9 +15,12 @@ from samerun.device import memory
 from samerun.device.threads import sharing_cores
 from samerun.engine.batches import BatchIterator
 from samerun.engine.hook_calls import HookCalls
-from samerun.engine.post_step import Pending, PostStep
-from samerun.engine.recovery import Rollback
+from samerun.engine.hook_mirror import HookMirror
+from samerun.engine.pending import Pending
+from samerun.engine.post_step import PostStep
+from samerun.engine.rescue import Rescue
 from samerun.engine.retries import Retries
+from samerun.engine.rollback import Rollback
 from samerun.engine.run import Run
 from samerun.engine.session import Session
 from samerun.engine.sizing import Sizer, explaining_evaluation_memory
@@ -45,10 +48,12 @@ class Loop:
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)
         self._calls, self._rollback = HookCalls(run, hooks), Rollback(run, hooks)
-        self._session = Session(run, self.stop, self._calls, self._pending, self._rollback)
+        mirror = HookMirror(run, hooks)
+        rescue = Rescue(run, self._rollback, self._pending, mirror)
+        self._session = Session(run, self.stop, self._calls, self._pending, rescue)
         retries = Retries(run, self._origin, self._batches, self._rollback, self.sizer)
         self._train_step = TrainStep(run, self._batches, retries, self._rollback, self._pending)
-        self._post_step = PostStep(run, self._calls, self._pending, self.sizer)
+        self._post_step = PostStep(run, self._calls, self._pending, mirror, self.sizer)
         self._open: weakref.ref[Generator[Step]] | None = None
 
     def open(self, trainer: RunningTrainer) -> Iterator[Step]:
@@ -70,7 +75,7 @@ class Loop:
 
     def _steps(self, trainer: RunningTrainer) -> Generator[Step]:
         runtime, session, batches = self._run.runtime, self._session, self._batches
-        with self._running(trainer), runtime.explaining_errors():
+        with runtime.explaining_errors(), self._running(trainer):
             while True:
                 with runtime.process_state():
                     # Loaded before the error sync, which then reports a sample that fails.

@@ -84,7 +84,7 @@ class PlacedModel:
         reducer = LossReducer(world, batch_sizes)
         self.runner = StepRunner(model, weights, layout, reducer, buffers, guards, losses.values())
 
-        self.state = model_state(weights, self.ema, [entry.teacher for entry in config.teachers], world.rank)
+        self.state = model_state(weights, self.ema, [entry.teacher for entry in config.teachers])
         self.state.add("attributes", AttributesState(model.attributes, world, str(dims)))
         self.state.views.append(buffers.checked)
         self.skips = Skips(world.cpu_group, self._data_rank.rank) if config.data.on_error == "skip" else None
@@ -115,8 +115,7 @@ class PlacedModel:
     def _evaluator(self, sources: dict[str, DataSource]) -> Evaluator:
         # A loss may call a collective, and a rank that repeats a micro-batch would only have been idle.
         loaders = {name: self.load(source, in_lockstep=True) for name, source in sources.items()}
-        is_whole = self.layout.ownership.is_whole
-        return Evaluator(self.runner, self.objectives, self.ema, loaders, self._world, is_whole, self.skips)
+        return Evaluator(self.runner, self.objectives, self.ema, loaders, self._world, self.skips)
 
 
 def source_of(name: str, data: Any, task: Task, config: Config) -> DataSource:

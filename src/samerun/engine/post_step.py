@@ -5,90 +5,25 @@ evaluation. Such a checkpoint records which actions are pending, and the next st
 as the unbroken one does.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from enum import IntEnum
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from samerun.checkpoint.store import Store
 from samerun.engine.hook_calls import HookCalls
+from samerun.engine.hook_mirror import HookMirror
+from samerun.engine.pending import Pending, Stage
 from samerun.engine.run import Run
 from samerun.engine.sizing import Sizer, explaining_evaluation_memory
 from samerun.errors import TrainingError
-from samerun.hooks.dispatch import Hooks
 from samerun.log import additions
-from samerun.log.lines import Log
 from samerun.log.spikes import replay_command
 from samerun.paths import without_secrets
 
 
-class _Stage(IntEnum):
-    AFTER_STEP = 0
-    EVALUATION = 1
-    AFTER_EVAL = 2
-    DONE = 3
-
-
-class Pending:
-    """How far the last step's post-step actions have come."""
-
-    def __init__(self, hooks: Hooks, log: Log, device: torch.device) -> None:
-        self._hooks, self._log, self._device = hooks, log, device
-        self.stage = _Stage.DONE
-        self.waiting: list[str] = []
-        """The hooks that have yet to be called at this stage."""
-        self.metrics: Mapping[str, Tensor] = {}
-        self.scores: dict[str, float] = {}
-        self._is_saved = False
-
-    @property
-    def has_any(self) -> bool:
-        return self.stage != _Stage.DONE
-
-    @property
-    def has_evaluation(self) -> bool:
-        return self.stage <= _Stage.EVALUATION
-
-    def begin(self, metrics: Mapping[str, Tensor]) -> None:
-        self.stage, self.waiting, self.metrics = _Stage.AFTER_STEP, [*self._hooks.listeners["after_step"]], metrics
-
-    @contextmanager
-    def saved(self) -> Iterator[None]:
-        """For a save that may come before the actions are done. Other checkpoints hold none of this."""
-        self._is_saved = True
-        try:
-            yield
-        finally:
-            self._is_saved = False
-
-    def state_dict(self) -> dict[str, Any]:
-        if not self._is_saved:
-            return {}
-        log = self._log
-        self._hooks.held_lines += log.take_fresh()
-        state = {"stage": self.stage.name.lower(), "hooks": self.waiting, "lines": self._hooks.held_lines}
-        of_log = {"scores": log.scores, "newest": [*log.newest.items()], "added": dict(log.added)}
-        return state | {"metrics": dict(self.metrics), "evaluation": self.scores} | of_log
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:
-            self.stage, self.waiting = _Stage[state["stage"].upper()], state["hooks"]
-            self.metrics = {name: value.to(self._device) for name, value in state["metrics"].items()}
-            self.scores, self._log.scores = state["evaluation"], state["scores"]
-            self._hooks.held_lines = state["lines"]
-            # If a held line is the newest, both must be one object, so that it gets what hooks add.
-            newest = dict(state.get("newest", ()))
-            self._log.newest = next((line for line in state["lines"] if line == newest), newest)
-            self._log.added |= state.get("added", {})
-
-
 class PostStep:
-    def __init__(self, run: Run, calls: HookCalls, pending: Pending, sizer: Sizer | None) -> None:
-        self._run, self._calls, self._pending, self._sizer = run, calls, pending, sizer
+    def __init__(self, run: Run, calls: HookCalls, pending: Pending, mirror: HookMirror, sizer: Sizer | None) -> None:
+        self._run, self._calls, self._pending, self._mirror, self._sizer = run, calls, pending, mirror, sizer
 
     def run(self, is_time_to_save: bool) -> None:
         """Do the actions that are pending."""
@@ -96,25 +31,27 @@ class PostStep:
         cadences, log, checkpointer = run.cadences, run.log, run.checkpointer
         logs = cadences.logs_at(step)
         checkpointer.allow_resave()
-        if pending.stage == _Stage.AFTER_STEP:
+        if pending.stage == Stage.AFTER_STEP:
             if logs:
                 self._flush()
             self._call_with_line("after_step", pending.metrics, is_on_host=logs)
-            pending.stage = _Stage.EVALUATION
-        if pending.stage == _Stage.EVALUATION and logs and cadences.evaluates_at(step):
+            self._mirror.follow("after_step", logs)
+            pending.stage = Stage.EVALUATION
+        if pending.stage == Stage.EVALUATION and logs and cadences.evaluates_at(step):
             if step == cadences.last_step:
                 self._save_before_evaluation()
             with explaining_evaluation_memory(self._sizer):
                 pending.scores = self._calls.trainer.evaluate()
-            pending.stage, pending.waiting = _Stage.AFTER_EVAL, [*self._calls.hooks.listeners["after_eval"]]
+            pending.stage, pending.waiting = Stage.AFTER_EVAL, [*self._calls.hooks.listeners["after_eval"]]
             log.add_evaluation(step, pending.scores)
-        if pending.stage == _Stage.AFTER_EVAL:
+        if pending.stage == Stage.AFTER_EVAL:
             self._call_with_line("after_eval", MappingProxyType(pending.scores), is_on_host=True)
+            self._mirror.follow("after_eval", logs)
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
             for phase in run.phases:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
                     phase.updater.schedule.plateau.observe(log.scores)
-        pending.stage = _Stage.DONE
+        pending.stage = Stage.DONE
         checkpointer.check_savable(step)
         is_best = logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
         if is_best or is_time_to_save or cadences.saves_at(step):
@@ -122,6 +59,7 @@ class PostStep:
 
     def save(self) -> None:
         run = self._run
+        run.speed.sync_peak_memory()
         self._flush()
         run.wait_for_save()
         checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.healthy_steps)
@@ -150,7 +88,6 @@ class PostStep:
         run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
-        self._run.speed.sync_peak_memory()
         streak, step = self._run.log.flush()
         if streak >= (most := self._run.config.max_skipped):
             raise TrainingError(

@@ -13,7 +13,7 @@ from collections import Counter
 from samerun.checkpoint.checkpointer import Origin
 from samerun.engine.batches import BatchIterator
 from samerun.engine.phases import StepPhase
-from samerun.engine.recovery import Rollback
+from samerun.engine.rollback import Rollback
 from samerun.engine.run import Run
 from samerun.engine.sizing import Sizer
 from samerun.engine.split_checks import SplitChecks

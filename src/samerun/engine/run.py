@@ -23,6 +23,7 @@ from samerun.data.mixture import Source, is_same_stream, start_after_change
 from samerun.data.sources import DataSource
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.distributed.background import BackgroundCall
+from samerun.distributed.connections import connections
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
 from samerun.engine.inspecting import Inspector
@@ -122,7 +123,7 @@ class Run:
     def wait_for_save(self) -> None:
         """A save may take far longer than parallel.timeout. So that a rank which hangs meanwhile is still
         noticed, the ranks exchange heartbeats."""
-        if (world := self.runtime.world).size == 1:
+        if (world := self.runtime.world).size == 1 or connections.is_cut:
             self.checkpointer.wait()
             return
         waiting = BackgroundCall(self.checkpointer.wait)
@@ -144,6 +145,11 @@ class Run:
             caveats.append(Caveat(CaveatKind.ROUNDING, "tf32 acts only on GPUs, so it changes nothing in this run."))
         caveats += [caveat for phase in self.phases for caveat in phase.updater.caveats]
         return caveats + self.placed.layout.caveats + self.numerics.caveats(origin.manifest)
+
+    @property
+    def has_twins(self) -> bool:
+        """Whether the run could be saved after the loss of a rank."""
+        return bool(self.config.run_dir) and self.runtime.dims.ddp > 1
 
     @property
     def model_bytes(self) -> int:

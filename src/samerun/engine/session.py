@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from signal import SIGTERM
 from typing import NamedTuple
 
-from samerun.data.watchdog import is_stall
+from samerun.checkpoint.log_file import LogCopy
 from samerun.distributed.background import BackgroundCall
+from samerun.distributed.connections import connections
 from samerun.engine.hook_calls import HookCalls
-from samerun.engine.post_step import Pending
-from samerun.engine.recovery import Rollback, rescue
+from samerun.engine.pending import Pending
+from samerun.engine.rescue import Rescue
 from samerun.engine.run import Run
+from samerun.engine.stand_ins import Cause
 from samerun.engine.stopping import StopRequests
 from samerun.errors import Stopped
 
@@ -26,8 +28,8 @@ class Agreement(NamedTuple):
 
 
 class Session:
-    def __init__(self, run: Run, stop: StopRequests, calls: HookCalls, pending: Pending, rollback: Rollback) -> None:
-        self._run, self.stop, self._calls, self._pending, self._rollback = run, stop, calls, pending, rollback
+    def __init__(self, run: Run, stop: StopRequests, calls: HookCalls, pending: Pending, rescue: Rescue) -> None:
+        self._run, self.stop, self._calls, self._pending, self._rescue = run, stop, calls, pending, rescue
         self.world, self.checkpointer, self.cadences = run.runtime.world, run.checkpointer, run.cadences
 
     @property
@@ -45,6 +47,7 @@ class Session:
                 folder.enter_context(self.checkpointer.training(step, has_work, self._pending.has_evaluation))
             if has_work and self.world.rank == 0:
                 log.file = self.checkpointer.log_file
+            log.copy = LogCopy() if self._run.config.run_dir and self.world.size > 1 else None
             self.cadences.note_start()
             try:
                 yield
@@ -52,9 +55,11 @@ class Session:
                     self._run.wait_for_save()
                     self._calls.call("on_end")
                     signal = self.agree().signal
-            except GeneratorExit:  # perhaps on this rank alone, so nothing here may need the others
+            except GeneratorExit as error:  # perhaps on this rank alone, so nothing here may need the others
                 if self.stop.is_urgent:
                     self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
+                elif connections.is_cut:  # the caller has met the failure, as in `trainer.evaluate()`
+                    self._end_after(connections.own_error or error, folder)
                 else:
                     with in_control():
                         log.flush()
@@ -65,16 +70,7 @@ class Session:
                 self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
                 raise
             except BaseException as error:
-                try:
-                    is_saved = rescue(self._run, self._rollback, self._pending, error)
-                except KeyboardInterrupt:
-                    self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
-                    raise
-                # With several ranks, both may wait on one that is lost. The first error is the one to show.
-                seconds = _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None
-                BackgroundCall(log.flush).is_done_within(seconds)
-                self._abandon(folder, seconds)
-                if not (is_saved and is_stall(error)):
+                if self._end_after(error, folder) != Cause.STALL:
                     raise
                 # A signal has cut an evaluation short, perhaps on another rank. The next start makes it.
                 signal = self.stop.signal or SIGTERM
@@ -94,6 +90,15 @@ class Session:
         if save_failed:
             self._run.wait_for_save()
         return Agreement(signal, bool(signal or is_stopping), bool(is_time_to_save), largest)
+
+    def _end_after(self, error: BaseException, folder: ExitStack) -> Cause | None:
+        try:
+            cause = self._rescue.after(error)
+        except KeyboardInterrupt:
+            self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_INTERRUPT)
+            raise
+        self._abandon(folder, _SECONDS_FOR_SAVE_AFTER_ERROR if self.world.size > 1 else None)
+        return cause
 
     def _abandon(self, folder: ExitStack, seconds: float | None) -> None:
         """Wait only so long for a save in progress. The folder stays claimed until that ends, or the next

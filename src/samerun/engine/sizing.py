@@ -14,11 +14,10 @@ import torch
 
 from samerun.checkpoint.folder import MicroFile
 from samerun.config.files import as_data
-from samerun.config.parallel import micro_sizes
+from samerun.config.parallel import micro_sizes, most_passes
 from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.device import memory
-from samerun.distributed.cpu_group import is_lost_connection
-from samerun.distributed.error_sync import SECONDS_FOR_THE_SAME_ERROR
+from samerun.distributed.connections import is_lost_connection
 from samerun.engine.run import Run
 from samerun.errors import AnotherRankFailed, TrainingError, is_out_of_memory
 from samerun.model import step_context
@@ -39,6 +38,8 @@ class Sizer:
         self._run, self._world, self._batch_sizes = run, runtime.world, run.placed.batch_sizes
         self._sizes = micro_sizes(config.batch, config.parallel.pipeline_schedule, runtime.dims)
         self._is_whole, self._is_found = run.placed.layout.ownership.is_whole, False
+        self._patience = runtime.world.timeout.total_seconds() / 2
+        """For ranks that are not blocked. A retry needs them all, and their first pass may be compiling."""
         settings = as_data(config)
         setup = {key: _setting(settings, key) for key in _SETUP}
         setup |= {"layout": str(runtime.dims), "device": run.numerics.device}
@@ -70,7 +71,7 @@ class Sizer:
                 where = "with a model that has extra state" if self._is_whole else f"under {run.runtime.dims}"
                 raise self._ask_for_relaunch(size, smaller, f", and {where} a step cannot be redone") from error
             return False
-        if not (self._world.error_sync.report(error, self._world.grace_seconds) and self._is_only_memory(error)):
+        if not (self._world.error_sync.report(error, self._patience) and self._is_only_memory(error)):
             return False
         self._batch_sizes.micro_size = smaller
         self.remember()
@@ -122,7 +123,7 @@ class Sizer:
         run = self._run
         source, batch_sizes = replace(run.loader.source, workers=0, collate=list), BatchSizes(self._batch_sizes.size, 1)
         loader = replace(run.loader, source=source, batch=batch_sizes, pin_memory=False)
-        with self._world.error_sync.reporting_errors(self._world.grace_seconds):
+        with self._world.error_sync.reporting_errors(self._patience):
             with closing(loader.after(run.counters.step, run.counters.position)) as batches:
                 samples = [sample for micro in next(batches).micro_batches for sample in micro.data]
             self._world.error_sync.check()
@@ -131,7 +132,7 @@ class Sizer:
     def _dry_run(self, samples: list[Any], size: int) -> None:
         """As many passes as it takes to reach a step's peak: the second holds the first's gradients."""
         run, dims, step = self._run, self._run.runtime.dims, self._run.counters.step + 1
-        count = -(-self._batch_sizes.size // size // dims.data_ranks)
+        count = most_passes(self._batch_sizes.size // size, run.config.parallel.pipeline_schedule, dims)
         if not (dims.pp and run.config.parallel.pipeline_schedule == "gpipe"):
             count = min(count, 2 * (dims.pp or 1) * (run.config.parallel.stages_per_rank if dims.pp else 1))
 
@@ -147,9 +148,7 @@ class Sizer:
         """Ranks that run a pass together reach an error sync only if they all fail at the same place."""
         dims, world = self._run.runtime.dims, self._world
         share_passes = dims.shards_weights or dims.tp
-        is_reported = world.error_sync.report(
-            error, SECONDS_FOR_THE_SAME_ERROR + 4 * seconds if share_passes else world.grace_seconds
-        )
+        is_reported = world.error_sync.report(error, 4 * seconds if share_passes else self._patience)
         if is_reported and not self._is_only_memory(error):
             raise error
         if not (is_reported and self._run.placed.layout.recover()):

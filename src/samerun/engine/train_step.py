@@ -6,10 +6,10 @@ from operator import and_
 
 from samerun.device.scalars import AsTensors
 from samerun.engine.batches import BatchIterator
+from samerun.engine.pending import Pending
 from samerun.engine.phases import StepPhase
-from samerun.engine.post_step import Pending
-from samerun.engine.recovery import Rollback
 from samerun.engine.retries import Retries
+from samerun.engine.rollback import Rollback
 from samerun.engine.run import Run
 from samerun.engine.step.reducer import Totals
 from samerun.hooks import Step
@@ -28,10 +28,14 @@ class TrainStep:
         self._run, self._batches, self._retries = run, batches, retries
         self._rollback, self._pending = rollback, pending
         self._may_skip = bool(run.config.skip.steps or run.config.skip.spikes)
+        replica = run.placed.weights.replica
         self._update_norms = {
-            phase.name: UpdateNorm(phase.updater.trainable, phase.updater.stepped, run.runtime.world.sum)
-            for phase in run.phases
+            phase.name: UpdateNorm(phase.updater.trainable, phase.updater.stepped, replica.sum) for phase in run.phases
         }
+        # Within a replica all ranks must update, or none. Mostly the sum for the gradient norm sees to that, as the
+        # last collective before the update. But `zero` has no such sum, and `Task.clip` comes after it.
+        needs_vote = run.has_twins and replica.size > 1 and (run.task.clip or run.placed.layout.ownership.is_whole)
+        self._voters = replica.cpu_group if needs_vote else None
 
     def run(self) -> Step:
         """Train on the current batch. After an error the state is as before, unless an update has begun."""
@@ -55,15 +59,16 @@ class TrainStep:
 
     def _update(self, phase: StepPhase, number: int, totals: Totals) -> PhaseResult:
         run, updater = self._run, phase.updater
-        if run.task.clip is None:
-            self._rollback.begin_update()
+        run.placed.buffers.merge()
+        if run.runtime.world.size > 1 and run.cadences.logs_at(number) and not self._rollback.has_partial_update:
+            run.speed.sync_peak_memory()
         if phase.update_uses_rng:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:
             updater.require_gradients(totals.divisor)
         measures = run.cadences.measures_update_at(number, phase.every)
         request = self._request(phase, number, measures) if measures or self._may_skip else _ORDINARY
-        outcome = updater.apply(number, totals.means["loss"], totals.divisor, request, self._after_own_clip)
+        outcome = updater.apply(number, totals.means["loss"], totals.divisor, request, self._before_change)
         run.placed.buffers.end(outcome.skipped)
         run.placed.layout.end_step()
         for teacher in phase.teachers:
@@ -76,6 +81,9 @@ class TrainStep:
             is_spike = partial(run.log.windows[phase.name].judge, skip.spikes, phase.updater.trainable.device)
         return Request(skip.lists(number), is_spike, self._update_norms[phase.name] if measures else None)
 
-    def _after_own_clip(self) -> None:
-        self._run.runtime.world.error_sync.check()  # no rank may update if another rank's `Task.clip` has raised
+    def _before_change(self) -> None:
+        if self._run.task.clip:
+            self._run.runtime.world.error_sync.check()  # no rank may update if it has raised on another
+        if self._voters:
+            self._voters.largest([0])
         self._rollback.begin_update()

@@ -69,6 +69,8 @@ class Hooks:
             kind = type(hook).__name__
             self._named[f"{kind}.{seen[kind]}"] = hook
             seen[kind] += 1
+        self.saved_instead: dict[str, dict[str, Any]] = {}
+        """Rank 0's state, on a rank that saves in its place."""
         self.listeners: dict[str, dict[str, Callable[[Event], None]]] = {
             point: {name: getattr(hook, point) for name, hook in self._named.items() if overrides(hook, point)}
             for point in POINTS
@@ -85,6 +87,17 @@ class Hooks:
         is_evaluated = metric.startswith(("val/", "val_ema/"))
         return self.has_user_hook("after_eval") or (self.has_user_hook("after_step") and not is_evaluated)
 
+    def changes_in_passes(self, name: str) -> bool:
+        return any(self._named[name] is hook for hook in self.change_in_passes)
+
+    def changing_by(self, point: str) -> list[str]:
+        """The hooks whose saved state may change at this point or, for `after_step`, in the passes before it."""
+        called = {*self.listeners[point], *filter(self.changes_in_passes, self._named if point == "after_step" else ())}
+        return [name for name, hook in self._named.items() if name in called and overrides(hook, "state_dict")]
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        return self.saved_instead[name] if name in self.saved_instead else self._named[name].state_dict()
+
     def mark(self) -> Callable[[], None]:
         """Returns a function that undoes what later passes do to the hooks' state."""
         return mark_states(self.change_in_passes)
@@ -99,7 +112,7 @@ class Hooks:
             stopper.forget_scores()
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: state for name, hook in self._named.items() if (state := hook.state_dict())}
+        return {name: state for name in self._named if (state := self.state_of(name))}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._named.keys():

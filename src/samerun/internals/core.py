@@ -50,6 +50,16 @@ is_backward: Callable[[], bool] = partial(getattr, ModuleTracker(), "is_bw")
 """Whether a backward pass is running. This is public, and stands here beside the private questions about that pass."""
 
 
+def process_groups() -> list[Any]:
+    """All that this process belongs to, the user's and DeepSpeed's too. PyTorch has no public list."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def abort_process_groups() -> None:
+    """Aborts all of NCCL's communicators as one group. Aborted one by one, they could wait for each other."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def stop_workers(batches: Any) -> None:
     """End the workers of a DataLoader's iterator now. They would live as long as a traceback refers to it."""
     batches._shutdown_workers()

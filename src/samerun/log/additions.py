@@ -37,9 +37,13 @@ def accepting(log: Log, point: str, device: torch.device) -> Iterator[Callable[[
 
 def broadcast(log: Log, world: World) -> None:
     """Give every rank the first one's values, by which all must choose the same checkpoint and lr."""
-    if world.size == 1 or not world.error_sync.check(bool(log.added))[0]:
+    extended = log.take_extended()
+    if world.size == 1 or not world.error_sync.check(bool(log.added or extended))[0]:
         return
-    first, *others = world.cpu_group.gather({name: log.scores[name] for name in log.added})
+    mine = {name: log.scores[name] for name in log.added}, extended * (world.rank == 0)
+    (first, *others), texts = zip(*world.cpu_group.gather(mine), strict=True)
+    if log.copy:
+        log.copy.append(texts[0])
     if lost := sorted({name for other in others for name in other} - first.keys()):
         raise InputError(f"event.log was given {listing(lost)} only on other ranks than 0, whose values are the log's.")
     log.scores |= first

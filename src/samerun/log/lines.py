@@ -10,7 +10,7 @@ from itertools import takewhile
 from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
-from samerun.checkpoint.log_file import LogFile
+from samerun.checkpoint.log_file import LogCopy, LogFile
 from samerun.device import scalars
 from samerun.errors import InputError
 from samerun.log.blow_up import BlowUp
@@ -59,6 +59,10 @@ class Log:
         self.blow_up = blow_up
         self.file: LogFile | None = None
         """Set on the one rank that writes."""
+        self.copy: LogCopy | None = None
+        """Set on all ranks, if there are several."""
+        self._extended: dict[int, Line] = {}
+        """The lines that hooks have added to, which may be this rank's alone, by their `id`."""
         self.scores: dict[str, float | None] = {}
         """What is known on the host of the latest step: its values once flushed, and its evaluation's."""
         self._diverged_steps: dict[str, int] = {}
@@ -103,6 +107,9 @@ class Log:
         own = dict(takewhile(lambda item: _is_fixed(item[0]) and item[0] not in self.added, self.newest.items()))
         self.added[name] = float(value)
         self.newest[name] = self.scores[name] = _finite(self.added[name])
+        if self.copy:
+            self._extended[id(self.newest)] = self.newest
+            self.copy.append(_as_text(self.newest))
         if self.file:
             self.file.amend(_as_text(own).removesuffix("}\n"), _as_text(self.newest))
 
@@ -143,12 +150,18 @@ class Log:
             self.scores = {**own, **{name: _finite(value) for name, value in added.items()}}
             finite = {name: _finite(value) for name, value in numbers.items()}
             lines.append({"step": entry.step, **entry.counts, **own, **speed, **finite})
+            if entry.added and self.copy:
+                self._extended[id(lines[-1])] = lines[-1]
         self._write(lines, added)
         return longest
 
     def take_fresh(self) -> list[Line]:
         fresh, self._fresh = self._fresh, []
         return fresh
+
+    def take_extended(self) -> str:
+        lines, self._extended = self._extended.values(), {}
+        return "".join(map(_as_text, lines))
 
     def state_dict(self) -> dict[str, Any]:
         flops, streaks = self._speed.flops_per_sample, self._diverged_steps
@@ -174,8 +187,11 @@ class Log:
         self.newest = lines[-1]
         self.added.clear()
         self.added |= added
+        text = "".join(map(_as_text, lines)) if self.file or self.copy else ""
+        if self.copy:
+            self.copy.append(text)
         if self.file:
-            self.file.append("".join(map(_as_text, lines)))
+            self.file.append(text)
 
 
 def _update_norms(results: Sequence[PhaseResult]) -> dict[str, scalars.Scalar]:

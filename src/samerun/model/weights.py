@@ -26,6 +26,8 @@ class Ownership:
     """Brings any working copies up to date with `parameters`."""
     copied: Collection[str] = ()
     """The parameters of which a forward gets only a working copy."""
+    replica: World | None = None
+    """The ranks among which copies are counted, if those are not all."""
 
     def clear_gradients(self) -> None:
         for shard in self.parameters.values():
@@ -36,7 +38,8 @@ class Weights:
     def __init__(
         self, module: nn.Module, catalog: Catalog, attributes: Attributes, ownership: Ownership, world: World
     ) -> None:
-        self.module, self.catalog, self._ownership, self._world = module, catalog, ownership, world
+        self.module, self.catalog, self._ownership = module, catalog, ownership
+        self.replica = ownership.replica or world
         self.buffers = Buffers(module, [*ownership.buffers, *catalog.empty_buffers], attributes, catalog.aliases)
         self.reshaped: set[str] = set()
         """The buffers that no longer have the shape or type that the model was built with."""
@@ -51,12 +54,12 @@ class Weights:
         if name not in self.buffers.values():
             self.buffers.add(name)
         self.reshaped.add(name)
-        self.buffers.assign({name: None if value is None else value.to(self._world.device, copy=True)})
+        self.buffers.assign({name: None if value is None else value.to(self.replica.device, copy=True)})
         if value is None:
             self.catalog.entries.pop(name, None)
         else:
             self.catalog.entries[name] = Entry(tuple(value.shape), value.dtype, False, False)
-            self._ownership.buffers.setdefault(name, (self._world.rank, self._world.size))
+            self._ownership.buffers.setdefault(name, (self.replica.rank, self.replica.size))
 
     def changed(self) -> None:
         self._ownership.on_change()
@@ -79,5 +82,5 @@ class Weights:
                 whole[region(offset, values.shape)] = values
         if not is_whole:
             # Each byte is zero on all ranks but one, so this sum is exact for any dtype.
-            self._world.sum(whole.view(-1).view(torch.uint8))
+            self.replica.sum(whole.view(-1).view(torch.uint8))
         return whole

@@ -106,7 +106,6 @@ class Updater:
             )
         self.schedule = Schedule(self.optimizer, settings.schedule, clock, task.scheduler)
         self._max_norm = settings.clip.value if settings.clip.mode == "norm" else None
-        self._has_own_clip = task.clip is not None
         self._clip = make_clip(settings.clip, task.clip, self._working, final_layer)
         # A task's own clipping may keep statistics, so it must never see the gradients of a skipped step.
         gathers_late = self.needs != "shards" and not self._gathers_first
@@ -137,18 +136,18 @@ class Updater:
 
     @torch.no_grad()
     def apply(
-        self, step: int, loss: Scalar, count: Scalar, request: Request, after_clip: Callable[[], None]
+        self, step: int, loss: Scalar, count: Scalar, request: Request, before_change: Callable[[], None]
     ) -> Outcome:
         """Update from the summed gradients. `loss` is the step's mean, and `count` what it was divided by.
 
-        With a `Task.clip`, nothing changes before `after_clip` has returned, even in a step that is skipped.
+        Only gradients change before `before_change` has returned, which is called also in a step that is skipped.
         """
         self._drop_gradients(name for start, names in self._late if step <= start for name in names)
         with self._owners.updating(frees_gradients=True) if self._gathers_first else nullcontext():
-            return self._apply(step, loss, count, request, after_clip if self._has_own_clip else lambda: None)
+            return self._apply(step, loss, count, request, before_change)
 
     def _apply(
-        self, step: int, loss: Scalar, count: Scalar, request: Request, after_clip: Callable[[], None]
+        self, step: int, loss: Scalar, count: Scalar, request: Request, before_change: Callable[[], None]
     ) -> Outcome:
         device, gradients = self._working.device, self._working.gradients()
         loss, count = scalars.on(device, loss), scalars.on(device, count)
@@ -164,7 +163,7 @@ class Updater:
         if self._max_norm is not None:
             divisor = divisor * scalars.at_least((norm + 1e-6) / self._max_norm, 1.0)
         with self.schedule.at(step) as scheduled:
-            update_norm = self._step(list(gradients.values()), divisor, skipped, request.update_norm, after_clip)
+            update_norm = self._step(list(gradients.values()), divisor, skipped, request.update_norm, before_change)
 
         measured, diverged = {"grad_norm": norm, "skipped": skipped}, has_failed & (count != 0)
         flag = scalars.to_tensor(skipped, torch.bool)
@@ -187,18 +186,17 @@ class Updater:
         divisor: Scalar,
         skipped: Scalar,
         measure: UpdateNorm | None,
-        after_clip: Callable[[], None],
+        before_change: Callable[[], None],
     ) -> Scalar | None:
         """Returns the norm of the change, if that is asked for."""
         if not self._optimizer_skips and skipped:  # without a fused kernel, this is a GPU sync
-            after_clip()
+            before_change()
             return 0.0 if measure else None
         grad_scale = scalars.to_tensor(divisor, torch.float32) if self._optimizer_divides else None
         for dtype in {gradient.dtype for gradient in gradients} if grad_scale is None else ():
             torch._foreach_div_([g for g in gradients if g.dtype == dtype], scalars.to_tensor(divisor, dtype.to_real()))
         if self._clip:
             self._clip()
-        after_clip()
         if most := self.builder.own_max_norm:
             norm = scalars.on(self.trainable.device, global_norm(self._working, self._working.gradients()))
             for gradient in gradients:
@@ -207,6 +205,7 @@ class Updater:
         if self._optimizer_skips:
             optimizer.grad_scale, optimizer.found_inf = grad_scale, scalars.to_tensor(skipped, torch.float32)
         with nullcontext() if self._gathers_first else self._owners.updating():
+            before_change()
             if measure:
                 return measure.of(self._step_optimizer, self._steps_by_tensor and not has_step_hooks())
             self._step_optimizer()

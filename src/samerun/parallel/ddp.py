@@ -66,13 +66,11 @@ class Ddp(Backend):
                 ) from error
 
     def _before_last_backward(self, kind: str, total: Tensor) -> None:
-        """In that pass the ranks would wait for one that has failed, so they sync errors first.
-
-        A reentrant checkpoint hides its parameters from DDP, which would send their gradients too early.
-        """
-        is_unknown = kind not in self._overlaps and not self._is_static
-        (may_reenter,) = self._world.error_sync.check(is_unknown and _may_reenter(total, self._trainable))
-        self._ddp.require_backward_grad_sync = self._overlaps.setdefault(kind, not may_reenter)
+        """A reentrant checkpoint hides its parameters from DDP, which would send their gradients too early."""
+        if kind not in self._overlaps:
+            (may_reenter,) = self._world.error_sync.check(not self._is_static and _may_reenter(total, self._trainable))
+            self._overlaps[kind] = not may_reenter
+        self._ddp.require_backward_grad_sync = self._overlaps[kind]
 
 
 class _Pass(Pass):

@@ -53,7 +53,8 @@ class MeshLayout:
         parameters = {name: model.module.get_parameter(name) for name in here if catalog.entries[name].is_parameter}
         shards = {name: placement.shard_of(name, tensor) for name, tensor in parameters.items()}
         buffers = {name: placement.copy_number(name) for name in here if name not in shards}
-        self.ownership = Ownership(shards, buffers, placement.is_whole, copied=self._backend.sharded)
+        replica = mesh.replica()
+        self.ownership = Ownership(shards, buffers, placement.is_whole, copied=self._backend.sharded, replica=replica)
         self._split: dict[Any, Any] = {tensor: shards[name] for name, tensor in parameters.items() if is_split(tensor)}
 
         # How its gradient is summed
@@ -73,11 +74,11 @@ class MeshLayout:
             shapes=shapes,
             held={name: shards[name] for name in trained if placement.is_whole or shards[name].local.numel()},
             split=split,
-            sum_over_ranks=None if placement.is_whole else world.sum,
+            sum_over_ranks=None if placement.is_whole else replica.sum,
             parameters=trained if placement.is_whole or (is_uniform and not context.exact) else None,
             device=torch.device("cpu") if dims.fsdp and context.parallel.cpu_offload else world.device,
             layout=str(dims),
-            owners=partial(choose_owners, world, mesh, zero_copies if dims.zero else None, self.ownership.on_change),
+            owners=partial(choose_owners, replica, mesh, zero_copies if dims.zero else None, self.ownership.on_change),
             is_exact=context.exact,
         )
 

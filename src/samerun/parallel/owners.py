@@ -2,7 +2,8 @@
 
 There are owners under `zero`, and wherever the update needs a whole tensor that the layout splits, as Muon and `exact`
 do. Each tensor goes to the rank that has least so far, largest first.
-If the update needs all at once, all go to rank 0.
+If the update needs all at once, all go to the first rank. Each `ddp` replica has owners of its own, so that the loss of
+one rank loses no state.
 """
 
 import math
@@ -37,7 +38,7 @@ def choose_owners(
     trainable: Trainable,
     needs: Needs,
 ) -> Owners:
-    """`zero_copies` is given under `zero`. `on_change` brings a backend's working copies up to date with the shards."""
+    """`world` is the replica. `zero_copies` is given under `zero`. `on_change` updates a backend's working copies."""
     if needs != "shards":
         return WholeTensorOwners(trainable, world, on_change, owners=1 if needs == "model" else world.size)
     if zero_copies is not None:

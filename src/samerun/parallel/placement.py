@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from samerun.config.layout import ParallelDims
+from samerun.config.parallel import passes_for
 from samerun.data.order import DataRank
 from samerun.device.memory import release_freed_memory
-from samerun.distributed.mesh import AXES, DATA_AXES, Mesh
+from samerun.distributed.mesh import DATA_AXES, WITHIN_REPLICA, Mesh
 from samerun.errors import SamerunError
 from samerun.internals.core import offset_of
 from samerun.model.build import Model, ModelOrBuilder
@@ -37,7 +38,8 @@ class MeshPlacement:
         self.is_whole = not (dims.fsdp or dims.tp or dims.pp)
         """Whether every rank builds the whole model and keeps it."""
         in_turns = self.mesh.sizes["fsdp"] if context.exact else 1
-        self.data_rank = DataRank(*self.mesh.index_along(DATA_AXES), bool(dims.fsdp), in_turns)
+        passes = partial(passes_for, context.parallel.pipeline_schedule, dims.pp)
+        self.data_rank = DataRank(*self.mesh.index_along(DATA_AXES), bool(dims.fsdp), in_turns, passes)
         self.data_group: Any = None
         if self.is_whole and dims != ParallelDims():
             self.data_group = context.world.group
@@ -128,10 +130,11 @@ class MeshPlacement:
         return self.stages.tensors.ranks[name] if self.stages else (0,)
 
     def copy_number(self, name: str, tensor: Any = None, apart_from: Sequence[str] = ()) -> tuple[int, int]:
-        """Which of how many copies this rank has of its part of a tensor."""
+        """Which of its replica's copies this rank has of its part of a tensor, and how many those are."""
         mesh_axes = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True) if is_split(tensor) else ()
         distinct = {"pp", *apart_from, *(axis for axis, placement in mesh_axes if not placement.is_replicate())}
-        (copy, copies), holders = self.mesh.index_along([a for a in AXES if a not in distinct]), self.holders(name)
+        copy, copies = self.mesh.index_along([axis for axis in WITHIN_REPLICA if axis not in distinct])
+        holders = self.holders(name)
         # Tied weights live on several stages. Only copy 0 counts them, or the norm would be too large.
         return holders.index(self.mesh.place["pp"]) * copies + copy, len(holders) * copies
 

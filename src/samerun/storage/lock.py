@@ -46,6 +46,18 @@ def locked(folder: Path) -> Iterator[Callable[[], bool]]:
             yield stack.enter_context(_Lease(folder / LEASES).held())
 
 
+def lease_of(folder: Path) -> str | None:
+    """The name of the lease that holds the folder, if any does."""
+    return max(filter(str.isdecimal, storage_of(folder).names(folder / LEASES)), default=None)
+
+
+def release(folder: Path, lease: str) -> None:
+    """For a holder that is lost. The next launch then need not wait to see whether it lives."""
+    with suppress(OSError):
+        if lease_of(folder) == lease:
+            storage_of(folder).write(folder / LEASES / lease, _RELEASED)
+
+
 def _has_host_only_locks(folder: Path) -> bool:
     """Whether a lock there may be invisible to other hosts. This is known only on Linux."""
     device = folder.stat().st_dev

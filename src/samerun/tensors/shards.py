@@ -1,7 +1,6 @@
 """The part of a logical tensor that one rank holds, on any layout."""
 
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -20,7 +19,7 @@ class Shard:
     """Where `local` starts. An int means that `local` is a contiguous range of the flattened tensor."""
     copy: int = 0
     copies: int = 1
-    """`copies` ranks hold these same values, and this rank is number `copy` among them."""
+    """`copies` ranks of a `ddp` replica hold these same values, and this rank is number `copy` among them."""
 
     @classmethod
     def whole(cls, tensor: Tensor, copy: int = 0, copies: int = 1) -> "Shard":
@@ -33,10 +32,6 @@ class Shard:
     @property
     def holds_origin(self) -> bool:
         return self.is_whole or any(not any(offset) for offset, _ in self.boxes())
-
-    def is_primary_for(self, name: str) -> bool:
-        """Whether this replica is the one that saves or sends the tensor. Hashing its name balances that work."""
-        return zlib.crc32(name.encode()) % self.copies == self.copy
 
     def like(self, tensor: Tensor) -> "Shard":
         """Another tensor that is split in the same way."""

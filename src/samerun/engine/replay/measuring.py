@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from samerun.data.batches import MicroBatch
 from samerun.engine.phases import StepPhase
-from samerun.engine.recovery import Rollback
+from samerun.engine.rollback import Rollback
 from samerun.engine.run import Run
 from samerun.engine.step.reducer import Totals
 from samerun.engine.step.whole_batch import WholeBatch

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from samerun.config import Config
 from samerun.data.batches import BatchSizes, MicroBatch
+from samerun.device import scalars
+from samerun.distributed.connections import connections
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.merging import Averaged, InstanceNormCalls, Rows, RunningStatistics, norm_layers
 from samerun.errors import InputError, listing
@@ -54,7 +56,7 @@ class BufferUpdates:
         self._originals: dict[str, Tensor | None] = {}
         self._start: dict[str, Tensor] = {}
         self._merge: Averaged | RunningStatistics | None = None
-        self._is_open = False
+        self._is_open = self._is_idle = False
         self.any_rank_has_reshaped = False
         """Whether `has_reshaped` held on any rank. The error sync after the passes carries it."""
 
@@ -79,12 +81,14 @@ class BufferUpdates:
         self._originals = self._buffers.values()
         self._reshaped: dict[str, Tensor | None] = {}
         self._of_whole_batch: dict[str, Tensor] = {}
+        self._left: dict[str, Tensor] = {}
         self._merge, self._packed, self._start = None, _NO_TENSORS, {}
         tensors = {name: tensor for name, tensor in self._originals.items() if tensor is not None}
         if tensors:
             self._packed = _Packed(tensors)
             self._start = self._packed.unpack(self._packed.flats)
         self._is_thorough, self._is_open = is_thorough, True
+        self._is_idle = not self._data_rank.own(self._batch_sizes.micro_batches)
         layers = ({} if self._config.parallel.sync_batchnorm else self._layers) | self._instance_norms.layers
         if self._is_averaged and tensors:
             self._merge = Averaged(self._start, self._batch_sizes.micro_batches)
@@ -93,7 +97,8 @@ class BufferUpdates:
 
     def during(self, micro: MicroBatch, counts: bool = True) -> AbstractContextManager[object]:
         """For a micro-batch's passes. Without `counts`, the forward is a preview: it sees what the real one will."""
-        if micro.is_padding or (not counts and self._is_averaged):
+        # An idle rank has only padding. Its model's state must follow the others', but add nothing to a merge.
+        if (micro.is_padding and not (self._is_idle and self._is_open)) or (not counts and self._is_averaged):
             return self._buffers.preserved()
         has_work = self._uses_copies or self._merge or self._watched < _WATCHED_FORWARDS
         return self._tracking(micro) if counts and has_work else nullcontext()
@@ -103,7 +108,7 @@ class BufferUpdates:
         with ExitStack() as stack:
             if self._uses_copies and self._has_any:
                 stack.enter_context(self._on_copies(micro))
-            if isinstance(self._merge, RunningStatistics):
+            if isinstance(self._merge, RunningStatistics) and not self._is_idle:
                 stack.enter_context(self._instance_norms.counting())
             if self._watched < _WATCHED_FORWARDS:
                 self._watched += 1
@@ -147,30 +152,49 @@ class BufferUpdates:
             self._restore(self._buffers.values().keys() - self._buffers.unsaved)
             self._undo_attributes()
 
-    def end(self, skipped: Tensor) -> None:
-        """After the update: merge the ranks' buffers, or put the old ones back if it was skipped."""
-        self._is_open = False
+    def merge(self) -> None:
+        """After the passes: give all ranks the merged buffers. `abandon` can still undo it."""
         if self._is_thorough:
             self._find_new()
         if self._is_thorough or self._has_any:
-            self._merge_and_store(skipped)
+            self._merge_and_store()
         if self._group and (self._steps.bit_count() == 1 or (now := step_context.current()).step == now.total_steps):
             self._require_agreement()
 
+    @torch.no_grad()
+    def end(self, skipped: Tensor) -> None:
+        """After the update: put the old buffers back if it was skipped. It needs no other rank."""
+        self._is_open = False
+        if self._left and (not scalars.are_plain(skipped.device) or skipped):
+            pairs = zip(self._packed.flats, self._packed.pack(self._left), strict=True)
+            self._store([torch.where(skipped.to(after.device), before, after) for before, after in pairs])
+        if self._reshaped and skipped:
+            self._restore(self._reshaped)
+        else:
+            for name, value in self._reshaped.items():
+                self._weights.reshape(name, value)
+
     def checked(self) -> AbstractContextManager[None]:
-        """For a save: refuses if the ranks' buffers have diverged."""
-        self._require_agreement()
+        """For a save: refuses if the ranks' buffers have diverged. Ranks that cannot compare ask `have_diverged`."""
+        if not connections.is_cut:
+            self._require_agreement()
         return nullcontext()
 
+    def have_diverged(self) -> bool:
+        """As far as this rank has seen."""
+        return any(unmerged.names() for unmerged in self._unmerged.values())
+
     @torch.no_grad()
-    def _merge_and_store(self, skipped: Tensor) -> None:
-        left = self._after_forward(is_first=True)
+    def _merge_and_store(self) -> None:
+        final = dict(left := self._after_forward(is_first=True))
+        self._left = left
         if self.any_rank_has_reshaped:
             self._sync_reshaped()
-        final = dict(left)
+        if not (self._merge or self._of_whole_batch or self._group):
+            return
         if self._merge:
             if not self._uses_copies:
-                self._merge.add(self._data_rank.rank, left, is_first=False)
+                self._merge.add(self._data_rank.rank, self._start if self._is_idle else left, is_first=False)
             final |= self._merge.result(self._rows)
         flats, packed = self._packed.pack(final), self._packed
         once = packed.pack(self._of_whole_batch) if self._of_whole_batch else packed.flats
@@ -180,17 +204,13 @@ class BufferUpdates:
                 dist.broadcast(after.view(torch.uint8), group=self._group, group_src=0)
                 if own is not None:
                     self._unmerged_of(kind).note(before, own, first_ranks=after)
-            after = after if whole is before else torch.where(whole == before, after, whole)
-            flats[index] = torch.where(skipped.to(after.device), before, after)
+            flats[index] = after if whole is before else torch.where(whole == before, after, whole)
+        self._store(flats)
+
+    def _store(self, flats: list[Tensor]) -> None:
         names = self._buffers.values().keys() - self._reshaped.keys()
-        kept = {name: value for name, value in packed.unpack(flats).items() if name in names}
-        if kept:
-            torch._foreach_copy_([left[name] for name in kept], list(kept.values()))
-        if self._reshaped and skipped:
-            self._restore(self._reshaped)
-        else:
-            for name, value in self._reshaped.items():
-                self._weights.reshape(name, value)
+        if kept := {name: value for name, value in self._packed.unpack(flats).items() if name in names}:
+            torch._foreach_copy_([self._left[name] for name in kept], list(kept.values()))
 
     @contextmanager
     def _on_copies(self, micro: MicroBatch) -> Iterator[None]:
@@ -201,7 +221,7 @@ class BufferUpdates:
             left = self._after_forward(is_first=micro.index == 0 or not self._is_averaged)
             if self._merge:
                 row = micro.index if self._config.exact else self._data_rank.rank
-                self._merge.add(row, left, is_first=micro.index == 0)
+                self._merge.add(row, self._start if self._is_idle else left, is_first=micro.index == 0)
 
     def _after_forward(self, is_first: bool) -> dict[str, Tensor]:
         """The buffers as they are now. Those of another shape or type are set aside, and count as unchanged."""

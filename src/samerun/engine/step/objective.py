@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from samerun.data.batches import BatchSizes, MicroBatch, split_batch
 from samerun.device.precision import Precision
 from samerun.device.randomness import Key
-from samerun.distributed.cpu_group import is_lost_connection
+from samerun.distributed.connections import is_lost_connection
 from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher, total_of_addend
 from samerun.engine.step.loss_checks import MetricWatcher
 from samerun.engine.step.losses import (

@@ -17,7 +17,6 @@ from samerun.engine.step.objective import Objective, Reading
 from samerun.engine.step.passes import Passes
 from samerun.engine.step.reducer import LossReducer, Totals
 from samerun.engine.step.trials import mark_state, samples_apart
-from samerun.errors import AnotherRankFailed
 from samerun.model.build import Model
 from samerun.model.step_context import in_eval_mode
 from samerun.model.weights import Weights
@@ -41,8 +40,6 @@ class StepRunner:
     ) -> None:
         """`losses` are the modules outside the model that a forward may change."""
         self.is_in_passes = False
-        self.deferred_error: Exception | None = None
-        """A hook's, which is raised after the passes, as the other ranks need this one until then."""
         self._model, self._weights, self._layout, self._world = model, weights, layout, reducer.world
         self._reducer, self._buffers, self._guards, self._roots = reducer, buffers, guards, [model.module, *losses]
         self.allowing_collectives = guards.allowing_collectives
@@ -61,27 +58,19 @@ class StepRunner:
         objective, factor, guards = phase.objective, phase.updater.loss_factor, self._guards
         self._reducer.clear()
         guards.check_parameters(is_thorough)
-        try:
-            with ExitStack() as stack:
-                for instrument in instruments:
-                    micro_batches = stack.enter_context(instrument(phase, micro_batches))
-                if guards.watches_passes:
-                    repeat = partial(self._repeat, objective, micro_batches[0])
-                    stack.enter_context(guards.watching(is_thorough, repeat))
-                if not torch.is_grad_enabled():
-                    stack.enter_context(torch.enable_grad())
-                with self._running():
-                    objective.prepare(partial(self._forward_only, may_be_redone=True), micro_batches, factor)
-                    watched = guards.reachable if is_thorough else None
-                    passes = self._passes(objective, loss_factor=factor, watched=watched, may_be_redone=True)
-                    self._layout.train(passes, micro_batches)
-        except BaseException as error:
-            if isinstance(error, AnotherRankFailed) or not self.deferred_error:
-                raise
-        finally:
-            deferred, self.deferred_error = self.deferred_error, None
-        if deferred:  # any later error on this rank has most likely followed from it
-            raise deferred
+        with ExitStack() as stack:
+            for instrument in instruments:
+                micro_batches = stack.enter_context(instrument(phase, micro_batches))
+            if guards.watches_passes:
+                repeat = partial(self._repeat, objective, micro_batches[0])
+                stack.enter_context(guards.watching(is_thorough, repeat))
+            if not torch.is_grad_enabled():
+                stack.enter_context(torch.enable_grad())
+            with self._running():
+                objective.prepare(partial(self._forward_only, may_be_redone=True), micro_batches, factor)
+                watched = guards.reachable if is_thorough else None
+                passes = self._passes(objective, loss_factor=factor, watched=watched, may_be_redone=True)
+                self._layout.train(passes, micro_batches)
         has_reshaped, *name_hashes = self._world.error_sync.check(
             self._buffers.has_reshaped(), *self._reducer.check_values()
         )
@@ -134,7 +123,7 @@ class StepRunner:
             undo()
 
     def _gather(self, mine: T) -> list[T]:
-        self._world.error_sync.check()  # a rank that has failed would not join the gather
+        self._world.error_sync.check()  # where a rank that has run out of memory meets the others
         return self._world.cpu_group.gather(mine)
 
     def dry_run(self, phase: StepPhase, micro_batches: Sequence[MicroBatch]) -> None:

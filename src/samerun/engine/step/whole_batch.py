@@ -95,7 +95,8 @@ class WholeBatch(Objective):
         terms: Terms = {"loss": Mean(0.0, 0.0)}
         if self._gradients is None:
             if self._joined is None:
-                self._joined = self._exchange.gather({micro.index: [t.detach() for t in mine]}, mine)
+                rows = {} if micro.is_padding else {micro.index: [t.detach() for t in mine]}
+                self._joined = self._exchange.gather(rows, mine)
             whole = self._differentiate(model, micro, nest, mine, self._joined)
             terms = whole if self._exchange.data_rank.rank == 0 else terms  # so it counts once
         assert self._gradients is not None

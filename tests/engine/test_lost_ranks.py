@@ -1,0 +1,310 @@
+"""When a rank dies or hangs, the others save the last whole step, and the run goes on to the unbroken one's bits."""
+
+import json
+import logging
+import os
+import signal
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import samerun
+from benchmarks import s3
+from samerun.checkpoint.meeting import Meeting
+from samerun.checkpoint.saver import Snapshot
+from samerun.checkpoint.store import Store
+from samerun.paths import as_path
+from tests.checkpoint.cases import assert_same_folder, steps_in
+from tests.commands import wait_until
+from tests.engine.faults import Fault, die, on_new_ranks, start, unbroken
+from tests.ranks import Job
+from tests.runs import logged, make_trainer, on_layout
+
+HSDP = "ddp=2,fsdp=2"
+# Where the rank dies, in which step, and the step that is then saved.
+PLACES = [
+    ("loader", 4, 3),
+    ("loss", 4, 3),
+    ("backward", 4, 3),
+    ("clip", 4, 3),
+    ("after_step", 3, 3),
+    ("after_step", 4, 4),
+    ("val loss", 4, 4),
+    ("after_eval", 4, 4),
+]
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def with_warnings(function):
+    """For a rank: its error, and what it has logged."""
+
+    def run():
+        said = []
+        logging.getLogger("samerun").addFilter(lambda record: said.append(record.getMessage()))
+        with pytest.raises(samerun.TrainingError) as error:
+            function()
+        return str(error.value), "\n".join(said)
+
+    return run
+
+
+def assert_goes_on(layout, make, broken, whole):
+    for folder in broken, whole:
+        on_layout(layout, lambda folder=folder: make(folder).fit())
+    assert_same_folder(broken, whole)
+
+
+def cases():
+    in_ci = {("ddp=3", 0, "loss"), ("ddp=3", 1, "val loss"), (HSDP, 0, "backward"), (HSDP, 3, "after_eval")}
+    for layout, lost in ("ddp=3", 0), ("ddp=3", 1), (HSDP, 0), (HSDP, 3):
+        for place in PLACES:
+            marks = pytest.mark.slow if (layout, lost, place[0]) in in_ci else pytest.mark.lengthy
+            yield pytest.param(layout, lost, *place, marks=marks)
+    for layout in "ddp=2,tp=2", "ddp=2,pp=2", "ddp=2,zero=2":
+        yield pytest.param(layout, 0, "before_forward", 4, 3, marks=pytest.mark.lengthy)
+
+
+@pytest.mark.parametrize(("layout", "lost", "place", "step", "saved"), list(cases()))
+def test_death_of_one_rank_costs_no_step(layout, lost, place, step, saved, tmp_path):
+    outcomes = on_new_ranks(layout, with_warnings(lambda: start(tmp_path, layout, Fault(place, step, lost, die)).fit()))
+    errors, said = zip(*outcomes[:lost], *outcomes[lost + 1 :], strict=True)
+    assert set(errors) == {f"Rank {lost} failed, died or stopped answering."}
+    assert "".join(said) == f"A rank is lost. Step {saved} is saved in {Store(tmp_path).path(saved)}, to go on from."
+    assert max(line["step"] for line in logged(tmp_path)) == saved
+    on_layout(layout, lambda: start(tmp_path, layout, Fault()).fit())
+    assert_same_folder(tmp_path, unbroken(layout))
+    assert not list(tmp_path.glob(".rescue*"))
+
+
+def plain(run_dir, layout, hooks=(), **more):
+    """With BatchNorm, dropout and frozen weights, and no `Task.clip`."""
+
+    def model():
+        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 8), nn.Linear(8, 2))
+
+    points = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
+    data = [(point, point[:2].argmax()) for point in points]
+    task = samerun.Task(model=model, train_data=data, val_data=data, criterion=nn.CrossEntropyLoss())
+    settings = {"duration": "6 steps", "batch": {"size": 12, "micro": 3}, "ema": {"decay": 0.8}, "precision": "fp32"}
+    settings |= {"log": {"every": "1 step"}, "checkpoint": {"every": "2 steps"}, "optimizer": {"freeze": ["0.weight"]}}
+    return make_trainer(task, hooks, layout=layout, run_dir=run_dir, **settings | more)
+
+
+class Dies(samerun.Hook):
+    def __init__(self, lost, step=4, action=die):
+        self._due, self._action = (lost, step), action
+
+    def before_forward(self, event):
+        if (event.trainer.rank, event.step) == self._due:
+            wait_until(lambda: event.step < 4 or Store(event.trainer.config.run_dir).steps())
+            self._action()
+
+
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        pytest.param("ddp=2", {}, marks=pytest.mark.slow),
+        pytest.param(HSDP, {"precision": "bf16"}, marks=pytest.mark.slow),
+        pytest.param(HSDP, {"exact": True}, marks=pytest.mark.lengthy),
+        pytest.param(HSDP, {"optimizer": {"name": "muon"}}, marks=pytest.mark.lengthy),
+        pytest.param(HSDP, {"optimizer": {"name": "adamwschedulefree"}}, marks=pytest.mark.lengthy),
+        pytest.param("ddp=2,zero=2", {}, marks=pytest.mark.lengthy),
+    ],
+)
+def test_death_in_the_update_leaves_the_other_replica_a_whole_step(layout, more, tmp_path):
+    def run():
+        register_optimizer_step_post_hook(lambda *_: (rank(), samerun.current().step) == (0, 3) and die())
+        plain(tmp_path / "broken", layout, **more).fit()
+
+    on_new_ranks(layout, run)
+    assert steps_in(tmp_path / "broken")[-1] == 3
+    assert_goes_on(layout, lambda folder: plain(folder, layout, **more), tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_death_in_a_save_costs_no_step_and_writes_no_frozen_weight_again(tmp_path):
+    def run():
+        write = Snapshot.write
+        Snapshot.write = lambda it, to, *more: die() if rank() == 1 and to.name.endswith("4") else write(it, to, *more)
+        plain(tmp_path / "broken", "ddp=3", duration="20 steps").fit()
+
+    on_new_ranks("ddp=3", run)
+    first, saved = steps_in(tmp_path / "broken")
+    assert first == 2 and saved >= 4
+    frozen = [{path.stat().st_ino for path in Store(tmp_path / "broken").path(s).glob("frozen-*")} for s in (2, saved)]
+    assert frozen[0] == frozen[1] != set()
+    assert_goes_on("ddp=3", lambda at: plain(at, "ddp=3", duration="20 steps"), tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(("layout", "lost"), [("ddp=2", 0), (HSDP, 0), (HSDP, 3), ("ddp=2,zero=2", 1)])
+def test_death_before_or_after_any_collective_of_a_step_leaves_a_whole_step(layout, lost, tmp_path):
+    """Those that Python starts: the sums of gradients, totals and norms, and the error syncs."""
+
+    def run(folder, calls):
+        def dying(collective):
+            def call(*arguments, **options):
+                for is_before in True, False:
+                    counts[0] += counts[1]
+                    if counts[0] == calls and rank() == lost:
+                        die()
+                    result = collective(*arguments, **options) if is_before else result  # noqa: F821
+                return result
+
+            return call
+
+        class Counts(samerun.Hook):
+            def after_step(self, event):
+                counts[1] = event.step == 2
+                (folder.parent / f"{folder.name}-{event.step}-{rank()}").touch()
+
+        counts = [0, 0]
+        dist.all_reduce, dist.broadcast = dying(dist.all_reduce), dying(dist.broadcast)
+        plain(folder, layout, [Counts()], checkpoint={"every": "6 steps"}).fit()
+        return True
+
+    on_layout(layout, lambda: plain(tmp_path / "whole", layout, checkpoint={"every": "6 steps"}).fit())
+    for calls in range(1, 100):
+        folder = tmp_path / str(calls)
+        outcomes = on_new_ranks(layout, lambda folder=folder, calls=calls: run(folder, calls))
+        if all(outcome is True for outcome in outcomes):
+            break
+        assert steps_in(folder) in ([2], [3])
+        assert steps_in(folder) == [3] or len(list(tmp_path.glob(f"{calls}-3-*"))) < len(outcomes) - 1
+        on_layout(layout, lambda folder=folder: plain(folder, layout, checkpoint={"every": "6 steps"}).fit())
+        assert_same_folder(folder, tmp_path / "whole")
+    assert 8 < calls < 99
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param("fsdp=2", marks=pytest.mark.slow), pytest.param("zero=2", marks=pytest.mark.lengthy)]
+)
+def test_nothing_is_saved_of_a_state_that_is_not_whole(layout, tmp_path):
+    (_, said), _ = on_new_ranks(layout, with_warnings(lambda: plain(tmp_path, layout, [Dies(1)]).fit()))
+    assert said == (
+        f"A rank is lost, and step 3 cannot be saved: under {layout} no other rank holds the state of rank 1. "
+        f"The run goes on from {Store(tmp_path).path(2)}."
+    )
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
+
+
+@pytest.mark.slow
+def test_rank_0_that_hangs_is_replaced_and_does_no_harm_when_it_wakes(tmp_path):
+    class Freezes(samerun.Hook):
+        def after_step(self, event):
+            if (rank(), event.step) == (0, 3):
+                os.kill(os.getpid(), signal.SIGSTOP)
+            event.log("twice", 2 * event.step)
+
+    def make(folder, *hooks):
+        return plain(folder, "ddp=2", hooks, parallel={"timeout": "4 seconds"})
+
+    class Logs(samerun.Hook):
+        def after_step(self, event):
+            event.log("twice", 2 * event.step)
+
+    job = Job(2, lambda: make(tmp_path / "broken", Freezes()).fit())
+    job.processes[1].join(120)
+    before = logged(tmp_path / "broken")
+    os.kill(job.processes[0].pid, signal.SIGCONT)
+    assert str(job.outcomes()[1]) == "Rank 0 did not answer within parallel.timeout (4 seconds)."
+    assert (steps_in(tmp_path / "broken"), logged(tmp_path / "broken")) == ([2, 3], before)
+    assert_goes_on("ddp=2", lambda folder: plain(folder, "ddp=2", [Logs()]), tmp_path / "broken", tmp_path / "whole")
+
+
+class OnRankZero(samerun.Hook):
+    """Has state, and logs, on rank 0 alone."""
+
+    def __init__(self, width=1):
+        self.steps = torch.zeros(width)
+
+    def after_step(self, event):
+        if event.trainer.rank == 0:
+            self.steps += 1
+            event.log("counted", self.steps[0])
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+@pytest.fixture(params=["disk", "s3"])
+def root(request, tmp_path):
+    with s3.server() if request.param == "s3" else nullcontext():
+        yield as_path(s3.BUCKET) if request.param == "s3" else tmp_path
+
+
+@pytest.mark.slow
+def test_what_only_rank_0_has_logged_or_kept_in_hooks_outlives_it(root):
+
+    def make(folder, *hooks):
+        stopping = samerun.EarlyStopping(mode="max", patience=9)
+        more = {"eval": {"every": "1 step"}, "checkpoint": {"every": "2 steps"}}
+        return plain(folder, "ddp=2", [OnRankZero(), stopping, *hooks], **more)
+
+    on_new_ranks("ddp=2", lambda: make(root / "broken", Dies(0)).fit())
+    assert Store(root / "broken").steps() == [2, 3]
+    assert_goes_on("ddp=2", make, root / "broken", root / "whole")
+    broken, whole = (
+        json.loads((Store(root / name).path(6) / "manifest.json").read_text()) for name in ("broken", "whole")
+    )
+    assert broken["state"]["hooks"] == whole["state"]["hooks"]
+
+
+@pytest.mark.slow
+def test_large_hook_state_of_rank_0_alone_is_not_made_up(tmp_path):
+    _, (_, said) = on_new_ranks(
+        "ddp=2", with_warnings(lambda: plain(tmp_path, "ddp=2", [OnRankZero(10**6), Dies(0)]).fit())
+    )
+    assert "step 3 cannot be saved: only rank 0 had the state of the hook OnRankZero." in said
+    assert steps_in(tmp_path) == [2]
+
+
+@pytest.mark.lengthy
+def test_rank_that_dies_once_it_has_answered_is_left_out_at_the_next_meeting(tmp_path):
+    def run():
+        if rank() == 1:
+            Meeting.seat = lambda *_: die()
+        plain(tmp_path / "broken", "ddp=3", [Dies(0)]).fit()
+
+    on_new_ranks("ddp=3", run)
+    assert steps_in(tmp_path / "broken") == [2, 3]
+    assert_goes_on("ddp=3", lambda folder: plain(folder, "ddp=3"), tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_loss_that_the_caller_meets_between_steps_costs_no_step(tmp_path):
+    def run():
+        trainer = plain(tmp_path, "ddp=2")
+        for step in trainer.steps():
+            if (rank(), step.number) == (0, 3):
+                die()
+            trainer.evaluate()
+
+    assert str(on_new_ranks("ddp=2", run)[1]) == "Rank 0 failed, died or stopped answering."
+    assert steps_in(tmp_path)[-1] == 3
+
+
+@pytest.mark.slow
+def test_ranks_of_an_earlier_launch_write_nothing_once_a_new_one_has_started(tmp_path):
+    class Waits(samerun.Hook):
+        def before_forward(self, event):
+            if (rank(), event.step) == (1, 4):
+                wait_until((tmp_path / "go").exists)
+
+    job = Job(2, lambda: plain(tmp_path / "run", "ddp=2", [Dies(0), Waits()]).fit())
+    job.processes[0].join(120)
+    plain(tmp_path / "run", "single").fit()
+    before = sorted((tmp_path / "run").rglob("*")), logged(tmp_path / "run")
+    (tmp_path / "go").touch()
+    assert isinstance(job.outcomes()[1], samerun.TrainingError)
+    assert (sorted((tmp_path / "run").rglob("*")), logged(tmp_path / "run")) == before
