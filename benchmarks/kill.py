@@ -1,309 +1,231 @@
 """Breaks `samerun train` at random, and checks that no finished step is lost and every run ends like the unbroken one.
 
-    python -m benchmarks.kill [--faults 200] [--seed 0]
+    python -m benchmarks.kill [--faults 200] [--others 60] [--seed 0] [--stores disk moto SeaweedFS]
 
-Runs on single, ddp=2, ddp=3, fsdp=2 and ddp=2 on S3 take turns. Each has dropout, BatchNorm, random augmentation, a
-loader worker, frozen weights and an EMA, and is broken and started again until it finishes. The faults are:
+The task has dropout, BatchNorm, random augmentation, frozen weights, an EMA and a hook with state, and in a quarter of
+the launches a loader worker. Each run is broken and started again until it finishes. A step is finished once every
+rank has made its update.
 
-- SIGKILL to the whole job, its launcher or one rank. Half are aimed at a save.
-- SIGHUP to the job, and Ctrl-C to a job whose output goes into a pipe that has closed.
-- An error on one rank: in its loader, in a hook, in an evaluation, or in the loss.
+The `--faults` are losses of one rank, any one, on ddp=3 and ddp=2,fsdp=2, and on each store:
 
-Signals come at any time from the start of the process on. The seed fixes the faults and their delays; just where a
-signal lands also depends on the machine.
+- SIGKILL at any time, or placed in a forward or backward pass, in a gradient sum, just after the update, in a hook, in
+  an evaluation or in a save.
+- SIGSTOP at any time, which the other ranks notice only by parallel.timeout.
+- An error in the loader, the loss, a backward pass, a hook or an evaluation.
+
+The `--others` come on single, ddp=2 and fsdp=2, on the first two stores:
+
+- SIGKILL to the whole job, its launcher, or a rank of fsdp=2. Only these may cost the steps since the last checkpoint.
+- SIGHUP to the job, Ctrl-C to a job whose output goes into a pipe that has closed, and the errors above.
+
+The seed fixes the faults and their delays; just where a signal from outside lands also depends on the machine.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
-import signal
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import cycle
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from multiprocessing.context import ForkServerContext
 from pathlib import Path
+from statistics import median
 
-import fsspec
-import psutil
-import torch
-from torch import Tensor, nn
-
-import samerun
 from benchmarks import s3
-from samerun import cli
-from samerun.checkpoint.store import Store, find_checkpoint
+from benchmarks.faults import PLACES, SETTINGS, SIGNALS, STEPS, STEPS_A_SAVE, Fault
+from benchmarks.jobs import STORES, Job, fork_server
 from samerun.config.layout import ParallelDims
-from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import listing
-from samerun.paths import as_path, is_url
+from samerun.storage import storage_of
 
-PLACES = "single", "ddp=2", "ddp=3", "fsdp=2", "ddp=2 on S3"
-SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGHUP": signal.SIGHUP, "closed pipe": signal.SIGINT}
-ERRORS = {"loader": 60, "hook": 12, "evaluation": 6, "loss": 12}
-"""Each with the number of calls among which one raises."""
-SETTINGS = {
-    "task": f"{Path(__file__).resolve()}:task",
-    "hooks": [f"{Path(__file__).resolve()}:Witness"],
-    "optimizer": {"freeze": ["0.weight"]},
-    "duration": "24 steps",
-    "batch": {"size": 12, "micro": 4},
-    "data": {"workers": 1},
-    "schedule": {"name": "cosine", "warmup": "4 steps"},
-    "ema": {"decay": 0.9},
-    "eval": {"every": "10 steps"},
-    "log": {"every": "2 steps"},
-    "checkpoint": {"every": "3 steps", "keep": 2},
-}
-PATIENCE_SECONDS = 200
-
-
-_calls = Counter[str]()
+ERRORS = [Fault("error", place) for place in ("loader", "loss", "backward pass", "hook", "evaluation")]
+_KILLS = {"any time": 7, "forward pass": 2, "backward pass": 2, "gradient sum": 4, "update": 4, "hook": 1}
+_KILLS |= {"evaluation": 2, "save": 4}
+LOSSES = [
+    *(Fault("SIGKILL", place) for place in Counter(_KILLS).elements()),
+    *[Fault("SIGSTOP", "any time")] * 2,
+    *ERRORS,
+]
+OTHERS = [
+    *(Fault(what, place, "job") for what in ("SIGKILL", "SIGHUP", "closed pipe") for place in ("start-up", "any time")),
+    Fault("SIGKILL", "any time", "launcher"),
+    *(Fault("SIGKILL", place) for place in ("any time", "update", "save")),
+    *ERRORS,
+]
+FAILURES = "finished steps lost", "runs that differ", "wrong messages", "folders left", "processes left"
+_TIMEOUT_SECONDS = 5
+"""The parallel.timeout of a launch in which a rank freezes."""
 
 
-def pass_through(place: str) -> None:
-    """Raises if $FAULT names this place, this rank and this call."""
-    _calls[place] += 1
-    if os.environ.get("FAULT") == f"{place} {os.environ.get('RANK', 0)} {_calls[place]}":
-        raise ZeroDivisionError(f"The fault in the {place}")
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """From each fault to the job's exit, by its kind."""
+
+    def fail(self, failure: str, number: int, details: str) -> None:
+        self.counts[failure] += number
+        if number:
+            print(f"{failure}: {details}", flush=True)
 
 
-class NoisyPoints(torch.utils.data.Dataset):
-    def __init__(self, size: int, place: str) -> None:
-        self.points, self.place = torch.randn(size, 8), place
+class Trial:
+    """Runs on one layout and store, which are held to an unbroken one."""
 
-    def __len__(self) -> int:
-        return len(self.points)
+    def __init__(self, context: ForkServerContext, folder: Path, layout: str, store: str, tally: Tally) -> None:
+        self._name, self._dims, self._tally = f"{layout} on {store}", ParallelDims.parse(layout), tally
+        home, settings = Path(tempfile.mkdtemp(dir=folder)), SETTINGS | {"layout": layout}
+        self._jobs = (Job(context, home / f"{home.name}-{n}", settings, store != "disk") for n in count())
+        unbroken = next(self._jobs)
+        unbroken.start()
+        started = time.monotonic()
+        unbroken.wait_until((unbroken.folder / "updates-0").exists)
+        start_up = time.monotonic() - started
+        unbroken.finish()
+        between_saves = (time.monotonic() - started - start_up) * STEPS_A_SAVE / STEPS
+        self._longest_delays, self._expected = {"start-up": start_up, "any time": between_saves}, unbroken.result()
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pass_through(self.place)
-        return self.points[index] + 0.1 * torch.randn(8), self.points[index, :4].argmax()
+    def suffer(self, kinds: Sequence[Fault], chance: random.Random) -> None:
+        """If a run finishes before its fault has come, the next run gets that fault."""
+        faults, ranks = [], self._dims.processes
+        for kind in kinds:
+            rank, visit = chance.randrange(ranks), chance.randint(1, PLACES.get(kind.place, 1))
+            workers = int(chance.random() < 0.25)  # they slow a tiny step down severalfold
+            faults.append(replace(kind, rank=rank, visit=visit, delay=chance.random(), workers=workers))
+        while faults:
+            job, history = next(self._jobs), []
+            while faults and self._breaks(job, faults[0]):
+                history.append(faults.pop(0))
+            if not history:
+                raise RuntimeError(f"{faults[0]} does not come in a whole run of {self._name}:\n{job.output}")
+            if not faults:
+                job.start()
+                job.finish()
+            self._check_end(job, history)
 
+    def _breaks(self, job: Job, fault: Fault) -> bool:
+        """Launch the job with the fault, and judge what it leaves. False if it has finished all the same."""
+        mark = job.folder / "fault"
+        for path in [mark, *job.folder.glob("updates-*")]:
+            path.unlink(missing_ok=True)
+        overrides = [f"data.workers={fault.workers}"]
+        if fault.what == "SIGSTOP":
+            overrides.append(f"parallel.timeout={_TIMEOUT_SECONDS} seconds")
+        variables = {"FAULT": json.dumps(asdict(fault))}
+        job.start(*overrides, variables=variables, into_closed_pipe=fault.what == "closed pipe")
+        came_at = self._send(job, fault) if fault.place in self._longest_delays else None
+        code, ended_at = job.wait(), time.time()
+        if code == 0:
+            return False
+        if came_at is None and not mark.exists():
+            raise RuntimeError(f"Before {fault}, {self._name} failed with {code}:\n{job.output}")
+        self._tally.counts.update(["faults", self._name, f"{fault.what}, {fault.target}, {fault.place}"])
+        self._tally.counts["faults on rank 0"] += (fault.target, fault.rank) == ("rank", 0)
+        self._tally.seconds[fault.what].append(ended_at - (came_at or json.loads(mark.read_text())[1]))
+        self._check_fault(job, fault, code)
+        return True
 
-class Witness(samerun.Hook):
-    """Notes each finished step in a file of its own, and has state that a step too many or too few would change."""
-
-    def __init__(self) -> None:
-        self.total = torch.zeros((), dtype=torch.float64)
-
-    def after_step(self, event: samerun.Event) -> None:
-        with Path("finished").open("a") as file:
-            file.write(f"{event.step}\n")
-        pass_through("hook")
-        self.total += event.metrics["loss"]
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"total": self.total}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.total = state["total"]
-
-
-def criterion(output: Tensor, target: Tensor) -> Tensor:
-    pass_through("loss")
-    return nn.functional.cross_entropy(output, target)
-
-
-def task() -> samerun.Task:
-    return samerun.Task(
-        model=lambda: nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Dropout(0.2), nn.Linear(64, 4)),
-        train_data=NoisyPoints(50, "loader"),
-        val_data=NoisyPoints(11, "evaluation"),
-        criterion=criterion,
-    )
-
-
-class Run:
-    """A run folder, and the command that trains in it."""
-
-    def __init__(self, context: ForkServerContext, folder: Path, place: str) -> None:
-        self.layout, _, store = place.partition(" on ")
-        self._context, self._folder = context, folder
-        self.run_dir = as_path(f"{s3.BUCKET}/{folder.name}") if store else folder / "run"
-        self.sessions: set[int] = set()
-        folder.mkdir()
-        (folder / "train.json").write_text(json.dumps(SETTINGS | {"layout": self.layout, "run_dir": str(self.run_dir)}))
-
-    def start(self, fault: str = "") -> None:
-        self._stale = self._partial_folders()
-        (self._folder / "finished").write_text("")
-        self._process = self._context.Process(target=_train, args=(self._folder, os.environ | {"FAULT": fault}))
-        self._process.start()
-        self.sessions.add(self._process.pid)
-
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while self._process.is_alive() and not condition():
-            if time.monotonic() > deadline:
-                self.kill("job", 0)
-                raise TimeoutError(f"The command hangs:\n{self._output()}")
-            time.sleep(0.001)
-
-    def kill(self, target: str, rank: int, number: int = signal.SIGKILL) -> None:
-        """The launcher stands in for a target that does not exist yet."""
-        with suppress(ProcessLookupError, psutil.NoSuchProcess):
-            if not self._process.is_alive():
-                return
-            pid = self._process.pid
-            if target == "job" and os.getpgid(pid) == pid:
-                os.killpg(pid, number)
-            elif target == "rank" and (ranks := psutil.Process(pid).children()):
-                ranks[rank % len(ranks)].send_signal(number)
+    def _send(self, job: Job, fault: Fault) -> float | None:
+        """Send the signal from outside. Gives the time at which it went."""
+        mark, number = job.folder / "fault", SIGNALS[fault.what]
+        job.wait_until(lambda: fault.place == "start-up" or mark.exists())
+        due = time.time() + 0.02 * (fault.place == "start-up") + fault.delay * self._longest_delays[fault.place]
+        if not job.wait_until(lambda: time.time() >= due):
+            return None
+        with suppress(ProcessLookupError):
+            if fault.target == "job":
+                job.signal_all(number)
             else:
-                os.kill(pid, number)
+                os.kill(job.pid if fault.target == "launcher" else json.loads(mark.read_text())[0], number)
+        return time.time()
 
-    def has_finished(self, fault: str = "") -> bool:
-        """Waits for the command. False if the fault ended it."""
-        self.wait_until(lambda: False)
-        code, number = self._process.exitcode, SIGNALS.get(fault, 0)
-        sign = "was killed by SIGKILL" if fault == "SIGKILL" else f"ZeroDivisionError: The fault in the {fault}"
-        if code not in (0, -number, 128 + number) and sign not in self._output():
-            raise RuntimeError(f"After the fault {fault!r}, the command failed with {code}:\n{self._output()}")
-        return code == 0
-
-    def lost_steps(self) -> int:
-        finished = max(map(int, (self._folder / "finished").read_text().split()), default=0)
-        return max(0, finished - max(Store(self.run_dir).steps(), default=0))
-
-    def is_saving(self) -> bool:
-        """Whether this start has left a checkpoint half written or half deleted."""
-        return bool(self._partial_folders() - self._stale)
-
-    def result(self) -> dict[str, object]:
-        """The last checkpoint's step and every tensor in it, and the log without its timing."""
-        last = find_checkpoint(self.run_dir, "The run", CpuGroup())
-        tensors = {name: last.read(name).numpy().tobytes() for name in last.manifest["tensors"]}
-        lines = map(json.loads, (self.run_dir / "metrics.jsonl").read_text().splitlines())
-        assert tensors
-        log = [{name: value for name, value in line.items() if not name.startswith("speed/")} for line in lines]
-        return {"step": last.step} | tensors | {f"line {number} of the log": line for number, line in enumerate(log, 1)}
-
-    def _partial_folders(self) -> set[tuple[str, object]]:
-        files, folder = fsspec.url_to_fs(f"{self.run_dir}/checkpoints", use_listings_cache=False)
-        with suppress(FileNotFoundError):
-            entries = files.ls(folder, detail=True)
-            return {(e["name"], e.get("created") or e["LastModified"]) for e in entries if "/.partial-" in e["name"]}
-        return set()
-
-    def _output(self) -> str:
-        return (self._folder / "output").read_text()
-
-
-def _train(folder: Path, environ: dict[str, str]) -> None:
-    os.setsid()
-    os.chdir(folder)
-    os.environ.update(environ, TMPDIR=str(folder))  # a killed job cannot tidy up
-    tempfile.tempdir = None
-    output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
-    if environ["FAULT"] == "closed pipe":
-        reading, output = os.pipe()
-        os.close(reading)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    # In the command's first instants Python would raise KeyboardInterrupt anywhere, and exit as it sees fit.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    multiprocessing.set_start_method("fork", force=True)  # not the fork server that this process came from
-    sys.argv = ["samerun", "train", "train.json"]
-    cli.main()
-
-
-def break_once(run: Run, fault: str, chance: random.Random, whole_seconds: float) -> None:
-    ranks = ParallelDims.parse(run.layout).processes
-    rank, fraction, later_saves = chance.randrange(ranks), chance.random(), chance.randrange(3)
-    if fault in ERRORS:
-        run.start(f"{fault} {rank} {1 + int(fraction * ERRORS[fault])}")
-        return
-    target = chance.choice(["job", "launcher", "rank"][: 2 + (ranks > 1)]) if fault == "SIGKILL" else "job"
-    is_aimed = chance.random() < 0.5
-    run.start(fault)
-    if is_aimed:
-        for _ in range(later_saves):
-            run.wait_until(run.is_saving)
-            run.wait_until(lambda: not run.is_saving())
-        run.wait_until(run.is_saving)
-    save_seconds = 0.2 if is_url(run.run_dir) else 0.01
-    due = time.monotonic() + 0.02 * (not is_aimed) + fraction * (save_seconds if is_aimed else 0.7 * whole_seconds)
-    run.wait_until(lambda: time.monotonic() >= due)
-    run.kill(target, rank, SIGNALS[fault])
-
-
-def count_survivors(sessions: set[int]) -> int:
-    def survivors() -> int:
-        count = 0
-        for process in psutil.process_iter(["status"]):
-            with suppress(ProcessLookupError):
-                count += os.getsid(process.pid) in sessions and process.info["status"] != psutil.STATUS_ZOMBIE
-        return count
-
-    deadline = time.monotonic() + 30
-    while survivors() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return survivors()
-
-
-def measure(context: ForkServerContext, folder: Path, faults: int, seed: int, most_a_run: int = 8) -> Counter[str]:
-    chance, counts, sessions, unbroken = random.Random(seed), Counter[str](), set[int](), {}
-    for number, place in enumerate(cycle(PLACES)):
-        if counts["faults"] >= faults:
-            break
-        if place not in unbroken:
-            run = Run(context, folder / f"unbroken-{number}", place)
-            run.start()
-            started = time.monotonic()
-            assert run.has_finished()
-            unbroken[place] = time.monotonic() - started, run.result()
-        seconds, expected = unbroken[place]
-        run, history = Run(context, folder / f"broken-{number}", place), []
-        for _ in range(min(most_a_run, faults - counts["faults"])):
-            fault = chance.choice(["SIGKILL", "SIGKILL", *SIGNALS, *ERRORS])
-            history.append(fault)
-            break_once(run, fault, chance, seconds)
-            if run.has_finished(fault):
-                break
-            counts.update(
-                ["faults", f"on {place}", fault] + ["during a save"] * (fault == "SIGKILL" and run.is_saving())
-            )
-            if fault != "SIGKILL" and (fault, place) != ("loss", "fsdp=2"):  # that is in the middle of a sharded pass
-                counts["steps lost"] += run.lost_steps()
+    def _check_fault(self, job: Job, fault: Fault, code: int | None) -> None:
+        notes = [job.folder / f"updates-{rank}" for rank in range(self._dims.processes)]
+        updated = [max(map(int, path.read_text().split()), default=0) if path.exists() else 0 for path in notes]
+        saved, tally = job.saved_step(), self._tally
+        details = f"{fault} on {self._name} left step {saved}, after updates {updated}, and {code}:\n{job.output}"
+        has_survivors = fault.target == "rank" and self._dims.processes > 1
+        if fault.what != "SIGKILL" or (has_survivors and self._dims.ddp > 1):
+            tally.fail("finished steps lost", max(0, min(updated) - saved), details)
+            tally.counts["steps redone that only some ranks had finished"] += max(updated) > max(saved, min(updated))
+        if fault.what == "error":
+            is_right = f"ZeroDivisionError: The fault in the {fault.place}" in job.output
+        elif has_survivors:
+            is_right = any(f"Rank {fault.rank} {how}" in job.output for how in ("was killed", "did not answer"))
         else:
-            run.start()
-            assert run.has_finished()
-        found = run.result()
-        if differing := [name for name in expected | found if found.get(name) != expected.get(name)]:
-            print(
-                f"Run {number}, on {place}, differs after {', '.join(history)}: in {listing(differing, 4)}.", flush=True
-            )
-        counts.update(["runs"] + ["runs that differ"] * bool(differing))
-        sessions |= run.sessions
-    counts["processes left"] = count_survivors(sessions)
-    return counts
+            is_right = code in (-SIGNALS[fault.what], 128 + SIGNALS[fault.what])
+        if has_survivors and 0 < saved < STEPS:
+            is_right = is_right and f"step-{saved:08}" in job.output
+        tally.fail("wrong messages", not is_right, details)
+
+    def _check_end(self, job: Job, history: Sequence[Fault]) -> None:
+        found, expected, tally = job.result(), self._expected, self._tally
+        differing = [name for name in expected | found if found.get(name) != expected.get(name)]
+        tally.counts["runs"] += 1
+        tally.fail("runs that differ", bool(differing), f"{self._name}, in {listing(differing, 4)}, after {history}")
+        # A checkpoint that was committed with a part missing would have been set aside as damaged.
+        storage = storage_of(job.run_dir)
+        names = [*storage.existing(job.run_dir), *storage.existing(job.run_dir / "checkpoints")]
+        left = [name for name in names if name.startswith((".rescue-", ".partial-", "damaged-"))]
+        tally.fail("folders left", len(left), f"{self._name} has {left}, after {history}")
+        tally.fail("processes left", job.processes_left(), f"{self._name}, after {history}")
+
+
+def measure(
+    context: ForkServerContext,
+    folder: Path,
+    kinds: Sequence[Fault],
+    layouts: Sequence[str],
+    stores: Sequence[str],
+    faults: int,
+    seed: int,
+) -> Tally:
+    """The layouts and stores share the faults, and each goes through all `kinds` before it repeats one."""
+    chance, tally, trials = random.Random(seed), Tally(), len(layouts) * len(stores)
+    shares = (len(range(number, faults, trials)) for number in range(trials))
+    for store in stores:
+        with STORES[store]():
+            for layout in layouts:
+                share = next(shares)
+                dealt = [kind for _ in range(0, share, len(kinds)) for kind in chance.sample(kinds, len(kinds))]
+                if share:
+                    Trial(context, folder, layout, store, tally).suffer(dealt[:share], chance)
+    return tally
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--others", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stores", nargs="+", choices=STORES, default=list(STORES))
     options = parser.parse_args()
-    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    context = multiprocessing.get_context("forkserver")
-    layouts = ["samerun.parallel.ddp", "samerun.parallel.fsdp"]
-    context.set_forkserver_preload(
-        ["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.engine.trainer", *layouts]
-    )
-    started = time.monotonic()
-    with s3.server(), tempfile.TemporaryDirectory() as folder:
-        counts = measure(context, Path(folder), options.faults, options.seed)
-    failures = "runs that differ", "steps lost", "processes left"
-    for name in ("faults", *(f"on {place}" for place in PLACES), *SIGNALS, *ERRORS, "during a save", "runs", *failures):
-        print(f"{name:20}{counts[name]:5}")
-    print(f"{'seconds':20}{time.monotonic() - started:5.0f}")
-    sys.exit(any(counts[name] for name in failures))
+    if "SeaweedFS" in options.stores:
+        s3.require_weed()
+    context, has_failed = fork_server(), False
+    for title, kinds, layouts, stores, faults in [
+        ("Losses of one rank", LOSSES, ["ddp=3", "ddp=2,fsdp=2"], options.stores, options.faults),
+        ("Other faults", OTHERS, ["single", "ddp=2", "fsdp=2"], options.stores[:2], options.others),
+    ]:
+        if not faults:
+            continue
+        print(f"\n{title}", flush=True)
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            tally = measure(context, Path(folder), kinds, layouts, stores, faults, options.seed)
+        for name in (*sorted(tally.counts.keys() - FAILURES), *FAILURES):
+            print(f"{name:50}{tally.counts[name]:5}")
+        for what, seconds in sorted(tally.seconds.items()):
+            print(f"{what} to the job's exit: median {median(seconds):.1f} s, longest {max(seconds):.1f} s")
+        print(f"{time.monotonic() - started:.0f} s in all", flush=True)
+        has_failed |= any(tally.counts[name] for name in FAILURES)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
