@@ -18,6 +18,7 @@ PYTEST := pytest --numprocesses 2 --dist loadfile
 OFFLINE := not pretrained and not browser
 
 .PHONY: demo test test-slow test-slow-ci test-all test-oldest test-pretrained test-browser test-gpu
+.PHONY: test-pretrained-ci test-oldest-offline test-oldest-pretrained
 .PHONY: gpu-wheels benchmark benchmark-gpu benchmark-gpu-small lint
 
 demo: $(VENV)/.installed
@@ -38,18 +39,25 @@ test-all: $(VENV)/.installed-dev
 test-pretrained: $(VENV)/.installed-dev
 	$(BIN)/pytest -m pretrained
 
+test-pretrained-ci: $(VENV)/.installed-dev
+	$(BIN)/pytest -m 'pretrained and not lengthy'
+
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -m browser
 
 # What depends on the releases of PyTorch and Transformers.
-test-oldest: $(OLDEST_VENV)/.installed
+test-oldest: test-oldest-offline test-oldest-pretrained
+
+test-oldest-pretrained: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/pytest -m pretrained -k in_bf16 tests/tasks/test_hugging_face_hub.py
+
+test-oldest-offline: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/$(PYTEST) -m '(not slow or oldest) and $(OFFLINE)' \
 		$(patsubst %,tests/parallel/test_%.py,fsdp uneven_calls exact tp pp meta model operations) \
 		tests/gpu/test_matrix.py tests/gpu/test_half_gather.py tests/test_internals.py tests/test_releases.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/randomness/test_operators.py \
 		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py \
 		tests/tasks/test_every_model.py
-	$(OLDEST_VENV)/bin/pytest -m pretrained -k in_bf16
 
 # For a GPU machine without a network. The next two unpack what this has gathered, and use the Python at hand.
 gpu-wheels: $(VENV)/.installed-dev

@@ -35,7 +35,7 @@ def frozen_heap():
 
 def pytest_configure(config):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    if config.option.markexpr != "pretrained":
+    if not config.option.markexpr.startswith("pretrained"):
         os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft imports bitsandbytes, which asks the hub for a kernel
 
 

@@ -24,6 +24,10 @@ LAYOUTS = [
     "fsdp=2,tp=2",
 ]
 """Those that compute in float64. tests/parallel has the rest."""
+FEWER = [
+    pytest.param(layout, marks=[pytest.mark.lengthy] * (layout.endswith("=3") or "," in layout)) for layout in LAYOUTS
+]
+"""The same, of which CI runs those on two ranks. Other tests here take it through the larger ones."""
 
 RECIPE = {
     "duration": "10 steps",  # the third epoch begins in the ninth
@@ -89,7 +93,7 @@ def test_evaluation_gives_the_token_weighted_loss_of_101_samples(layout):
     assert scores == [{"val/loss": pytest.approx(expected, abs=1e-13, rel=0)}] * len(scores)
 
 
-@pytest.mark.parametrize("layout", ["single", *LAYOUTS])
+@pytest.mark.parametrize("layout", ["single", *FEWER])
 @pytest.mark.slow
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(layout, tmp_path):
     # The stop comes after the warm-up and an evaluation, and the second epoch begins after it.
@@ -101,7 +105,7 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(layout, tmp_path):
     assert logged(tmp_path / "broken") == logged(tmp_path / "unbroken") == unbroken.lines
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", FEWER)
 @pytest.mark.slow
 def test_layout_trades_checkpoints_with_single(layout, tmp_path):
     task = toys.tied_task(randomness=True)

@@ -210,7 +210,7 @@ def wide_task():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_two_launchers_with_no_folder_in_common_are_killed_in_a_save_and_one_process_finishes(url, tmp_path):
     settings = staged.SETTINGS | {"task": f"{__name__}:wide_task", "duration": "12 steps", "optimizer": {"lr": 1e-5}}
     for name in "0", "1", "alone":

@@ -102,7 +102,14 @@ REFUSALS = {
 """What the message of a "no" must name, beside the layout."""
 
 
-@pytest.mark.parametrize("factor", ["single", "ddp", "zero", "fsdp", "tp", "pp", "deepspeed"])
+@pytest.mark.parametrize(
+    "factor",
+    [
+        *("single", "fsdp", "pp", "deepspeed"),
+        # CI has the features on these in tests/parallel/test_features.py.
+        *(pytest.param(factor, marks=pytest.mark.lengthy) for factor in ("ddp", "zero", "tp")),
+    ],
+)
 @pytest.mark.slow
 def test_table_of_features_by_layout(factor):
     section = (ROOT / "docs/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]

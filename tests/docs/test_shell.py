@@ -30,6 +30,7 @@ def clone(tmp_path):
 
 
 @runs("README.md", commands="samerun verify")
+@pytest.mark.lengthy
 def test_the_readme_trains_and_verifies(commands, clone):
     follow(commands, clone)
     steps = [line for line in logged(clone / "examples/recipes/runs/var") if "loss" in line]
@@ -92,6 +93,7 @@ def test_a_run_on_s3(commands, tmp_path):
 
 
 @runs("docs/replay.md", train="make_data.py", replay="--step 184", repair="samerun diff")
+@pytest.mark.lengthy
 def test_from_a_spike_to_the_repaired_run(train, replay, repair, clone):
     assert replay.strip().replace("runs/", f"{clone}/runs/") in follow(train, clone)
     account = follow(replay, clone)

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import samerun
-from tests.methods.idioms import ALL, IDIOMS
+from tests.methods.idioms import ALL, IDIOMS, Idiom
 from tests.runs import make_trainer, on_layout
 
 SAMPLES = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
 TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "bf16": 0.03}
 """As a fraction of each tensor's change."""
+STRAINING = "gradient penalty", "skipped blocks", "reentrant checkpoint", "gradient hooks"
 
 
 def recipes(kind):
@@ -77,8 +78,17 @@ def trained(name, kind, precision, optimizer_kind, as_scalar=True):
     return trainer.weights(), "\n".join(str(warning.message) for warning in caught if "samerun" in warning.filename)
 
 
-@pytest.mark.parametrize("name", IDIOMS)
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "single")) for kind in ALL])
+def case(kind, name):
+    """zero and stage 2 run their passes as ddp does, and stage 3 gathers as fsdp does. So CI has them only for the
+    idioms about the update, for those that they refuse unlike their twin, and for a few that strain the passes."""
+    idiom, twin = IDIOMS[name], {"zero": "ddp", "deepspeed 2": "ddp", "deepspeed 3": "fsdp"}.get(kind)
+    is_about_update = (idiom.after_step, idiom.optimizer) != (Idiom.after_step, Idiom.optimizer)
+    is_covered = twin and not is_about_update and idiom.says.get(kind) == idiom.says.get(twin) and name not in STRAINING
+    marks = [pytest.mark.lengthy] if is_covered else [pytest.mark.slow] * (kind != "single")
+    return pytest.param(kind, name, marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "name"), [case(kind, name) for kind in ALL for name in IDIOMS])
 def test_idiom_gives_the_plain_loops_result_or_a_message(kind, name):
     pattern = IDIOMS[name].says.get(kind)
     for number, recipe in enumerate(recipes(kind)):

@@ -28,7 +28,7 @@ def test_method_is_its_plain_loop(method, layout):
 
 
 @each_method
-@pytest.mark.parametrize("layout", ["tp=2", "ddp=2,fsdp=2", "fsdp=2,tp=2"])
+@pytest.mark.parametrize("layout", ["tp=2", "ddp=2,fsdp=2", pytest.param("fsdp=2,tp=2", marks=pytest.mark.lengthy)])
 @pytest.mark.slow
 def test_method_is_its_plain_loop_on_a_mesh(method, layout):
     from torch.distributed.tensor import Replicate

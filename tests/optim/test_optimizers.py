@@ -85,10 +85,8 @@ def finest_split(task=None, **settings):
     [
         *[(name, "fsdp=2") for name in ("muon", "lamb")],
         *[pytest.param(name, "tp=2", marks=pytest.mark.slow) for name in ("adafactor", "cadamw", "lamb")],
-        *[
-            pytest.param("muon", mesh, marks=pytest.mark.slow)
-            for mesh in ("fsdp=2,tp=2", "ddp=2,fsdp=2", "pp=2,fsdp=2")
-        ],
+        *[pytest.param("muon", mesh, marks=pytest.mark.lengthy) for mesh in ("fsdp=2,tp=2", "pp=2,fsdp=2")],
+        pytest.param("muon", "ddp=2,fsdp=2", marks=pytest.mark.slow),
     ],
 )
 def test_optimizer_that_needs_whole_tensors_gives_one_processs_run_where_they_are_split(name, layout, tmp_path):

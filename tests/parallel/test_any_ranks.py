@@ -66,6 +66,7 @@ RUNS = {
     "exact, state": (stateful_task(), TWO | EXACT),
     "averaged buffers": (Dino.task(), Dino.settings | TWO),
     "stream": (stream_task(), TWO),
+    "stream, workers": (stream_task(), TWO | {"data": {"workers": 2}}),
     "shards": (shards_task(), TWO),
     "whole-batch loss": (Clip.task(0.2), Clip.settings | TWO),
     "exact, whole-batch loss": (Clip.task(0.2), Clip.settings | TWO | {"exact": True}),
@@ -127,6 +128,11 @@ def test_run_goes_on_with_fewer_processes_and_with_more(tmp_path):
 )
 def test_every_kind_of_run_goes_on(factors, sizes, tmp_path):
     assert_runs_survive(RUNS, factors, sizes, tmp_path)
+
+
+@pytest.mark.lengthy
+def test_run_goes_on_beside_tp(tmp_path):
+    assert_runs_survive({"state": (toys.splittable_task(), TWO)}, "ddp=auto,tp=2", [2, 6], tmp_path)
 
 
 @pytest.mark.lengthy

@@ -117,6 +117,8 @@ RUNS = [
     *product([1], ["sgd"], STAGES),
     (2, "compiled", 3),
 ]
+AT_EVERY_STAGE = "recipe", "sgd", "offload", "branches"
+"""CI has the other cases only at stage 3, which splits the most."""
 
 
 def trainer_on(stage, task, hooks=(), **settings):
@@ -253,7 +255,7 @@ def traces():
     }
 
 
-def job(size, folder):
+def job(size, folder, runs):
     results = {}
     with (folder / f"stdout-{size}").open("a") as stdout:
         os.dup2(stdout.fileno(), 1)
@@ -272,7 +274,7 @@ def job(size, folder):
     if size == 3:
         results["hops"] = [hop(2, folder, 4), hop(3, folder, 5)]
         results |= {("resumed", stage): resumed(stage, folder) for stage in STAGES}
-    results |= {(case, stage): run_case(case, stage) for ranks, case, stage in RUNS if ranks == size}
+    results |= {(case, stage): run_case(case, stage) for ranks, case, stage in runs if ranks == size}
     sys.stdout.flush()
     return results
 
@@ -283,13 +285,18 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(folder):
-    """For each number of processes, what each rank found."""
+def ranks(folder, request):
+    """For each number of processes, what each rank found. Of `RUNS`, it does those whose tests were selected."""
+    tests = [item for item in request.session.items if item.function is test_stage_gives_the_single_process_run]
+    runs = [tuple(test.callspec.params[key] for key in ("size", "case", "stage")) for test in tests]
     hop(None, folder, 1)
-    return {size: on_ranks(size, job, size, folder) for size in (1, 2, 3)}
+    return {size: on_ranks(size, job, size, folder, runs) for size in (1, 2, 3)}
 
 
-@pytest.mark.parametrize(("size", "case", "stage"), RUNS)
+@pytest.mark.parametrize(
+    ("size", "case", "stage"),
+    [pytest.param(*run, marks=[pytest.mark.lengthy] * (run[1] not in AT_EVERY_STAGE and run[2] < 3)) for run in RUNS],
+)
 @pytest.mark.slow
 def test_stage_gives_the_single_process_run(ranks, size, case, stage):
     first, *others = (results[case, stage] for results in ranks[size])

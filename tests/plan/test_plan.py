@@ -67,7 +67,7 @@ def test_peak_of_a_step_is_what_the_allocator_sees(settings, gpt):
 @pytest.mark.parametrize(
     ("lora", "settings"),
     [
-        ({"rank": 4}, {"precision": "bf16"}),
+        pytest.param({"rank": 4}, {"precision": "bf16"}, marks=pytest.mark.lengthy),
         ({"rank": 4}, {"precision": "bf16", "layout": "fsdp=2"}),
         (None, {"layout": "fsdp=2", "parallel": {"param_dtype": "bf16"}}),
         (None, {"layout": "fsdp=2,tp=2", "parallel": {"param_dtype": "bf16"}, "precision": "bf16"}),

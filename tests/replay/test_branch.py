@@ -31,7 +31,7 @@ def last_checkpoint(run_dir):
     [
         ("single", {"precision": "fp16"}),
         ("fsdp=2", {"precision": "bf16"}),
-        pytest.param("ddp=2", {}, marks=slow),
+        pytest.param("ddp=2", {}, marks=lengthy),
         pytest.param("zero=2", {}, marks=lengthy),
         pytest.param("tp=2", {}, marks=lengthy),
         pytest.param("pp=2", {}, marks=lengthy),

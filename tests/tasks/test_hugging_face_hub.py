@@ -49,6 +49,7 @@ checkpoint: {{every: 2 steps, keep: 1}}
 """
 
 
+@pytest.mark.lengthy
 def test_fine_tuned_on_fsdp_killed_resumed_on_single_and_exported(tmp_path):
     texts, run = sentences(3, seed=1), tmp_path / "run"
     write_records(tmp_path / "train.jsonl", [{"text": text} for text in sentences(20)])
@@ -123,6 +124,7 @@ def test_twenty_steps_match_the_trainer_of_transformers(tmp_path):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.lengthy  # CI runs it on the oldest PyTorch
 def test_run_in_bf16_compiled_on_fsdp_has_the_losses_of_one_process(tmp_path):
     """The main job, from a config alone, on the docstrings of two of Python's modules."""
     texts = [text for module in (argparse, logging) for value in vars(module).values() if (text := value.__doc__)]

@@ -18,7 +18,7 @@ from tests.tasks import own_models
 
 TEXTS = ["a good film", "the plot is very bad", "good", "a very very bad film is bad", "the film is good", "bad plot"]
 TEXTS += ["very good plot", "bad"]
-SIZES = ["tiny", pytest.param("published", marks=pytest.mark.pretrained)]
+SIZES = ["tiny", pytest.param("published", marks=[pytest.mark.pretrained, pytest.mark.lengthy])]
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def assert_plain_loop(model, batch, lr, export):
         assert export(**batch).loss.item() == pytest.approx(model(**batch).loss.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", ["tiny", pytest.param("published", marks=pytest.mark.pretrained)])
 def test_distilbert_classifies(size):
     rows = [{"text": text, "label": "negative" if "bad" in text else "positive"} for text in TEXTS]
     tiny = size == "tiny" and (own_models.distilbert(hf.DistilBertModel), own_models.tokenizer())

@@ -81,7 +81,7 @@ def test_sound_task_passes_and_no_run_folder_is_touched(verify, tmp_path):
     assert not list((tmp_path / "tmp").glob("samerun*"))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", [pytest.param("float64", marks=pytest.mark.lengthy), "float32"])
 @pytest.mark.slow
 def test_rounding_that_adam_amplifies_is_no_fault(verify, dtype):
     softmax = f"task_args.float32_softmax={str(dtype == 'float32').lower()}"
@@ -134,8 +134,8 @@ def test_refusal_of_fp64_falls_back_to_fp32(verify):
 TINY_STEPS = "optimizer.lr=1.0e-6", "schedule.warmup=90 steps"
 
 
-@pytest.mark.parametrize("task", ["no_grad_first", pytest.param("deep_and_no_grad_first", marks=pytest.mark.lengthy)])
-@pytest.mark.slow
+@pytest.mark.parametrize("task", ["no_grad_first", "deep_and_no_grad_first"])
+@pytest.mark.lengthy
 def test_gradients_that_are_lost_only_in_bf16_are_found_though_no_weight_shows_them(verify, task):
     arguments = "precision=bf16", *TINY_STEPS, "--layout", "fsdp=2", "--steps", "2"
     assert verify(task, *arguments).code == 0
@@ -146,7 +146,7 @@ def test_gradients_that_are_lost_only_in_bf16_are_found_though_no_weight_shows_t
     assert "particular to bf16" in outcome.text
 
 
-@pytest.mark.parametrize("task", ["with_teacher", "float32_with_teacher"])
+@pytest.mark.parametrize("task", ["with_teacher", pytest.param("float32_with_teacher", marks=pytest.mark.lengthy)])
 @pytest.mark.slow
 def test_teacher_that_never_moves_is_found_however_little_it_should(verify, task):
     outcome = verify(task, f"hooks={SUBJECTS}:Follows", *TINY_STEPS, "precision=bf16", "--layout", "fsdp=2")
