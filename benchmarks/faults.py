@@ -70,7 +70,8 @@ class Fault:
     """Of each rank's loader."""
 
 
-_visits, _is_summing = Counter[str](), False
+_visits = Counter[str]()
+_has_started = _is_summing = False
 
 
 @cache
@@ -83,7 +84,7 @@ def _rank() -> int:
 
 
 def _is_due(place: str) -> bool:
-    _visits[place] += 1
+    _visits[place] += _has_started  # before that, samerun only tries the data out
     return (place, _rank(), _visits[place]) == (_fault().place, _fault().rank, _fault().visit)
 
 
@@ -133,6 +134,10 @@ class Witness(samerun.Hook):
 
     def __init__(self) -> None:
         self.total = torch.zeros((), dtype=torch.float64)
+
+    def on_start(self, event: samerun.Event) -> None:
+        global _has_started
+        _has_started = True
 
     def after_step(self, event: samerun.Event) -> None:
         pass_through("any time")
