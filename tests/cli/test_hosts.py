@@ -1,6 +1,5 @@
-"""Several hosts: Slurm's variables on loopback, and torchrun in network namespaces."""
+"""Slurm: its variables on loopback, and the example script. test_elastic.py has torchrun on several hosts."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -8,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +14,7 @@ import samerun
 from samerun.distributed.launch import Launch
 from samerun.distributed.rendezvous import address
 from tests.checkpoint.cases import wait_for_shared_folder
-from tests.commands import ROOT, TORCHRUN, Command, wait_until
+from tests.commands import ROOT, wait_until
 from tests.engine.staged import STEP, Stage, unbroken
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
@@ -144,71 +142,32 @@ def test_a_run_folder_that_hosts_do_not_share_is_refused_at_start_up(stage):
         assert any("rank 1 does not see what rank 0 writes" in task.stderr for task in tasks)
 
 
-def test_the_sbatch_example_requeues_only_when_time_runs_out(tmp_path):
+@pytest.mark.parametrize(
+    ("task", "number", "exit_code", "launches"),
+    [
+        ("exit 1", 0, 1, 4),
+        ("exit 2", 0, 2, 1),
+        ('[ "$(wc -l < launches)" = 2 ] || exit 137', 0, 0, 2),
+        ('trap "exit 1" USR1', signal.SIGTERM, 1, 1),
+        ('trap "exit 138" USR1', signal.SIGUSR1, 138, 1),
+    ],
+    ids=["errors", "bad input", "a lost rank", "cancelled", "out of time"],
+)
+def test_the_sbatch_example_restarts_after_a_failure_and_requeues_when_time_runs_out(
+    tmp_path, task, number, exit_code, launches
+):
     """Slurm's two commands are stand-ins here, so this checks the script's own logic alone."""
-    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
-    waits = 'trap "exit 138" USR1; touch started; while :; do sleep 0.02; done'
-    for task, number, exit_code in [("exit 1", 0, 1), (waits, signal.SIGTERM, 138), (waits, signal.SIGUSR1, 138)]:
-        assert not (tmp_path / "requeued").exists()
-        (tmp_path / "started").unlink(missing_ok=True)
-        (tmp_path / "srun").write_text(f"#!/bin/sh\n{task}\n")
-        for name in ("srun", "scontrol"):
-            (tmp_path / name).chmod(0o755)
-        environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-        with subprocess.Popen(["bash", ROOT / "examples/slurm.sbatch", "a.yaml"], cwd=tmp_path, env=environ) as script:
-            if number:
-                wait_until((tmp_path / "started").exists)
-                script.send_signal(number)
-            assert script.wait() == exit_code
-    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
-
-
-ADDRESSES = "10.200.0.1", "10.200.0.2"
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces, joined to each other and to nothing else. Each lasts as long as its `cat`."""
-    if (trial := subprocess.run(["unshare", "--net", "true"], capture_output=True, text=True)).returncode:
-        pytest.skip(f"this process may not make network namespaces: {trial.stderr.strip()}")
-    with ExitStack() as stack:
-        holders = [stack.enter_context(subprocess.Popen(["unshare", "-n", "cat"], stdin=subprocess.PIPE)) for _ in "ab"]
-        for holder in holders:
-            stack.callback(holder.kill)
-        paths = [Path(f"/proc/{holder.pid}/ns/net") for holder in holders]
-        wait_until(lambda: not any(path.samefile("/proc/self/ns/net") for path in paths))
-
-        def ip(path, arguments):
-            subprocess.run(["nsenter", f"--net={path}", "ip", *arguments.split()], check=True)
-
-        ip(paths[0], f"link add wire type veth peer name wire netns {holders[1].pid}")
-        for path, host in zip(paths, ADDRESSES, strict=True):
-            for arguments in (f"address add {host}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(path, arguments)
-        yield paths
-
-
-def enter(namespace):
-    assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
-
-
-@pytest.mark.slow
-def test_a_run_on_two_hosts_finishes_on_one_when_the_other_is_killed(stage, hosts):
-    def launch(index):
-        timing = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
-        return Command(
-            *("--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=5", f"--local-addr={ADDRESSES[index]}"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}", f"--rdzv-conf=is_host={1 - index},{timing}"),
-            *("-m", "samerun", "train", stage.config),
-            module=TORCHRUN,
-            environ={"GLOO_SOCKET_IFNAME": "wire", "MISHAP": "1 hangs", "AWAIT_MISHAP": "1"},
-            prepare=partial(enter, hosts[index]),
-        )
-
-    with launch(0) as first, launch(1) as second:
-        assert stage.wait_for_mishap(second) in [process.pid for process in second.processes()]
-        second.kill()
-        assert first.finish() == 0
-        assert "ddp=2 on cpu" in first.stdout
-        assert "single on cpu" in first.stdout.rpartition("resumed from")[2]
-    stage.assert_same_as(unbroken("single"), tolerance=1e-12)
+    waits = "touch started; while :; do sleep 0.02; done" if number else ""
+    for name, text in [("scontrol", 'echo "$@" > requeued'), ("srun", f'echo "$@" >> launches\n{task}\n{waits}')]:
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    command = ["bash", ROOT / "examples/slurm.sbatch", "a.yaml", "seed=1"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environ) as script:
+        if number:
+            wait_until((tmp_path / "started").exists)
+            script.send_signal(number)
+        assert script.wait() == exit_code
+    assert (tmp_path / "launches").read_text().count("train a.yaml parallel.timeout=2 minutes seed=1\n") == launches
+    requeues = [path.read_text() for path in tmp_path.glob("requeued")]
+    assert requeues == ["requeue 7\n"] * (number == signal.SIGUSR1)
