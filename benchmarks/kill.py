@@ -172,7 +172,8 @@ class Trial:
         # A checkpoint that was committed with a part missing would have been set aside as damaged.
         storage = storage_of(job.run_dir)
         names = [*storage.existing(job.run_dir), *storage.existing(job.run_dir / "checkpoints")]
-        left = [name for name in names if name.startswith((".rescue-", ".partial-", "damaged-"))]
+        has_tidied = "already finished" not in job.output  # such a launch changes nothing
+        left = [name for name in names if name.startswith(("damaged-", *[".rescue-", ".partial-"] * has_tidied))]
         tally.fail("folders left", len(left), f"{self._name} has {left}, after {history}")
         tally.fail("processes left", job.processes_left(), f"{self._name}, after {history}")
 
