@@ -479,6 +479,17 @@ def test_a_groups_collectives_are_counted():
     assert on_ranks(2, count) == [1, 1]
 
 
+def test_all_process_groups_are_listed_and_aborted():
+    def run():
+        World.join(60)
+        is_listed = torch.distributed.new_group([0, 1]) in core.process_groups()
+        torch.distributed.barrier()
+        core.abort_process_groups()
+        return is_listed, core.process_groups()
+
+    assert on_ranks(2, run) == [(True, [])] * 2
+
+
 def test_dynamo_can_be_imported_before_a_fork():
     core.import_dynamo()
     assert "torch._dynamo" in sys.modules

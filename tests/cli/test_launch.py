@@ -15,6 +15,10 @@ from tests.engine.staged import STEP, Stage, unbroken
 WORKERS = "data.workers=1"
 
 
+def goes_on(stage):
+    return f"A rank is lost, but no step. The run goes on from {stage.run_dir}/checkpoints/step-{STEP - 1:08}.\n"
+
+
 @pytest.fixture
 def stage(tmp_path):
     return Stage(tmp_path)
@@ -89,13 +93,14 @@ def test_the_traceback_of_the_rank_that_raised_is_the_only_one(stage, what):
 @pytest.mark.slow
 def test_a_rank_that_is_lost_ends_the_job_with_one_message(stage, mishap, exit_code, message):
     with stage.train("ddp=3", WORKERS, mishap=mishap) as command:
-        assert (command.finish(), command.stderr) == (exit_code, message + "\n")
+        assert (command.finish(), command.stderr) == (exit_code, goes_on(stage) * ("dies" in mishap) + message + "\n")
 
 
 @pytest.mark.slow
 def test_a_rank_that_hangs_is_named_after_the_timeout(stage):
     with stage.train("ddp=3", WORKERS, "parallel.timeout=8 seconds", mishap="1 freezes") as command:
-        assert (command.finish(), command.stderr) == (1, "Rank 1 did not answer within parallel.timeout (8 seconds).\n")
+        assert command.finish() == 1
+        assert command.stderr == goes_on(stage) + "Rank 1 did not answer within parallel.timeout (8 seconds).\n"
 
 
 def test_bad_input_on_every_rank_is_one_message(stage):

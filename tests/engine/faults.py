@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 
 import samerun
+from samerun.checkpoint.store import Store
 from samerun.config.layout import ParallelDims
 from tests import toys
 from tests.checkpoint.cases import LossSum
+from tests.commands import wait_until
 from tests.parallel import pipeline_toys
 from tests.ranks import Job
 from tests.runs import make_trainer, on_layout
@@ -47,6 +49,7 @@ class Fault(samerun.Hook):
     def meet(self, place, step):
         if (place, step) == self._due and int(os.environ.get("RANK", 0)) == self._rank:
             self._due = None
+            wait_until(lambda: Store(self._run_dir).steps())  # a save in progress would be given up
             self._action(place)
 
     def task(self):
@@ -75,6 +78,9 @@ class Fault(samerun.Hook):
 
         data = {"train_data": Data(task.train_data, "loader", 1), "val_data": Data(task.val_data, "val_data", 0)}
         return replace(task, criterion=criterion, clip=clip, **data)
+
+    def on_start(self, event):
+        self._run_dir = event.trainer.config.run_dir
 
     def before_forward(self, event):
         self.calls[0] += 1

@@ -101,10 +101,18 @@ def test_error_that_all_ranks_meet_in_a_sharded_pass_costs_no_step(place, tmp_pa
 
 
 def in_passes():
-    in_ci = {("ddp=2", "backward"), ("fsdp=2", "loss"), ("fsdp=2", "val loss"), ("pp=2", "loss"), ("tp=2", "backward")}
+    in_ci = {
+        ("ddp=2", "backward"),
+        ("fsdp=2", "loss"),
+        ("fsdp=2", "val loss"),
+        ("pp=2", "after_backward"),
+        ("tp=2", "backward"),
+    }
     for layout in "ddp=2", "fsdp=2", "zero=2", "tp=2", "pp=2", "deepspeed=2":
         for place, step, saved in IN_PASSES:
-            rank = int(layout == "pp=2" or len(place) % 2 == 0) - (layout == "pp=2" and place == "before_forward")
+            if layout == "pp=2" and "_" not in place:  # its last layer takes the criterion's place
+                continue
+            rank = int(place not in ("before_forward", "backward"))
             marks = pytest.mark.slow if (layout, place) in in_ci else pytest.mark.lengthy
             yield pytest.param(layout, rank, place, step, saved, marks=marks)
 

@@ -200,6 +200,7 @@ def test_rank_0_that_hangs_is_replaced_and_does_no_harm_when_it_wakes(tmp_path):
     class Freezes(samerun.Hook):
         def after_step(self, event):
             if (rank(), event.step) == (0, 3):
+                wait_until(lambda: steps_in(tmp_path / "broken"))
                 os.kill(os.getpid(), signal.SIGSTOP)
             event.log("twice", 2 * event.step)
 
@@ -213,6 +214,7 @@ def test_rank_0_that_hangs_is_replaced_and_does_no_harm_when_it_wakes(tmp_path):
     job = Job(2, lambda: make(tmp_path / "broken", Freezes()).fit())
     job.processes[1].join(120)
     before = logged(tmp_path / "broken")
+    assert plain(tmp_path / "broken", "single", resume={"accept_changes": True}).step == 3  # its lock is no obstacle
     os.kill(job.processes[0].pid, signal.SIGCONT)
     assert str(job.outcomes()[1]) == "Rank 0 did not answer within parallel.timeout (4 seconds)."
     assert (steps_in(tmp_path / "broken"), logged(tmp_path / "broken")) == ([2, 3], before)

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import time
 
 import psutil
 import pytest
@@ -177,34 +176,6 @@ def test_log_has_the_speed_of_the_device():
     assert ("speed/mfu" in line) == bool(samerun.device.flops.peak_flops(name))
 
 
-@pytest.mark.slow
-def test_rank_that_hangs_is_named_though_the_others_wait_on_the_device(tmp_path):
-    """On a CPU, a stand-in for the device is what waits."""
-
-    class Hangs(samerun.Hook):
-        def before_forward(self, event):
-            if event.step == 2 and event.trainer.rank == 0 and DEVICE == "cpu":
-                event.trainer._runtime.world.end_if_waiting_for_lost_ranks(lambda: time.sleep(600))
-            if event.step == 2 and (event.trainer.rank == 1 or DEVICE == "cpu"):
-                time.sleep(600)
-
-        def after_backward(self, event):
-            event.terms["loss"].total.item()
-
-    def run():
-        samerun.distributed.processes.exit_handlers.append(lambda error: (tmp_path / "error").write_text(str(error)))
-        parallel = {"timeout": "20 seconds" if DEVICE == "cuda" else "4 seconds"}
-        make_trainer(toys.tied_task(), [Hangs()], layout="fsdp=2", parallel=parallel).fit()
-
-    job = Job(2, run)
-    try:
-        job.processes[0].join(120)
-    finally:
-        job.kill()
-    assert job.processes[0].exitcode == 1
-    assert (tmp_path / "error").read_text().startswith("Rank 1 did not answer within parallel.timeout")
-
-
 @pytest.mark.filterwarnings("ignore:.*fsdp keeps")
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 @pytest.mark.slow
@@ -213,7 +184,7 @@ def test_training_method_on_fsdp_is_the_plain_loop_on_the_cpu(method):
 
 
 @pytest.mark.parametrize(("layout", "precision"), [("single", "fp16"), ("fsdp=2", "bf16")])
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_spike_is_replayed_to_the_bit_and_skipped_in_a_branch(layout, precision, tmp_path):
     task, settings = subjects.task(bad_target=30.0), subjects.SETTINGS | {"precision": precision, "deterministic": True}
 

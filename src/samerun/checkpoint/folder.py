@@ -99,7 +99,7 @@ class RunFolder:
         try:
             yield
         finally:
-            if releases_lock and self._lease:
+            if releases_lock and self.is_of_this_launch():
                 release(self.path, self._lease)
 
     def _lock(self, stack: ExitStack) -> None:

@@ -72,7 +72,8 @@ class Meeting:
                 if (plan := decide(answers, waited - heard_at)) is not None:
                     self._create("plan", plan)
             elif turn < _CHAIRS and waited >= turn * _SECONDS_BETWEEN_CHAIRS:
-                is_chair, turn = self._create(f"chair-{turn}", self._rank), turn + 1
+                is_chair = f"chair-{turn}" not in names and self._create(f"chair-{turn}", self._rank)
+                turn += 1
 
     def seat(self, members: Sequence[int]) -> None:
         """The first of them is rank 0 of the collectives. Any other rank waits here until they have finished.

@@ -4,7 +4,6 @@ A checkpoint has rank 0's. Most hooks have the same on all ranks, so it is only 
 differs, it is sent after each call.
 """
 
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -18,7 +17,8 @@ from samerun.model import values
 
 _POINTS = {Stage.AFTER_STEP: "after_step", Stage.AFTER_EVAL: "after_eval"}
 _MOST_BYTES = 2**20
-"""Larger state would slow the steps down. It is compared only at calls 1, 2, 4, 8 and so on, and never sent."""
+"""Larger state would slow the steps down. It is never sent, and compared only after evaluations and after a launch's
+steps 1, 2, 4, 8 and so on."""
 
 _Encoded = tuple[Any, dict[str, Tensor]]
 
@@ -28,7 +28,7 @@ class HookMirror:
         self._hooks, self._world = hooks, run.runtime.world
         self._is_twin = 0 in run.checkpointer.team.twins
         self._names = {point: hooks.changing_by(point) if run.has_twins else [] for point in _POINTS.values()}
-        self._calls = Counter[str]()
+        self._counters, self._first_step = run.counters, run.counters.step
         self._large: set[str] = set()
         self._firsts: dict[str, _Encoded | None] = {}
         """Rank 0's state, of the hooks in which it differs. None if it is too large."""
@@ -37,8 +37,7 @@ class HookMirror:
         """All ranks call it, after the hooks of this point."""
         if not (names := self._names[point]):
             return
-        self._calls[point] += 1
-        is_thorough = self._calls[point].bit_count() == 1
+        is_thorough = point == "after_eval" or (self._counters.step - self._first_step).bit_count() == 1
         differing = [name for name in names if name in self._firsts]
         for name in sorted({*names} - {*differing}):
             if (is_thorough or (logs and name not in self._large)) and self._differs(name):

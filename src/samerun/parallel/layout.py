@@ -53,7 +53,7 @@ class MeshLayout:
         parameters = {name: model.module.get_parameter(name) for name in here if catalog.entries[name].is_parameter}
         shards = {name: placement.shard_of(name, tensor) for name, tensor in parameters.items()}
         buffers = {name: placement.copy_number(name) for name in here if name not in shards}
-        replica = mesh.replica()
+        replica = self._replica = mesh.replica()
         self.ownership = Ownership(shards, buffers, placement.is_whole, copied=self._backend.sharded, replica=replica)
         self._split: dict[Any, Any] = {tensor: shards[name] for name, tensor in parameters.items() if is_split(tensor)}
 
@@ -129,7 +129,7 @@ class MeshLayout:
 
     def end_step(self) -> None:
         if self._pipeline:
-            self._pipeline.end_step()
+            self._pipeline.end_step(self._replica.cpu_group)
 
     def gathered(self) -> AbstractContextManager[object]:
         if self._pipeline:

@@ -51,11 +51,14 @@ def lease_of(folder: Path) -> str | None:
     return max(filter(str.isdecimal, storage_of(folder).names(folder / LEASES)), default=None)
 
 
-def release(folder: Path, lease: str) -> None:
-    """For a holder that is lost. The next launch then need not wait to see whether it lives."""
+def release(folder: Path, lease: str | None) -> None:
+    """Take the folder from a holder that is lost. It may only hang, and would then keep the next launch out."""
+    storage = storage_of(folder)
     with suppress(OSError):
-        if lease_of(folder) == lease:
-            storage_of(folder).write(folder / LEASES / lease, _RELEASED)
+        if storage.is_file_system:
+            storage.replace(folder / LOCK, b"")
+        if lease and lease_of(folder) == lease:
+            storage.write(folder / LEASES / lease, _RELEASED)
 
 
 def _has_host_only_locks(folder: Path) -> bool:

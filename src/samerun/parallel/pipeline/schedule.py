@@ -10,6 +10,7 @@ from torch import Tensor
 from samerun.config.parallel import obstacle_to_splitting
 from samerun.data.batches import MicroBatch
 from samerun.device.caveats import Caveat, CaveatKind
+from samerun.distributed.cpu_group import CpuGroup
 from samerun.distributed.mesh import Mesh
 from samerun.parallel.exact import ExactReducer
 from samerun.parallel.pipeline.p2p import Message, P2PChannel
@@ -84,8 +85,8 @@ class Pipeline:
     def recover(self) -> None:
         self._channel.flush()
 
-    def end_step(self) -> None:
-        self._stages.tensors.end_step(self._world.cpu_group)
+    def end_step(self, replica: CpuGroup) -> None:
+        self._stages.tensors.end_step(replica)
 
     def _exact_backward(
         self, reducer: ExactReducer, passes: StagePasses, stage: int, slot: int, arrived: Message | None, through: Pass
