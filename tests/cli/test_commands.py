@@ -72,7 +72,7 @@ def test_tasks_own_optimizer_hinders_neither_eval_nor_training_from_the_resolved
     ("change", "arguments", "message"),
     [
         (("micro: 2", "mikro: 2"), [], "train.yaml:5: batch.mikro is not a setting. Did you mean batch.micro?"),
-        (("", ""), ["--layout", "ddp=4"], "train.yaml:5: batch.micro is 2, so a batch of 4 has 2 micro-batches"),
+        (("micro: 2", "micro: 2\nexact: true"), ["--layout", "tp=2"], "train.yaml:6: exact is true, but tp=2 sums"),
         (("", ""), ["duration=3"], "duration is 3, which has no unit"),
         (("", ""), ["duration"], "duration is no override"),
         (("task.py", "tasks.py"), ["--layout", "ddp=2"], "train.yaml:1: task names the file"),

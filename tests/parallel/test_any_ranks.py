@@ -17,6 +17,8 @@ FIVE = {"batch": {"size": 10, "micro": 2}}
 EXACT = {"exact": True, "precision": "bf16"}
 NOISY = toys.tied_task(randomness=True, depth=2)
 CHAIN = pipeline_toys.tied_task()
+# It has biases before a BatchNorm. Their gradient is all rounding, which Adam would scale up.
+SPLITTABLE = toys.splittable_task(), TWO | {"optimizer": {"name": "momentum", "lr": 0.05}}
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -78,7 +80,7 @@ PIPELINES = {
     for exact in (False, True)
 } | {
     "auto": (CHAIN, {"batch": {"size": 2, "micro": "auto"}}),
-    "state": (toys.splittable_task(), TWO),
+    "state": SPLITTABLE,
 }
 
 
@@ -132,7 +134,7 @@ def test_every_kind_of_run_goes_on(factors, sizes, tmp_path):
 
 @pytest.mark.lengthy
 def test_run_goes_on_beside_tp(tmp_path):
-    assert_runs_survive({"state": (toys.splittable_task(), TWO)}, "ddp=auto,tp=2", [2, 6], tmp_path)
+    assert_runs_survive({"state": SPLITTABLE}, "ddp=auto,tp=2", [2, 6], tmp_path)
 
 
 @pytest.mark.lengthy

@@ -262,7 +262,7 @@ def test_init_path_is_loaded(verify, tmp_path):
     ("arguments", "message"),
     [
         (["--layout", "dpp=2"], "dpp is no factor"),
-        (["--layout", "single", "--layout", "ddp=8"], "run.yaml:2: batch.micro is 3"),
+        (["exact=true", "--layout", "single", "--layout", "tp=2"], "exact is true, but tp=2 sums"),
         (["--layout", "single", "--steps", "1"], "--steps"),
         (["task_args.width=3", "--layout", "single"], "task_args.width is no argument"),
         (["parallel.sync_batchnorm=true", "--layout", "ddp=3", "--steps", "2"], "equally many micro-batches"),
