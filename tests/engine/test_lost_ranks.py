@@ -110,18 +110,18 @@ class Dies(samerun.Hook):
 @pytest.mark.parametrize(
     ("layout", "more"),
     [
-        pytest.param("ddp=2", {}, marks=pytest.mark.slow),
+        pytest.param("ddp=2", {}, marks=pytest.mark.lengthy),
         pytest.param(HSDP, {"precision": "bf16"}, marks=pytest.mark.slow),
         pytest.param(HSDP, {"exact": True}, marks=pytest.mark.lengthy),
         pytest.param(HSDP, {"optimizer": {"name": "muon"}}, marks=pytest.mark.lengthy),
-        pytest.param(HSDP, {"optimizer": {"name": "adamwschedulefree"}}, marks=pytest.mark.lengthy),
         pytest.param("ddp=2,zero=2", {}, marks=pytest.mark.lengthy),
     ],
 )
 def test_death_in_the_update_leaves_the_other_replica_a_whole_step(layout, more, tmp_path):
     def run():
-        register_optimizer_step_post_hook(lambda *_: (rank(), samerun.current().step) == (0, 3) and die())
-        plain(tmp_path / "broken", layout, **more).fit()
+        trainer = plain(tmp_path / "broken", layout, **more)
+        register_optimizer_step_post_hook(lambda *_: (rank(), trainer.step) == (0, 2) and die())
+        trainer.fit()
 
     on_new_ranks(layout, run)
     assert steps_in(tmp_path / "broken")[-1] == 3

@@ -10,10 +10,11 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from samerun.storage import disk, storage_of
 
@@ -27,20 +28,33 @@ logger = logging.getLogger("samerun")
 
 
 class LogCopy:
-    """Every rank keeps the lines of this launch, so that the loss of rank 0 loses none. A line may come again."""
+    """Every rank keeps the lines that may not be stored yet, so that none is lost with rank 0. One may come again."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._parts: deque[IO[bytes]] = deque()
+        weakref.finalize(self, _close_all, self._parts)
+        self.note_save()
+
+    def note_save(self) -> None:
+        """A save begins. So the one before it has ended, and has stored the lines that it found."""
+        if len(self._parts) == 2:
+            self._parts.popleft().close()
+        self._parts.append(tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY))  # noqa: SIM115
 
     def append(self, text: str) -> None:
         with disk.writing("the log's copy in the temporary folder"):
-            self._file.write(text.encode())
+            self._parts[-1].write(text.encode())
 
     def lines_from(self, first: _Position) -> dict[_Position, bytes]:
         """The last form of each."""
-        self._file.seek(0)
-        return {position: line for line in self._file if (position := _position_of(line)) >= first}
+        for part in self._parts:
+            part.seek(0)
+        return {position: line for part in self._parts for line in part if (position := _position_of(line)) >= first}
+
+
+def _close_all(files: Iterable[IO[bytes]]) -> None:
+    for file in files:
+        file.close()
 
 
 class LogFile:

@@ -108,7 +108,7 @@ connections = Connections()
 
 def close(group: dist.ProcessGroup) -> None:
     """Gloo's `abort` does nothing, but a receive that times out closes all connections of its group."""
-    if "gloo" not in str(group.name()) and "gloo" not in dist.get_backend_config(group):
+    if "gloo" not in dist.get_backend_config(group):
         return
     # Each network interface has connections of its own, and the tag chooses among them.
     for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):

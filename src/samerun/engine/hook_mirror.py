@@ -17,8 +17,8 @@ from samerun.model import values
 
 _POINTS = {Stage.AFTER_STEP: "after_step", Stage.AFTER_EVAL: "after_eval"}
 _MOST_BYTES = 2**20
-"""Larger state would slow the steps down. It is never sent, and compared only after evaluations and after a launch's
-steps 1, 2, 4, 8 and so on."""
+"""Larger state would slow the steps down. It is never sent, and of a launch's steps only 1, 2, 4, 8 and so on
+compare it."""
 
 _Encoded = tuple[Any, dict[str, Tensor]]
 
@@ -27,17 +27,18 @@ class HookMirror:
     def __init__(self, run: Run, hooks: Hooks) -> None:
         self._hooks, self._world = hooks, run.runtime.world
         self._is_twin = 0 in run.checkpointer.team.twins
-        self._names = {point: hooks.changing_by(point) if run.has_twins else [] for point in _POINTS.values()}
+        points = "on_start", *_POINTS.values(), "after_save"
+        self._names = {point: hooks.changing_by(point) if run.has_twins else [] for point in points}
         self._counters, self._first_step = run.counters, run.counters.step
         self._large: set[str] = set()
         self._firsts: dict[str, _Encoded | None] = {}
         """Rank 0's state, of the hooks in which it differs. None if it is too large."""
 
-    def follow(self, point: str, logs: bool) -> None:
+    def follow(self, point: str, logs: bool = True) -> None:
         """All ranks call it, after the hooks of this point."""
         if not (names := self._names[point]):
             return
-        is_thorough = point == "after_eval" or (self._counters.step - self._first_step).bit_count() == 1
+        is_thorough = point != "after_step" or (self._counters.step - self._first_step).bit_count() == 1
         differing = [name for name in names if name in self._firsts]
         for name in sorted({*names} - {*differing}):
             if (is_thorough or (logs and name not in self._large)) and self._differs(name):

@@ -48,7 +48,7 @@ class Loop:
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)
         self._calls, self._rollback = HookCalls(run, hooks), Rollback(run, hooks)
-        mirror = HookMirror(run, hooks)
+        mirror = self._mirror = HookMirror(run, hooks)
         rescue = Rescue(run, self._rollback, self._pending, mirror)
         self._session = Session(run, self.stop, self._calls, self._pending, rescue)
         retries = Retries(run, self._origin, self._batches, self._rollback, self.sizer)
@@ -115,6 +115,7 @@ class Loop:
         run, origin, cadences = self._run, self._origin, self._run.cadences
         has_steps_left = run.counters.step < cadences.last_step
         self._calls.call("on_start", summary=summarise(run, origin), _last_step=cadences.last_step)
+        self._mirror.follow("on_start")
         if self.sizer and has_steps_left:
             self.sizer.find()
             self.sizer.remember()

@@ -46,7 +46,7 @@ class PostStep:
             log.add_evaluation(step, pending.scores)
         if pending.stage == Stage.AFTER_EVAL:
             self._call_with_line("after_eval", MappingProxyType(pending.scores), is_on_host=True)
-            self._mirror.follow("after_eval", logs)
+            self._mirror.follow("after_eval")
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
             for phase in run.phases:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
@@ -64,9 +64,12 @@ class PostStep:
         run.wait_for_save()
         checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.healthy_steps)
         run.cadences.note_save()
+        if checkpoint and run.log.copy:
+            run.log.copy.note_save()
         if checkpoint and self._calls.hooks.listeners["after_save"]:
             run.wait_for_save()
             self._calls.call("after_save", checkpoint=checkpoint)
+            self._mirror.follow("after_save")
 
     def _call_with_line(self, point: str, metrics: Mapping[str, Any], is_on_host: bool) -> None:
         if not self._calls.hooks.has_user_hook(point):
