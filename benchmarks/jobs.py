@@ -30,9 +30,9 @@ def fork_server() -> ForkServerContext:
     if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's polling threads would preempt those that work
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     context = multiprocessing.get_context("forkserver")
-    layouts = ["samerun.parallel.ddp", "samerun.parallel.fsdp"]
+    lazy = ["samerun.parallel.ddp", "samerun.parallel.fsdp", "samerun.storage.objects", "torch.distributed.checkpoint"]
     context.set_forkserver_preload(
-        ["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.engine.trainer", *layouts]
+        ["psutil", "s3fs", "torch._dynamo", "samerun.cli.app", "samerun.engine.trainer", *lazy]
     )
     return context
 

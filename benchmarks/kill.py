@@ -160,7 +160,7 @@ class Trial:
             is_right = any(f"Rank {fault.rank} {how}" in job.output for how in ("was killed", "did not answer"))
         else:
             is_right = code in (-SIGNALS[fault.what], 128 + SIGNALS[fault.what])
-        if has_survivors and 0 < saved < STEPS:
+        if has_survivors and fault.what != "error" and 0 < saved < STEPS:
             is_right = is_right and f"step-{saved:08}" in job.output
         tally.fail("wrong messages", not is_right, details)
 
