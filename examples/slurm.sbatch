@@ -6,10 +6,10 @@
 # The layout must fit any number of hosts, as auto and ddp=auto,fsdp=8 do.
 # This script has not run on a real Slurm cluster. Try it on a short job first.
 #
+# Only srun is told the tasks. Given here, their number would stay that of the first start, and so would the hosts'.
 #SBATCH --nodes=2-4
-#SBATCH --ntasks-per-node=8
+#SBATCH --exclusive
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 # When a host fails, Slurm starts the job again, on as many hosts as it then has.
 #SBATCH --requeue
@@ -34,7 +34,8 @@ for _launch in 1 2 3 4; do
     # To have srun start torchrun instead, one task a host, give torchrun
     #     --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
     # or it dies of SIGUSR1 before its ranks have saved.
-    srun --kill-on-bad-exit=0 --wait=300 samerun train "$1" "$timeout" "${@:2}" &
+    srun --ntasks-per-node=8 --cpus-per-task=8 --kill-on-bad-exit=0 --wait=300 \
+        samerun train "$1" "$timeout" "${@:2}" &
     step=$!
 
     # A trap ends `wait` early.
