@@ -190,7 +190,7 @@ def test_a_run_goes_from_four_hosts_to_three_to_two_and_back_to_four(cluster_of,
     cluster.open_gate(2, 12)
     cluster.await_gate(2, 12)
 
-    cluster.agents[1].kill()  # a torchrun that has lost the endpoint does not come back by itself
+    cluster.agents[1].kill()  # it hangs on its connection to the endpoint
     cluster.set_link(1, "up")
     cluster.start(0, 1)
     cluster.open_gate(4, 0)
