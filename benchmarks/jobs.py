@@ -58,13 +58,16 @@ class Job:
     def wait_until(self, condition: Callable[[], bool], poll_seconds: float = 0.003) -> bool:
         """False if the command has ended first."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._process.is_alive():
-            if condition():
-                return True
-            if time.monotonic() > deadline:
-                self.signal_all(signal.SIGKILL)
-                raise TimeoutError(f"The command hangs:\n{self.output}")
-            self._process.join(poll_seconds)
+        try:
+            while self._process.is_alive():
+                if condition():
+                    return True
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"The command hangs:\n{self.output}")
+                self._process.join(poll_seconds)
+        except BaseException:  # a Ctrl-C does not reach the job, which has a session of its own
+            self.signal_all(signal.SIGKILL)
+            raise
         return False
 
     def wait(self) -> int | None:
