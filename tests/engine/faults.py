@@ -49,7 +49,8 @@ class Fault(samerun.Hook):
     def meet(self, place, step):
         if (place, step) == self._due and int(os.environ.get("RANK", 0)) == self._rank:
             self._due = None
-            wait_until(lambda: Store(self._run_dir).steps())  # a save in progress would be given up
+            if self._config.checkpoint.every == "2 steps":  # a save in progress could be given up
+                wait_until(Store(self._config.run_dir).steps)
             self._action(place)
 
     def task(self):
@@ -80,7 +81,7 @@ class Fault(samerun.Hook):
         return replace(task, criterion=criterion, clip=clip, **data)
 
     def on_start(self, event):
-        self._run_dir = event.trainer.config.run_dir
+        self._config = event.trainer.config
 
     def before_forward(self, event):
         self.calls[0] += 1

@@ -200,7 +200,7 @@ def test_rank_0_that_hangs_is_replaced_and_does_no_harm_when_it_wakes(tmp_path):
     class Freezes(samerun.Hook):
         def after_step(self, event):
             if (rank(), event.step) == (0, 3):
-                wait_until(lambda: steps_in(tmp_path / "broken"))
+                wait_until(Store(tmp_path / "broken").steps)
                 os.kill(os.getpid(), signal.SIGSTOP)
             event.log("twice", 2 * event.step)
 
@@ -219,6 +219,65 @@ def test_rank_0_that_hangs_is_replaced_and_does_no_harm_when_it_wakes(tmp_path):
     assert str(job.outcomes()[1]) == "Rank 0 did not answer within parallel.timeout (4 seconds)."
     assert (steps_in(tmp_path / "broken"), logged(tmp_path / "broken")) == ([2, 3], before)
     assert_goes_on("ddp=2", lambda folder: plain(folder, "ddp=2", [Logs()]), tmp_path / "broken", tmp_path / "whole")
+
+
+class CountsThenSums(samerun.Hook):
+    def __init__(self):
+        self.count = 0
+
+    def after_step(self, event):
+        self.count += 1
+        dist.all_reduce(torch.zeros(1))
+        event.log("count", self.count)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.slow
+def test_hook_that_was_waiting_for_the_lost_rank_counts_its_step_once(tmp_path):
+    on_new_ranks("ddp=2", lambda: plain(tmp_path, "ddp=2", [Fault("after_step", 3, 1, die), CountsThenSums()]).fit())
+    assert steps_in(tmp_path) == [2, 3]
+    on_layout("ddp=2", lambda: plain(tmp_path, "ddp=2", [CountsThenSums()]).fit())
+    assert [line["count"] for line in logged(tmp_path) if "count" in line] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("layout", "saved"),
+    [pytest.param("fsdp=2", [2], marks=pytest.mark.slow), pytest.param("ddp=2", [2, 3], marks=pytest.mark.lengthy)],
+)
+def test_edit_that_a_hook_has_made_on_only_some_shards_is_never_saved(layout, saved, tmp_path):
+    class Shrinks(Fault):
+        def after_step(self, event):
+            super().after_step(event)
+            event.model[3].weight.data.mul_(0.999)
+
+    on_new_ranks(layout, lambda: plain(tmp_path / "broken", layout, [Shrinks("after_step", 3, 1)]).fit())
+    assert steps_in(tmp_path / "broken") == saved
+    assert_goes_on(layout, lambda at: plain(at, layout, [Shrinks()]), tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_score_that_rank_0_died_in_is_made_at_the_next_start(tmp_path):
+    class Scores(Fault):
+        def after_eval(self, event):
+            super().after_eval(event)
+            if event.trainer.rank == 0:
+                event.log("val/mine", abs(event.step - 4))
+
+    def make(folder, *fault):
+        hooks = [Scores(*fault), samerun.EarlyStopping("val/mine", mode="min")]
+        watched = {"metric": "val/mine", "mode": "min"}
+        more = {"checkpoint": {"every": "2 steps", "keep": 1, "best": watched}, "schedule": {"plateau": watched}}
+        return plain(folder, "ddp=2", hooks, eval={"every": "2 steps"}, **more)
+
+    on_new_ranks("ddp=2", lambda: make(tmp_path / "broken", "after_eval", 4, 0, die).fit())
+    assert steps_in(tmp_path / "broken") == [2, 4]
+    assert_goes_on("ddp=2", make, tmp_path / "broken", tmp_path / "whole")
+    assert Store(tmp_path / "broken").retention().ranked() == [4, 6]
 
 
 class OnRankZero(samerun.Hook):

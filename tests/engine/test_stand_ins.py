@@ -13,6 +13,7 @@ STANDINGS = st.builds(
     step=st.sampled_from([4, 4, 5]),
     stage=st.sampled_from([0, 3]),
     waiting=st.just([]),
+    has_edited=st.just(False),
     flaw=st.sampled_from(["", "", "", "was in the middle of an update"]),
     lacking_hooks=st.sampled_from([[], [], ["Mine.0"]]),
     cause=st.just(Cause.OTHER_RANK),
@@ -42,6 +43,7 @@ def test_the_newest_step_that_is_whole_is_saved_by_ranks_that_hold_it(pp, ddp, f
         assert all(can_save(rank, share, plan.step) for share, rank in enumerate(plan.stand_ins))
 
 
-def test_ranks_whose_hooks_have_come_equally_far_are_chosen():
-    before, after = (Standing(4, stage, [], "", [], Cause.OTHER_RANK) for stage in (0, 3))
-    assert plan_for({1: before, 2: after, 3: after}, ParallelDims(ddp=2, fsdp=2)).stand_ins == [2, 3, 2, 3]
+def test_weights_that_a_hook_has_edited_are_not_mixed_with_others():
+    before, after = (Standing(4, stage, [], bool(stage), "", [], Cause.OTHER_RANK) for stage in (0, 3))
+    assert plan_for({0: before, 1: after, 2: after, 3: after}, ParallelDims(ddp=2, fsdp=2)).stand_ins == [2, 1, 2, 3]
+    assert plan_for({0: after, 1: before}, ParallelDims(fsdp=2)).obstacle.startswith("a hook has edited the weights")

@@ -88,9 +88,8 @@ def test_ddp_has_the_same_few_collectives_however_many_micro_batches(micro):
             next(steps)
         return Counter(event.name for event in trace.events() if event.name.startswith("c10d::"))
 
-    # Gradients, which of them were used, and totals. Between hosts: whether a rank has failed before the last
-    # backward pass, metric names, and whether to stop.
-    assert on_layout("ddp=2", run)[0] == {"c10d::allreduce_": 6}
+    # Gradients, which of them were used, and totals. Between hosts: metric names, and whether to stop.
+    assert on_layout("ddp=2", run)[0] == {"c10d::allreduce_": 5}
 
 
 @pytest.mark.parametrize("layout", ["zero=2", "ddp=2,pp=1", "ddp=2,tp=1"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from samerun.data.batches import MicroBatch
 from samerun.distributed.connections import connections
+from samerun.engine.hook_marks import HookMarks
 from samerun.engine.run import Run
 from samerun.hooks.base import Event, RunningTrainer
 from samerun.hooks.dispatch import Hooks
@@ -18,7 +19,7 @@ class HookCalls:
     """Only while it is `attached`."""
 
     def __init__(self, run: Run, hooks: Hooks) -> None:
-        self._run, self.hooks = run, hooks
+        self._run, self.hooks, self.marks = run, hooks, HookMarks(run, hooks)
 
     @contextmanager
     def attached(self, trainer: RunningTrainer) -> Iterator[None]:
@@ -45,6 +46,8 @@ class HookCalls:
             lines, hooks.held_lines = [], hooks.held_lines + lines
         elif hooks.held_lines and point in ("after_step", "on_end"):
             lines, hooks.held_lines = hooks.held_lines + lines, []
+        if waiting is not None:
+            self.marks.begin(point, filter(listeners.__contains__, waiting), lines)
         event = Event(trainer=self.trainer, model=run.placed.model.module, step=step, lines=lines, **fields)
         if not hooks.has_user_hook(point):  # the built-in ones neither use random numbers nor edit the model
             self._call_each(point, event, waiting)
@@ -69,6 +72,7 @@ class HookCalls:
                 waiting.remove(name)
             except Exception as error:
                 if self._ranks_have_stopped(error):
+                    self.marks.cut_short(name)
                     raise
                 first_error = first_error or error
         if first_error:

@@ -57,7 +57,7 @@ class _Report:
 
 
 def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
-    """`job` must pickle. However many ranks fail, one error is shown: the first."""
+    """`job` must pickle. However many ranks fail, one error is shown: the first, or each rank that died."""
     processes = ParallelDims.parse(layout).processes
     if processes == 1 or Launch.find().is_external:
         job()
@@ -89,7 +89,8 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
         reports = _wait(ranks, folder)
     if reports:
         cause = min(reports, key=lambda report: (report.kind, report.at))
-        print(cause.message, end="", file=sys.stderr, flush=True)
+        shown = [report for report in reports if report.kind == _Kind.DEATH] if cause.kind == _Kind.DEATH else [cause]
+        print(*sorted({report.message for report in shown}), sep="", end="", file=sys.stderr, flush=True)
         sys.exit(cause.exit_code)
 
 
@@ -143,7 +144,7 @@ def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
         if causes and (has_all or any(report.is_after_cut for report in reports)):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if not running or time.monotonic() > deadline:
-            return causes or reports
+            return causes + [report for report in reports if not causes or report.kind == _Kind.DEATH]
         multiprocessing.connection.wait([process.sentinel for process in running], _POLL_SECONDS)
 
 

@@ -48,8 +48,8 @@ class Loop:
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)
         self._calls, self._rollback = HookCalls(run, hooks), Rollback(run, hooks)
-        mirror = self._mirror = HookMirror(run, hooks)
-        rescue = Rescue(run, self._rollback, self._pending, mirror)
+        mirror = self._mirror = HookMirror(run, hooks, self._calls.marks)
+        rescue = Rescue(run, self._rollback, self._pending, self._calls.marks, mirror)
         self._session = Session(run, self.stop, self._calls, self._pending, rescue)
         retries = Retries(run, self._origin, self._batches, self._rollback, self.sizer)
         self._train_step = TrainStep(run, self._batches, retries, self._rollback, self._pending)

@@ -36,6 +36,8 @@ class PostStep:
                 self._flush()
             self._call_with_line("after_step", pending.metrics, is_on_host=logs)
             self._mirror.follow("after_step", logs)
+            if logs and self._calls.hooks.has_user_hook("after_step"):  # then the ranks have compared what they logged
+                self._calls.marks.confirm()
             pending.stage = Stage.EVALUATION
         if pending.stage == Stage.EVALUATION and logs and cadences.evaluates_at(step):
             if step == cadences.last_step:
@@ -46,8 +48,9 @@ class PostStep:
             log.add_evaluation(step, pending.scores)
         if pending.stage == Stage.AFTER_EVAL:
             self._call_with_line("after_eval", MappingProxyType(pending.scores), is_on_host=True)
-            self._mirror.follow("after_eval")
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
+            self._mirror.follow("after_eval")
+            self._calls.marks.confirm()
             for phase in run.phases:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
                     phase.updater.schedule.plateau.observe(log.scores)

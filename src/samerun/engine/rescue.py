@@ -14,11 +14,12 @@ from samerun.checkpoint.meeting import Adjourned, Meeting
 from samerun.checkpoint.team import Team
 from samerun.data.watchdog import LoaderStalled
 from samerun.distributed.connections import connections
+from samerun.engine.hook_marks import HookMarks
 from samerun.engine.hook_mirror import HookMirror
 from samerun.engine.pending import Pending, Stage
 from samerun.engine.rollback import Rollback
 from samerun.engine.run import Run
-from samerun.engine.stand_ins import Cause, Plan, Standing, plan_for
+from samerun.engine.stand_ins import Cause, Plan, Standing, are_in_step, plan_for
 from samerun.errors import AnotherRankFailed, CheckpointError, SamerunError
 from samerun.model.catalog import modules_with_extra_state
 
@@ -35,8 +36,8 @@ _HEADLINES = {
 
 
 class Rescue:
-    def __init__(self, run: Run, rollback: Rollback, pending: Pending, mirror: HookMirror) -> None:
-        self._run, self._rollback, self._pending, self._mirror = run, rollback, pending, mirror
+    def __init__(self, run: Run, rollback: Rollback, pending: Pending, marks: HookMarks, mirror: HookMirror) -> None:
+        self._run, self._rollback, self._pending, self._marks, self._mirror = run, rollback, pending, marks, mirror
         self._world, self._checkpointer = run.runtime.world, run.checkpointer
 
     def after(self, error: BaseException) -> Cause | None:
@@ -48,7 +49,7 @@ class Rescue:
                 if has_met:
                     with error_sync.reporting_errors():
                         standings = dict(enumerate(ranks.gather(mine)))
-                        if len({(one.step, one.flaw) for one in standings.values()}) == 1:
+                        if are_in_step(standings.values()):
                             return self._together(standings)
                     connections.give_up(error, is_own=mine.cause != Cause.OTHER_RANK)
                 return self._through_folder(mine)
@@ -64,6 +65,8 @@ class Rescue:
             flaw = "was in the middle of an update"
         elif rollback.is_mid_step and any(modules_with_extra_state(run.placed.model.module)):
             flaw = "was in a pass, which may have changed the model's extra state"  # too costly to copy for each step
+        elif self._marks.is_torn:
+            flaw = "was in a hook that had edited the weights, or whose state is too large to copy"
         elif connections.is_cut and run.placed.buffers.have_diverged():
             flaw = "has buffers that differ from the other ranks'"
         with suppress(SamerunError):
@@ -71,7 +74,8 @@ class Rescue:
         is_heard = isinstance(error, AnotherRankFailed) or connections.explain(error)
         cause = Cause.OTHER_RANK if is_heard else Cause.STALL if isinstance(error, LoaderStalled) else Cause.ERROR
         stage, waiting = self._pending.stage, self._pending.waiting
-        return Standing(run.counters.step, stage, waiting, flaw, self._mirror.lacking(stage, waiting), cause)
+        has_edited, lacking = self._marks.have_edited_weights(), self._mirror.lacking(stage, waiting)
+        return Standing(run.counters.step, stage, waiting, has_edited, flaw, lacking, cause)
 
     def _together(self, standings: Mapping[int, Standing]) -> Cause | None:
         """All ranks are at one step, so the caller may also go on from memory, with what rank 0 still has to do."""
@@ -111,7 +115,9 @@ class Rescue:
         run, is_first = self._run, meeting.rank == 0
         with self._checkpointer.handed_over(meeting, has_rank_0=0 in plan.members):
             if is_first and plan.stand_ins:
-                self._mirror.stand_in()
+                if self._world.rank:
+                    self._marks.repeat(self._pending)
+                    self._mirror.stand_in()
                 self._checkpointer.complete_log(run.log.copy, plan.step, self._pending.has_evaluation)
             cause = self._save(plan, replace(self._checkpointer.team, ranks=meeting, writers=meeting))
         if is_first:

@@ -87,6 +87,7 @@ class Session:
             self.checkpointer.has_failed,
             *of_batch,
         )
+        self._calls.marks.confirm()
         if save_failed:
             self._run.wait_for_save()
         return Agreement(signal, bool(signal or is_stopping), bool(is_time_to_save), largest)

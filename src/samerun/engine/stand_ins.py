@@ -1,6 +1,6 @@
 """Finds, from how the ranks stand after a failure, the newest step that they can save, and who writes for whom."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -22,11 +22,17 @@ class Standing(NamedTuple):
     stage: int
     waiting: list[str]
     """With `stage`, how far the step's hooks and evaluation have come."""
+    has_edited: bool
+    """Whether the last hooks have changed this rank's weights."""
     flaw: str
     """Why this rank's state is not that of a whole step."""
     lacking_hooks: list[str]
     """Those whose state on rank 0 this rank does not know."""
     cause: Cause
+
+    @property
+    def progress(self) -> tuple[int, tuple[str, ...]]:
+        return self.stage, tuple(self.waiting)
 
 
 class Plan(NamedTuple):
@@ -38,6 +44,12 @@ class Plan(NamedTuple):
     members: list[int]
     """The ranks that have answered. The first stands in for rank 0."""
     cause: Cause
+
+
+def are_in_step(standings: Collection[Standing]) -> bool:
+    """Whether the ranks' weights belong together."""
+    has_edited = any(one.has_edited for one in standings)
+    return len({(one.step, one.flaw, has_edited and one.progress) for one in standings}) == 1
 
 
 def plan_for(standings: Mapping[int, Standing], dims: ParallelDims) -> Plan:
@@ -53,26 +65,23 @@ def plan_for(standings: Mapping[int, Standing], dims: ParallelDims) -> Plan:
 
 
 def _stand_ins(ready: Mapping[int, Standing], places: Sequence[range]) -> list[int]:
-    """A hook may edit the weights. So where it can, it takes ranks whose hooks have come as far as the first one's."""
+    """Once a hook has edited the weights, all writers' hooks must have come equally far. Rank 0 is preferred."""
+    has_edited = any(one.has_edited for one in ready.values())
+    by_progress = {ready[rank].progress: rank for rank in reversed(places[0]) if _knows_hooks(rank, ready.get(rank))}
+    for first in sorted(by_progress.values()):
+        able = {rank for rank, one in ready.items() if not has_edited or one.progress == ready[first].progress}
+        if all(writers := [[rank for rank in place if rank in able] for place in places]):
+            stand_ins = {
+                rank: rank if rank in able else twins[number % len(twins)]
+                for place, twins in zip(places, writers, strict=True)
+                for number, rank in enumerate(place)
+            }
+            return [first, *(stand_ins[rank] for rank in range(1, len(stand_ins)))]
+    return []
 
-    def progress(rank: int) -> tuple[int, tuple[str, ...]]:
-        return ready[rank].stage, tuple(ready[rank].waiting)
 
-    def alike(twins: Sequence[int], first: int) -> list[int]:
-        return [rank for rank in twins if progress(rank) == progress(first)]
-
-    holders = [[rank for rank in place if rank in ready] for place in places]
-    firsts = [0] if 0 in ready else [rank for rank in holders[0] if not ready[rank].lacking_hooks]
-    if not (firsts and all(holders)):
-        return []
-    kinds = sorted({progress(rank): rank for rank in reversed(firsts)}.values())
-    first = min(kinds, key=lambda rank: sum(not alike(twins, rank) for twins in holders))
-    stand_ins: dict[int, int] = {}
-    for place, twins in zip(places, holders, strict=True):
-        writers = alike(twins, first) or twins
-        writing = set(writers)
-        stand_ins |= {rank: rank if rank in writing else writers[n % len(writers)] for n, rank in enumerate(place)}
-    return [first, *(stand_ins[rank] for rank in range(1, len(stand_ins)))]
+def _knows_hooks(rank: int, standing: Standing | None) -> bool:
+    return standing is not None and (rank == 0 or not standing.lacking_hooks)
 
 
 def _obstacle(standings: Mapping[int, Standing], places: Sequence[range], dims: ParallelDims) -> str:
@@ -80,6 +89,9 @@ def _obstacle(standings: Mapping[int, Standing], places: Sequence[range], dims: 
         return f"under {dims} no other rank holds the state of rank {listing(gone)}"
     if flawed := [rank for rank in sorted(standings) if standings[rank].flaw]:
         return f"{f'rank {flawed[0]}' if dims.processes > 1 else 'the run'} {standings[flawed[0]].flaw}"
-    if hooks := sorted({name for rank in standings.keys() & places[0] for name in standings[rank].lacking_hooks}):
+    hooks = sorted({name for rank in standings.keys() & places[0] for name in standings[rank].lacking_hooks})
+    if hooks and 0 not in standings:
         return f"only rank 0 had the state of the hook {listing(name.rpartition('.')[0] for name in hooks)}"
+    if len({one.step for one in standings.values()}) == 1:
+        return "a hook has edited the weights on only some of the ranks"
     return "the ranks that are left were not all at that step"
