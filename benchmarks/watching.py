@@ -1,4 +1,4 @@
-"""What watching for spikes costs ordinary training: `python -m benchmarks.watching OTHER_CHECKOUT`.
+"""What watching for spikes and lost ranks costs ordinary training: `python -m benchmarks.watching OTHER_CHECKOUT`.
 
 It times this checkout's samerun beside another's, such as one from before `update_norm` and the marks of spikes:
 `git worktree add ../before 6824b55`.
@@ -15,6 +15,7 @@ from benchmarks import loops
 from benchmarks.race import Contender, Pacer, print_table, race
 from benchmarks.speed import DEEP, SMALL, TINY, WORDY
 from benchmarks.workload import Workload
+from samerun.config.layout import ParallelDims
 
 WORKLOADS = {"tiny": (TINY, 50), "deep": (DEEP, 10), "small": (SMALL, 10), "wordy": (WORDY, 10)}
 """With the steps of a turn, which are a multiple of `log.every`, so that all turns have as many flushes."""
@@ -30,16 +31,18 @@ def with_checkout(checkout: Path, workload: Workload, settings: dict[str, Any], 
     loops.with_samerun(workload, settings, tick)
 
 
-def compare(other: Path, workload: Workload, steps: int, rounds: int, processes: int) -> None:
+def compare(other: Path, workload: Workload, steps: int, rounds: int, processes: int, layout: str) -> None:
     """Several processes a side, as two of the same loop can differ by more than what is measured."""
-    sides = {
+    sides: dict[str, tuple[Path, dict[str, Any]]] = {
         "The other checkout": (other, {}),
         "The other checkout again": (other, {}),
         "This one": (_HERE, {}),
-        "This one, with skip.spikes": (_HERE, {"skip": {"spikes": 1000}}),
     }
+    if layout == "single":
+        sides["This one, with skip.spikes"] = _HERE, {"skip": {"spikes": 1000}}
+    ranks = ParallelDims.parse(layout).processes
     contenders = {
-        f"{side} {number}": Contender(partial(with_checkout, checkout, workload, settings))
+        f"{side} {number}": Contender(partial(with_checkout, checkout, workload, settings | {"layout": layout}), ranks)
         for number in range(processes)
         for side, (checkout, settings) in sides.items()
     }
@@ -64,6 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; tiny and small by default")
     parser.add_argument("--rounds", type=int, default=20, help="at least 2; 20 by default")
     parser.add_argument("--processes", type=int, default=4, help="for each row; 4 by default")
+    parser.add_argument("--layout", default="single")
     arguments = parser.parse_args()
     if not (arguments.other / "src/samerun").is_dir():
         parser.error(f"{arguments.other} has no src/samerun")
@@ -72,4 +76,4 @@ if __name__ == "__main__":
     if arguments.rounds < 2 or arguments.processes < 1:
         parser.error("--rounds must be at least 2, and --processes at least 1")
     for name in arguments.workloads or ("tiny", "small"):
-        compare(arguments.other.resolve(), *WORKLOADS[name], arguments.rounds, arguments.processes)
+        compare(arguments.other.resolve(), *WORKLOADS[name], arguments.rounds, arguments.processes, arguments.layout)

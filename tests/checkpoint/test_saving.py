@@ -33,7 +33,7 @@ def before_each_write(action):
     threading.setprofile(watch)
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [pytest.param(1, 0, marks=pytest.mark.lengthy), (2, 1)])
+@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), pytest.param(2, 1, marks=pytest.mark.lengthy)])
 @pytest.mark.slow
 def test_kill_at_each_write_of_a_save_loses_nothing_that_was_saved(ranks, victim, tmp_path):
     def in_each(*run_dirs, **settings):
@@ -59,7 +59,8 @@ def test_kill_at_each_write_of_a_save_loses_nothing_that_was_saved(ranks, victim
 
     assert len(killed) >= 10
     assert starts == sorted(starts)
-    assert set(starts) == {2, 4}  # the last step is saved before its evaluation, and again after it
+    # The last step is saved before its evaluation, and again after it. A second rank saves it in any case.
+    assert set(starts) == ({2, 4} if ranks == 1 else {4})
     for run_dir in killed:
         assert saved_bits(run_dir) == saved_bits(tmp_path / "unbroken")
         assert logged(run_dir) == logged(tmp_path / "unbroken")

@@ -5,7 +5,6 @@ hook's state is marked, to be put back. An edit of the weights cannot be undone,
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class HookMarks:
         self._counters, self._first_step = run.counters, run.counters.step
         self._shards = run.placed.layout.ownership.parameters
         self._norms: list[Tensor] = []
-        self._is_small: dict[str, bool] = {}
+        self._large: set[str] = set()
         self._point: str | None = None
         """Whose calls rank 0 may not have finished."""
         self._lines: list[Line] = []
@@ -81,11 +80,18 @@ class HookMarks:
             self._hooks.held_lines = self._lines + self._hooks.held_lines
 
     def _mark(self, name: str) -> Callable[[], None] | None:
-        with suppress(Exception):  # a hook may have no state at all on other ranks than 0
-            if name not in self._is_small or self.is_thorough:
-                self._is_small[name] = not is_large(encoded(self._hooks, name))
-            return self._hooks.mark_one(name) if self._is_small[name] else None
-        return None
+        if name in self._large and not self.is_thorough:
+            return None
+        try:
+            data, tensors = state = encoded(self._hooks, name)
+        except Exception:  # a hook may have no state at all on other ranks than 0
+            return None
+        if is_large(state):
+            self._large.add(name)
+            return None
+        self._large.discard(name)
+        copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+        return lambda: self._hooks.load_state_dict({name: trees.decode(data, copies.__getitem__)} if data else {})
 
     @torch.no_grad()
     def _measure(self) -> list[Tensor]:

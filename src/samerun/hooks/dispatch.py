@@ -102,9 +102,6 @@ class Hooks:
         """Returns a function that undoes what later passes do to the hooks' state."""
         return mark_states(self.change_in_passes)
 
-    def mark_one(self, name: str) -> Callable[[], None]:
-        return mark_states([self._named[name]])
-
     def release(self) -> None:
         for hook in self._named.values():
             hook._release()
