@@ -115,6 +115,7 @@ class Dies(samerun.Hook):
         pytest.param(HSDP, {"exact": True}, marks=pytest.mark.lengthy),
         pytest.param(HSDP, {"optimizer": {"name": "muon"}}, marks=pytest.mark.lengthy),
         pytest.param("ddp=2,zero=2", {}, marks=pytest.mark.lengthy),
+        pytest.param("ddp=2,fsdp=3", {"clip": {"value": 0.1}}, marks=pytest.mark.lengthy),
     ],
 )
 def test_death_in_the_update_leaves_the_other_replica_a_whole_step(layout, more, tmp_path):

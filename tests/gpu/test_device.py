@@ -129,7 +129,7 @@ def joined_with(local_ranks, hosts, gpus):
             mock.patch.multiple(torch.cuda, **cuda),
             mock.patch.multiple(torch.distributed, **over_gloo),
             mock.patch("socket.gethostname", lambda: hosts[rank]),
-            mock.patch("samerun.distributed.world._watch_gpu"),
+            mock.patch("samerun.distributed.world._gpu_watch"),
         ):
             world = World.join(60)
         cuda["set_device"].assert_called_once_with(world.device.index)
@@ -208,6 +208,7 @@ def test_a_buffer_that_is_given_a_host_tensor_stays_on_its_device():
     model.seen, model.rows = model.seen.to("meta"), model.rows.to("meta")
     updates.begin(is_thorough=False)
     model.seen = torch.tensor(3)
+    updates.merge()
     updates.end(torch.tensor(False))
     assert model.seen.is_meta
 

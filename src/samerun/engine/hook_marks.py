@@ -91,7 +91,8 @@ class HookMarks:
             return None
         self._large.discard(name)
         copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
-        return lambda: self._hooks.load_state_dict({name: trees.decode(data, copies.__getitem__)} if data else {})
+        hooks = self._hooks  # `self` would make a cycle, which keeps a dropped trainer's weights
+        return lambda: hooks.load_state_dict({name: trees.decode(data, copies.__getitem__)} if data else {})
 
     @torch.no_grad()
     def _measure(self) -> list[Tensor]:
