@@ -9,15 +9,21 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import samerun
 from benchmarks import s3
+from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.meeting import Meeting
 from samerun.checkpoint.saver import Snapshot
 from samerun.checkpoint.store import Store
+from samerun.engine import hook_mirror
+from samerun.model import values
 from samerun.paths import as_path
+from tests import toys
 from tests.checkpoint.cases import assert_same_folder, steps_in
 from tests.commands import wait_until
 from tests.engine.faults import Fault, die, on_new_ranks, start, unbroken
@@ -327,8 +333,102 @@ def test_large_hook_state_of_rank_0_alone_is_not_made_up(tmp_path):
     _, (_, said) = on_new_ranks(
         "ddp=2", with_warnings(lambda: plain(tmp_path, "ddp=2", [OnRankZero(10**6), Dies(0)]).fit())
     )
-    assert "step 3 cannot be saved: only rank 0 had the state of the hook OnRankZero." in said
+    assert "step 3 cannot be saved: only rank 0 had what the hook OnRankZero kept or logged." in said
     assert steps_in(tmp_path) == [2]
+
+
+class FromStep5(samerun.Hook):
+    """Alike on all ranks at first, and at each step that logs before rank 0 dies."""
+
+    def __init__(self, width=1):
+        self.seen = torch.zeros(width)
+
+    def note(self, event):
+        self.seen += 1 + (event.trainer.rank == 0 and event.step >= 5)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+class AfterSteps(FromStep5):
+    def after_step(self, event):
+        self.note(event)
+        if event.trainer.rank == 0 and event.step >= 5:
+            event.log("mine", event.metrics["loss"] * 2)
+
+
+class InPasses(FromStep5):
+    def before_forward(self, event):
+        self.note(event)
+
+
+def seldom_logged(folder, *hooks):
+    return plain(folder, "ddp=2", hooks, duration="9 steps", log={"every": "4 steps"}, checkpoint={"every": "4 steps"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("place", "step", "saved"), [("before_forward", 7, 6), ("after_step", 5, 5)])
+def test_what_rank_0_first_does_alone_between_two_logging_steps_outlives_it(place, step, saved, tmp_path):
+    def make(folder, *fault):
+        return seldom_logged(folder, InPasses(), AfterSteps(), Fault(*fault), samerun.TensorBoard(folder / "board"))
+
+    def dying(_):
+        wait_until(Store(tmp_path / "broken").steps)
+        die()
+
+    on_new_ranks("ddp=2", lambda: make(tmp_path / "broken", place, step, 0, dying).fit())
+    assert steps_in(tmp_path / "broken") == [4, saved]
+    assert_goes_on("ddp=2", make, tmp_path / "broken", tmp_path / "whole")
+    assert [line["step"] for line in logged(tmp_path / "broken") if "mine" in line] == [5, 6, 7, 8, 9]
+    assert [event.step for event in EventAccumulator(str(tmp_path / "broken/board")).Reload().Scalars("mine")] == [
+        5,
+        6,
+        7,
+        8,
+        9,
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("why", ["large", "on a GPU"])
+def test_what_costs_too_much_to_compare_is_not_taken_for_the_same(why, tmp_path):
+    def run():
+        if why == "on a GPU":
+            values.is_on_device, hook_mirror.SECONDS_OF_A_LONG_STEP = lambda _: True, 1000
+        seldom_logged(tmp_path, AfterSteps(10**6 if why == "large" else 1), Dies(0, 7)).fit()
+
+    _, (_, said) = on_new_ranks("ddp=2", with_warnings(run))
+    assert "step 6 cannot be saved: only rank 0 had what the hook AfterSteps kept or logged." in said
+    assert steps_in(tmp_path) == [4]
+
+
+@pytest.mark.slow
+def test_ema_of_a_spectral_norm_that_is_saved_without_connections_has_its_true_vectors(tmp_path):
+    def model():
+        return nn.Sequential(*(nn.Sequential(spectral_norm(nn.Linear(5, 5, bias=False))) for _ in "ab"))
+
+    def run():
+        settings = {"duration": "6 steps", "batch": {"size": 8, "micro": 2}, "optimizer": {"lr": 0.5}}
+        settings |= {"ema": {"decay": 0.7}, "buffers": "averaged", "checkpoint": {"every": "2 steps"}}
+        make_trainer(toys.batchnorm_task(model=model), [Dies(0)], layout=HSDP, run_dir=tmp_path, **settings).fit()
+
+    on_new_ranks(HSDP, run)
+    assert steps_in(tmp_path) == [2, 3]
+    average = model().double().eval()
+    saved = Checkpoint.open(Store(tmp_path).path(3)).weights(ema=True)
+    average.load_state_dict({name: tensor.read() for name, tensor in saved.items()})
+    for block in average:
+        assert torch.linalg.matrix_norm(block(torch.eye(5).double()), 2).item() == pytest.approx(1, abs=1e-9)
+
+
+@pytest.mark.slow
+def test_every_rank_that_has_died_is_named(tmp_path):
+    outcomes = on_new_ranks("ddp=3", lambda: plain(tmp_path, "ddp=3", [Dies(0), Dies(2)]).fit())
+    assert str(outcomes[1]) == "Ranks 0, 2 failed, died or stopped answering."
+    assert steps_in(tmp_path) == [2, 3]
 
 
 @pytest.mark.lengthy

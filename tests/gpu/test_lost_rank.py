@@ -109,7 +109,7 @@ def test_update_is_never_saved_from_a_sum_that_was_aborted(seconds, saved, tmp_p
 
         Updater.apply = late_apply
         if not seconds:  # however slow this machine is
-            samerun.distributed.gpu_watch._SECONDS_OF_A_LONG_STEP = 1000
+            samerun.distributed.gpu_watch.SECONDS_OF_A_LONG_STEP = 1000
         (trainer := trainer_in(tmp_path)).fit()
 
     assert isinstance(Job(2, run).outcomes(120)[1], samerun.TrainingError)

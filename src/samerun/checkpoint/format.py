@@ -15,6 +15,7 @@ from torch import Tensor
 
 from samerun.checkpoint import trees
 from samerun.errors import CheckpointError, InputError
+from samerun.model.spectral import SpectralNorm
 from samerun.storage import disk, storage_of
 from samerun.storage.local import File
 from samerun.storage.run_folder import CHECKPOINTS, MANIFEST, SHARED, marker_of
@@ -22,6 +23,7 @@ from samerun.tensors.lazy import LazyTensor, overlap, read_header, read_part
 from samerun.tensors.shards import Shard
 
 VERSION = 3
+SPECTRAL_NORMS = "spectral_norms"
 
 _CHECKSUM_LINE = re.compile(rb'\{"checksum": "([0-9a-f]{64})",')
 """The manifest's first line, which holds the checksum of all bytes after it."""
@@ -152,6 +154,8 @@ class Checkpoint:
             if not self.shapes("ema/"):
                 raise InputError(f"{self.path} has no EMA, as its run did not set ema.")
             tensors |= {name: self.lazy(f"ema/{name}") for name in self.shapes("ema/")}  # frozen weights have none
+            for norm in (SpectralNorm(**names) for names in self.value(SPECTRAL_NORMS) or ()):
+                tensors |= norm.lazy_vectors(tensors, self.lazy(f"weights/{norm.left}"))
         return tensors | {alias: tensors[name] for alias, name in self.manifest["aliases"].items()}
 
     def read_into(self, name: str, shard: Shard) -> None:

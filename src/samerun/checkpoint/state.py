@@ -3,24 +3,24 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
 
 from samerun.checkpoint import trees
-from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.format import SPECTRAL_NORMS, Checkpoint
 from samerun.checkpoint.saver import Snapshot
 from samerun.checkpoint.team import Team
 from samerun.data.batches import Position
-from samerun.distributed.connections import connections
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing
 from samerun.model import values
 from samerun.model.attributes import Attributes
 from samerun.model.catalog import modules_with_extra_state
 from samerun.model.ema import Ema
+from samerun.model.spectral import SpectralNorm
 from samerun.model.weights import Weights
 from samerun.optim.eval_point import EvalPoint
 
@@ -163,11 +163,14 @@ class WeightsState:
 @dataclass(frozen=True)
 class EmaState:
     ema: Ema
+    spectral_norms: Sequence[SpectralNorm]
 
     def save(self, name: str, snapshot: Snapshot) -> None:
-        if not connections.is_cut or self.ema.is_whole:  # else it would have to gather. A resumed run makes up for it
-            self.ema.settle()
         snapshot.add_shards(f"{name}/", self.ema.shards)
+        if (
+            self.spectral_norms and snapshot.team.is_first
+        ):  # the reader finds their vectors, as that needs whole weights
+            snapshot.add_value(SPECTRAL_NORMS, [asdict(norm) for norm in self.spectral_norms])
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
         self.ema.restart()  # for what the saved run did not average
@@ -197,7 +200,7 @@ def model_state(weights: Weights, ema: Ema | None, teachers: Sequence[str]) -> R
     prefixes = tuple(f"{teacher}." for teacher in teachers)
     registry.add("weights", WeightsState(weights, {n for n in weights.catalog.frozen if not n.startswith(prefixes)}))
     if ema:
-        registry.add("ema", EmaState(ema))
+        registry.add("ema", EmaState(ema, weights.catalog.spectral_norms))
     for key, module in modules_with_extra_state(weights.module):
         owner = SimpleNamespace(state_dict=module.get_extra_state, load_state_dict=module.set_extra_state)
         registry.add(f"extra/{key}", Small(owner))

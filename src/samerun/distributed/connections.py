@@ -86,7 +86,8 @@ class Connections:
         how = waited if self._timed_out else "failed, died or stopped answering."
         # NCCL fails in the same way for causes on this rank.
         seen = f"\nRank {self._rank} saw: {error}" if isinstance(error, dist.DistError) or not self._lost else ""
-        return TrainingError(f"{f'Rank {listing(map(str, self._lost))}' if self._lost else 'A rank'} {how}{seen}")
+        who = f"Rank{'s' * (len(self._lost) > 1)} {listing(map(str, self._lost))}" if self._lost else "A rank"
+        return TrainingError(f"{who} {how}{seen}")
 
     def _inquire(self) -> None:
         """The ranks that wait for a lost one all give up at about this time. Those that do not are the cause."""

@@ -30,7 +30,7 @@ _SECONDS_TO_SETTLE = 1.5
 """For the collectives that do not need the lost rank, and for an update in progress."""
 _SECONDS_BEFORE_ABORT = 1.0
 """Ranks notice up to a beat apart. All must have judged their weights before any abort can send them a wrong sum."""
-_SECONDS_OF_A_LONG_STEP = 0.3
+SECONDS_OF_A_LONG_STEP = 0.3
 """A GPU sync leaves the device idle for a few milliseconds, which is under 1% of such a step."""
 
 
@@ -69,7 +69,7 @@ class GpuWatch:
 
     def begin_update(self, step_seconds: float) -> None:
         """Give the last step's time if the run could be saved without a rank. A long step then waits for its sums."""
-        if step_seconds > _SECONDS_OF_A_LONG_STEP:
+        if step_seconds > SECONDS_OF_A_LONG_STEP:
             self._queue.drain()
         with self._lock:
             if self._was_intact is not None:

@@ -65,7 +65,7 @@ class Mesh:
             return World(world.device, world.timeout)
         on_cpu = self.cpu_group(WITHIN_REPLICA)
         group = on_cpu.group if world.device.type == "cpu" else self.group(WITHIN_REPLICA)
-        return replace(world, rank=rank, size=size, group=group, cpu_group=on_cpu, has_twins=True)
+        return replace(world, rank=rank, size=size, group=group, cpu_group=on_cpu, is_replica=True)
 
     def devices(self) -> DeviceMesh:
         """The ranks of this pipeline stage, for DTensor and `fully_shard`, with the axes that the layout uses.

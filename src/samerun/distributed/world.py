@@ -37,7 +37,7 @@ class World:
     """For the thread that saves."""
     error_sync: ErrorSync = field(default_factory=ErrorSync)
     gpu_watch: GpuWatch | None = None
-    has_twins: bool = False
+    is_replica: bool = False
     """Whether this stands for one of several `ddp` replicas, and not for all ranks."""
 
     @classmethod
@@ -78,7 +78,7 @@ class World:
         if self.size == 1:
             return tensor
         group = self.cpu_group.group if tensor.is_cpu else self.group
-        if self.has_twins and self.size > 2 and tensor.is_floating_point():
+        if self.is_replica and self.size > 2 and tensor.is_floating_point():
             # All replicas must get the same bits, but NCCL may add in another order in each.
             terms = tensor.new_empty(self.size, *tensor.shape)
             dist.all_gather(list(terms), tensor, group)

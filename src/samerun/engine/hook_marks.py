@@ -37,10 +37,18 @@ class HookMarks:
         self._lines: list[Line] = []
         self._undos: dict[str, Callable[[], None] | None] = {}
 
-    @property
-    def is_thorough(self) -> bool:
-        """After a launch's steps 1, 2, 4, 8 and so on."""
-        return (self._counters.step - self._first_step).bit_count() == 1
+    def read(self, name: str, even_if_large: bool = False) -> Encoded | None:
+        """A hook's state as a checkpoint would have it, unless it is large. The tensors are the hook's own."""
+        may_have_shrunk = (self._counters.step - self._first_step).bit_count() == 1  # after steps 1, 2, 4, 8 and so on
+        if name in self._large and not (even_if_large or may_have_shrunk):
+            return None
+        tensors: dict[str, Tensor] = {}
+        try:
+            state = trees.encode(self._hooks.state_of(name), f"hooks/{name}", tensors.__setitem__), tensors
+        except Exception:  # a hook may have no state at all on other ranks than 0. There, a save reports the error
+            return None
+        (self._large.add if is_large(state) else self._large.discard)(name)
+        return state if even_if_large or name not in self._large else None
 
     def begin(self, point: str, names: Iterable[str], lines: list[Line]) -> None:
         """Before these hooks are called. It needs no GPU sync."""
@@ -68,9 +76,9 @@ class HookMarks:
         """The hooks that would be called again in place of a lost rank 0."""
         return [*self._undos] if self._point and all(self._undos.values()) and not self.have_edited_weights() else []
 
-    def indispensable(self) -> list[str]:
-        """The hooks that cannot be, though the run may need what they log on rank 0, as for a plateau."""
-        return [*self._undos] if self._point == "after_eval" and not self.repeatable() else []
+    def unrepeatable(self) -> list[str]:
+        """The hooks that would have to be, but cannot."""
+        return [*self._undos] if self._point and not self.repeatable() else []
 
     def repeat(self, pending: Pending) -> None:
         if self._point and (names := self.repeatable()):
@@ -80,16 +88,9 @@ class HookMarks:
             self._hooks.held_lines = self._lines + self._hooks.held_lines
 
     def _mark(self, name: str) -> Callable[[], None] | None:
-        if name in self._large and not self.is_thorough:
+        if not (state := self.read(name)):
             return None
-        try:
-            data, tensors = state = encoded(self._hooks, name)
-        except Exception:  # a hook may have no state at all on other ranks than 0
-            return None
-        if is_large(state):
-            self._large.add(name)
-            return None
-        self._large.discard(name)
+        data, tensors = state
         copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
         hooks = self._hooks  # `self` would make a cycle, which keeps a dropped trainer's weights
         return lambda: hooks.load_state_dict({name: trees.decode(data, copies.__getitem__)} if data else {})
@@ -98,12 +99,6 @@ class HookMarks:
     def _measure(self) -> list[Tensor]:
         tensors = [shard.local for shard in self._shards.values() if shard.local.is_floating_point()]
         return list(torch._foreach_norm(tensors)) if tensors else []
-
-
-def encoded(hooks: Hooks, name: str) -> Encoded:
-    """A hook's state as a checkpoint would have it. The tensors are the hook's own."""
-    tensors: dict[str, Tensor] = {}
-    return trees.encode(hooks.state_of(name), f"hooks/{name}", tensors.__setitem__), tensors
 
 
 def is_large(state: Encoded) -> bool:

@@ -52,7 +52,7 @@ class Loop:
         rescue = Rescue(run, self._rollback, self._pending, self._calls.marks, mirror)
         self._session = Session(run, self.stop, self._calls, self._pending, rescue)
         retries = Retries(run, self._origin, self._batches, self._rollback, self.sizer)
-        self._train_step = TrainStep(run, self._batches, retries, self._rollback, self._pending)
+        self._train_step = TrainStep(run, self._batches, retries, self._rollback, self._pending, mirror)
         self._post_step = PostStep(run, self._calls, self._pending, mirror, self.sizer)
         self._open: weakref.ref[Generator[Step]] | None = None
 

@@ -34,10 +34,8 @@ class PostStep:
         if pending.stage == Stage.AFTER_STEP:
             if logs:
                 self._flush()
-            self._call_with_line("after_step", pending.metrics, is_on_host=logs)
-            self._mirror.follow("after_step", logs)
-            if logs and self._calls.hooks.has_user_hook("after_step"):  # then the ranks have compared what they logged
-                self._calls.marks.confirm()
+            self._call_with_line("after_step", pending.metrics)
+            self._mirror.follow_step()
             pending.stage = Stage.EVALUATION
         if pending.stage == Stage.EVALUATION and logs and cadences.evaluates_at(step):
             if step == cadences.last_step:
@@ -47,10 +45,9 @@ class PostStep:
             pending.stage, pending.waiting = Stage.AFTER_EVAL, [*self._calls.hooks.listeners["after_eval"]]
             log.add_evaluation(step, pending.scores)
         if pending.stage == Stage.AFTER_EVAL:
-            self._call_with_line("after_eval", MappingProxyType(pending.scores), is_on_host=True)
+            self._call_with_line("after_eval", MappingProxyType(pending.scores))
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
             self._mirror.follow("after_eval")
-            self._calls.marks.confirm()
             for phase in run.phases:
                 if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
                     phase.updater.schedule.plateau.observe(log.scores)
@@ -74,14 +71,14 @@ class PostStep:
             self._calls.call("after_save", checkpoint=checkpoint)
             self._mirror.follow("after_save")
 
-    def _call_with_line(self, point: str, metrics: Mapping[str, Any], is_on_host: bool) -> None:
+    def _call_with_line(self, point: str, metrics: Mapping[str, Any]) -> None:
         if not self._calls.hooks.has_user_hook(point):
             self._calls.call(point, self._pending.waiting, metrics=metrics)
             return
         log, world = self._run.log, self._run.runtime.world
         with additions.accepting(log, point, world.device) as add:
             self._calls.call(point, self._pending.waiting, metrics=metrics, _add_to_line=add)
-        if is_on_host:
+        if log.waiting_additions is None:
             additions.broadcast(log, world)
 
     def _save_before_evaluation(self) -> None:

@@ -74,7 +74,7 @@ class Rescue:
         is_heard = isinstance(error, AnotherRankFailed) or connections.explain(error)
         cause = Cause.OTHER_RANK if is_heard else Cause.STALL if isinstance(error, LoaderStalled) else Cause.ERROR
         stage, waiting = self._pending.stage, self._pending.waiting
-        has_edited, lacking = self._marks.have_edited_weights(), self._mirror.lacking(stage, waiting)
+        has_edited, lacking = self._marks.have_edited_weights(), self._mirror.lacking()
         return Standing(run.counters.step, stage, waiting, has_edited, flaw, lacking, cause)
 
     def _together(self, standings: Mapping[int, Standing]) -> Cause | None:

@@ -27,7 +27,7 @@ class Standing(NamedTuple):
     flaw: str
     """Why this rank's state is not that of a whole step."""
     lacking_hooks: list[str]
-    """Those whose state on rank 0 this rank does not know."""
+    """Those of which this rank does not know what they have kept or logged on rank 0."""
     cause: Cause
 
     @property
@@ -91,7 +91,7 @@ def _obstacle(standings: Mapping[int, Standing], places: Sequence[range], dims: 
         return f"{f'rank {flawed[0]}' if dims.processes > 1 else 'the run'} {standings[flawed[0]].flaw}"
     hooks = sorted({name for rank in standings.keys() & places[0] for name in standings[rank].lacking_hooks})
     if hooks and 0 not in standings:
-        return f"only rank 0 had the state of the hook {listing(name.rpartition('.')[0] for name in hooks)}"
+        return f"only rank 0 had what the hook {listing(name.rpartition('.')[0] for name in hooks)} kept or logged"
     if len({one.step for one in standings.values()}) == 1:
         return "a hook has edited the weights on only some of the ranks"
     return "the ranks that are left were not all at that step"

@@ -6,6 +6,7 @@ from operator import and_
 
 from samerun.device.scalars import AsTensors
 from samerun.engine.batches import BatchIterator
+from samerun.engine.hook_mirror import HookMirror
 from samerun.engine.pending import Pending
 from samerun.engine.phases import StepPhase
 from samerun.engine.retries import Retries
@@ -23,10 +24,16 @@ _NOTHING, _ORDINARY = nullcontext(), Request()
 
 class TrainStep:
     def __init__(
-        self, run: Run, batches: BatchIterator, retries: Retries, rollback: Rollback, pending: Pending
+        self,
+        run: Run,
+        batches: BatchIterator,
+        retries: Retries,
+        rollback: Rollback,
+        pending: Pending,
+        mirror: HookMirror,
     ) -> None:
         self._run, self._batches, self._retries = run, batches, retries
-        self._rollback, self._pending = rollback, pending
+        self._rollback, self._pending, self._mirror = rollback, pending, mirror
         self._may_skip = bool(run.config.skip.steps or run.config.skip.spikes)
         replica = run.placed.weights.replica
         self._update_norms = {
@@ -55,11 +62,13 @@ class TrainStep:
             run.log.add_step(number, batches.commit(), results, batches.started, batches.waited_seconds)
             metrics = AsTensors(joined({result.phase: result.values for result in results}), run.runtime.world.device)
             self._pending.begin(metrics)
+            self._mirror.end_step()
         return Step(number, metrics)
 
     def _update(self, phase: StepPhase, number: int, totals: Totals) -> PhaseResult:
         run, updater = self._run, phase.updater
         run.placed.buffers.merge()
+        self._mirror.follow_passes()
         if run.runtime.world.size > 1 and run.cadences.logs_at(number) and not self._rollback.has_partial_update:
             run.speed.sync_peak_memory()
         if phase.update_uses_rng:

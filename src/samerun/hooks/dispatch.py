@@ -82,6 +82,9 @@ class Hooks:
     def has_user_hook(self, point: str) -> bool:
         return point in self._users_points
 
+    def is_users(self, name: str) -> bool:
+        return not is_built_in(self._named[name])
+
     def may_log(self, metric: str) -> bool:
         """Whether a hook of the user's could give this name to `event.log`."""
         is_evaluated = metric.startswith(("val/", "val_ema/"))
@@ -91,8 +94,9 @@ class Hooks:
         return any(self._named[name] is hook for hook in self.change_in_passes)
 
     def changing_by(self, point: str) -> list[str]:
-        """The hooks whose saved state may change at this point or, for `after_step`, in the passes before it."""
-        called = {*self.listeners[point], *filter(self.changes_in_passes, self._named if point == "after_step" else ())}
+        """The hooks whose saved state may change at this point, or on the way there: in passes, or as they are made."""
+        on_the_way = {"on_start": self._named, "after_step": filter(self.changes_in_passes, self._named)}
+        called = {*self.listeners[point], *on_the_way.get(point, ())}
         return [name for name, hook in self._named.items() if name in called and overrides(hook, "state_dict")]
 
     def state_of(self, name: str) -> dict[str, Any]:

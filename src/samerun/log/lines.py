@@ -77,6 +77,11 @@ class Log:
         self.added: dict[str, float] = {}
         """What hooks have added to that."""
 
+    @property
+    def waiting_additions(self) -> dict[str, scalars.Scalar] | None:
+        """What hooks have added to the last line. None if that is written already."""
+        return self._pending[-1].added if self._pending else None
+
     def add_step(
         self, step: int, counts: Mapping[str, int], results: Sequence[PhaseResult], started: float, waited: float
     ) -> None:

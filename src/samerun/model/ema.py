@@ -21,10 +21,6 @@ class Ema:
         self.shards = self._copies(weights.shards().keys() - weights.catalog.frozen)
         self._averaging = Averaging({name: shard.local for name, shard in self.shards.items()})
 
-    @property
-    def is_whole(self) -> bool:
-        return self._weights.replica.size == 1
-
     def update(self, step: int, skipped: Tensor) -> None:
         decay = self._settings.decay
         if self._settings.warmup:

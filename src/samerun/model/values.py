@@ -37,7 +37,7 @@ def digest(value: Any) -> str:
         is_array = isinstance(leaf, Tensor | np.ndarray)
         sha.update(repr((leaf.shape, leaf.dtype) if is_array else leaf).encode())
         if is_array:
-            sha.update(_bytes_of(leaf).numpy().tobytes() if isinstance(leaf, Tensor) else leaf.tobytes())
+            sha.update(_bytes_of(leaf).numpy(force=True).tobytes() if isinstance(leaf, Tensor) else leaf.tobytes())
     return sha.hexdigest()
 
 
