@@ -11,6 +11,7 @@ import torch
 
 from samerun.checkpoint import trees
 from samerun.checkpoint.format import SPECTRAL_NORMS, Checkpoint
+from samerun.checkpoint.meeting import Meeting
 from samerun.checkpoint.saver import Snapshot
 from samerun.checkpoint.team import Team
 from samerun.data.batches import Position
@@ -166,11 +167,11 @@ class EmaState:
     spectral_norms: Sequence[SpectralNorm]
 
     def save(self, name: str, snapshot: Snapshot) -> None:
-        snapshot.add_shards(f"{name}/", self.ema.shards)
-        if (
-            self.spectral_norms and snapshot.team.is_first
-        ):  # the reader finds their vectors, as that needs whole weights
+        if not isinstance(snapshot.team.ranks, Meeting):
+            self.ema.settle()
+        elif self.spectral_norms and snapshot.team.is_first:  # no weight can be gathered, so the reader has to settle
             snapshot.add_value(SPECTRAL_NORMS, [asdict(norm) for norm in self.spectral_norms])
+        snapshot.add_shards(f"{name}/", self.ema.shards)
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
         self.ema.restart()  # for what the saved run did not average
