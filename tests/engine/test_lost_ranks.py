@@ -333,7 +333,7 @@ def test_large_hook_state_of_rank_0_alone_is_not_made_up(tmp_path):
     _, (_, said) = on_new_ranks(
         "ddp=2", with_warnings(lambda: plain(tmp_path, "ddp=2", [OnRankZero(10**6), Dies(0)]).fit())
     )
-    assert "step 3 cannot be saved: only rank 0 had what the hook OnRankZero kept or logged." in said
+    assert "step 3 cannot be saved: the state of the hook OnRankZero is too large" in said
     assert steps_in(tmp_path) == [2]
 
 
@@ -401,8 +401,61 @@ def test_what_costs_too_much_to_compare_is_not_taken_for_the_same(why, tmp_path)
         seldom_logged(tmp_path, AfterSteps(10**6 if why == "large" else 1), Dies(0, 7)).fit()
 
     _, (_, said) = on_new_ranks("ddp=2", with_warnings(run))
-    assert "step 6 cannot be saved: only rank 0 had what the hook AfterSteps kept or logged." in said
+    assert "step 6 cannot be saved: the state of the hook AfterSteps is too large, or on a GPU" in said
     assert steps_in(tmp_path) == [4]
+
+
+class KeepsLines(samerun.Hook):
+    def __init__(self):
+        self.seen = []
+
+    def after_step(self, event):
+        dist.all_reduce(torch.zeros(1))
+        self.seen += [(event.step, line["step"], "loss" in line) for line in event.lines]
+
+    after_eval = after_step
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "step", "lost"),
+    [("before_forward", 4, 1), ("after_step", 4, 1), ("after_eval", 4, 0)],
+    ids=["after a save between logging steps", "as a hook waits", "in rank 0's hooks"],
+)
+def test_hooks_and_tensorboard_get_the_lines_of_the_unbroken_run(place, step, lost, tmp_path):
+    def dying(_):
+        wait_until(Store(tmp_path / "broken").steps)
+        die()
+
+    def make(folder, *fault):
+        more = {"log": {"every": "4 steps", "tensorboard": True}, "eval": {"every": "4 steps"}}
+        return plain(folder, "ddp=2", [Fault(*fault), KeepsLines()], checkpoint={"every": "3 steps"}, **more)
+
+    on_new_ranks("ddp=2", lambda: make(tmp_path / "broken", place, step, lost, dying).fit())
+    assert_goes_on("ddp=2", make, tmp_path / "broken", tmp_path / "whole")
+    broken, whole = (Checkpoint.open(Store(tmp_path / name).path(6)).value("hooks") for name in ("broken", "whole"))
+    assert broken["KeepsLines.0"] == whole["KeepsLines.0"]
+    board = EventAccumulator(str(tmp_path / "broken/tensorboard")).Reload()
+    assert [[event.step for event in board.Scalars(tag)] for tag in ("loss", "val/loss")] == [[*range(1, 7)], [4, 6]]
+
+
+@pytest.mark.lengthy
+def test_hooks_that_have_edited_the_weights_are_not_called_again_for_a_lost_rank_0(tmp_path):
+    class Shrinks(Fault):
+        def after_step(self, event):
+            event.model[3].weight.data.mul_(0.999)
+            super().after_step(event)
+
+    run = with_warnings(lambda: plain(tmp_path, "ddp=2", [Shrinks("after_step", 3, 0, die)]).fit())
+    _, (_, said) = on_new_ranks("ddp=2", run)
+    assert "which cannot be called again, as a hook has edited the weights." in said
+    assert steps_in(tmp_path) == [2]
 
 
 @pytest.mark.slow

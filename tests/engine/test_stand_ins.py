@@ -15,7 +15,7 @@ STANDINGS = st.builds(
     waiting=st.just([]),
     has_edited=st.just(False),
     flaw=st.sampled_from(["", "", "", "was in the middle of an update"]),
-    lacking_hooks=st.sampled_from([[], [], ["Mine.0"]]),
+    lacking=st.sampled_from(["", "", "the state of the hook Mine is too large"]),
     cause=st.just(Cause.OTHER_RANK),
 )
 
@@ -31,7 +31,7 @@ def test_the_newest_step_that_is_whole_is_saved_by_ranks_that_hold_it(pp, ddp, f
 
     def can_save(rank, share, step):
         one = standings[rank]
-        knows_hooks = share != 0 or rank == 0 or not one.lacking_hooks
+        knows_hooks = share != 0 or rank == 0 or not one.lacking
         return places[rank] == places[share] and one.step == step and not one.flaw and knows_hooks
 
     whole = [s for s in (4, 5) if all(any(can_save(r, share, s) for r in standings) for share in range(len(places)))]
@@ -44,6 +44,6 @@ def test_the_newest_step_that_is_whole_is_saved_by_ranks_that_hold_it(pp, ddp, f
 
 
 def test_weights_that_a_hook_has_edited_are_not_mixed_with_others():
-    before, after = (Standing(4, stage, [], bool(stage), "", [], Cause.OTHER_RANK) for stage in (0, 3))
+    before, after = (Standing(4, stage, [], bool(stage), "", "", Cause.OTHER_RANK) for stage in (0, 3))
     assert plan_for({0: before, 1: after, 2: after, 3: after}, ParallelDims(ddp=2, fsdp=2)).stand_ins == [2, 1, 2, 3]
     assert plan_for({0: after, 1: before}, ParallelDims(fsdp=2)).obstacle.startswith("a hook has edited the weights")

@@ -47,6 +47,7 @@ class HookCalls:
         elif hooks.held_lines and point in ("after_step", "on_end"):
             lines, hooks.held_lines = hooks.held_lines + lines, []
         if waiting is not None:
+            lines, hooks.repeated_lines = hooks.repeated_lines + lines, []
             self.marks.begin(point, filter(listeners.__contains__, waiting), lines)
         event = Event(trainer=self.trainer, model=run.placed.model.module, step=step, lines=lines, **fields)
         if not hooks.has_user_hook(point):  # the built-in ones neither use random numbers nor edit the model

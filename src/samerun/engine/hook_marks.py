@@ -4,7 +4,7 @@ A call is made again if it was waiting for a rank that failed, or if rank 0 was 
 hook's state is marked, to be put back. An edit of the weights cannot be undone, and is only noticed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from samerun.checkpoint import trees
 from samerun.engine.pending import Pending, Stage
 from samerun.engine.run import Run
+from samerun.errors import listing
 from samerun.hooks.dispatch import Hooks
 from samerun.log.lines import Line
 from samerun.model import values
@@ -52,8 +53,9 @@ class HookMarks:
 
     def begin(self, point: str, names: Iterable[str], lines: list[Line]) -> None:
         """Before these hooks are called. It needs no GPU sync."""
+        self._lines = lines
         if self._is_needed:
-            self.is_torn, self._point, self._lines = False, point, lines
+            self.is_torn, self._point = False, point
             self._undos = {name: self._mark(name) for name in names}
             self._norms = self._measure() if self._hooks.has_user_hook(point) else []
 
@@ -67,25 +69,25 @@ class HookMarks:
 
     def cut_short(self, name: str) -> None:
         """For a call that another rank's failure has ended."""
+        self._hooks.repeated_lines = self._lines
         if self._is_needed:
             self.is_torn = not (undo := self._undos[name]) or self.have_edited_weights()
             if undo:
                 undo()
 
-    def repeatable(self) -> list[str]:
-        """The hooks that would be called again in place of a lost rank 0."""
-        return [*self._undos] if self._point and all(self._undos.values()) and not self.have_edited_weights() else []
-
-    def unrepeatable(self) -> list[str]:
-        """The hooks that would have to be, but cannot."""
-        return [*self._undos] if self._point and not self.repeatable() else []
+    def why_not_repeatable(self) -> str:
+        """The calls that a lost rank 0 may not have finished. Empty if there are none, or they can be made again."""
+        if self._point and (large := [name for name, undo in self._undos.items() if not undo]):
+            return f"the state of {named(large)} is too large to copy"
+        return "a hook has edited the weights" if self._point and self.have_edited_weights() else ""
 
     def repeat(self, pending: Pending) -> None:
-        if self._point and (names := self.repeatable()):
+        """Have the next start make those calls."""
+        if self._point and self._undos and not self.why_not_repeatable():
             for undo in filter(None, self._undos.values()):
                 undo()
-            pending.stage, pending.waiting = Stage[self._point.upper()], names
-            self._hooks.held_lines = self._lines + self._hooks.held_lines
+            pending.stage, pending.waiting = Stage[self._point.upper()], [*self._undos]
+            self._hooks.repeated_lines = self._lines
 
     def _mark(self, name: str) -> Callable[[], None] | None:
         if not (state := self.read(name)):
@@ -103,3 +105,7 @@ class HookMarks:
 
 def is_large(state: Encoded) -> bool:
     return len(str(state[0])) > _MOST_TEXT or sum(tensor.nbytes for tensor in state[1].values()) > _MOST_TENSOR_BYTES
+
+
+def named(hooks: Sequence[str]) -> str:
+    return f"the hook{'s' * (len(hooks) > 1)} {listing(name.rpartition('.')[0] for name in hooks)}"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from samerun.checkpoint import trees
 from samerun.distributed.gpu_watch import SECONDS_OF_A_LONG_STEP
-from samerun.engine.hook_marks import Encoded, HookMarks, is_large
+from samerun.engine.hook_marks import Encoded, HookMarks, is_large, named
 from samerun.engine.run import Run
 from samerun.hooks.dispatch import Hooks
 from samerun.model import values
@@ -68,12 +68,14 @@ class HookMirror:
             self._firsts = self._exchange({name: self._marks.read(name, even_if_large=True) for name in names})
         self._marks.confirm()
 
-    def lacking(self) -> list[str]:
-        """The hooks of which this rank does not know what they have kept or logged on rank 0."""
-        suspects = [*self._marks.unrepeatable(), *(self._hooks.listeners["after_step"] if self._lacks_added else ())]
-        return [name for name, state in self._firsts.items() if state is None] + [
-            *filter(self._hooks.is_users, suspects)
-        ]
+    def lacking(self) -> str:
+        """Why this rank cannot save in rank 0's place. Empty if it can."""
+        if unknown := [name for name, state in self._firsts.items() if state is None]:
+            return f"the state of {named(unknown)} is too large, or on a GPU, so no other rank had a copy of rank 0's"
+        if self._lacks_added:
+            return "a hook has logged tensors on a GPU, which rank 0 had not read yet"
+        why = self._marks.why_not_repeatable()
+        return why and f"rank 0 had not finished the step's hooks, which cannot be called again, as {why}"
 
     def stand_in(self) -> None:
         """Have this rank save rank 0's state."""

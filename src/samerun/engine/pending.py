@@ -55,6 +55,7 @@ class Pending:
         log = self._log
         self._hooks.held_lines += log.take_fresh()
         state = {"stage": self.stage.name.lower(), "hooks": self.waiting, "lines": self._hooks.held_lines}
+        state |= {"repeated_lines": self._hooks.repeated_lines}
         of_log = {"scores": log.scores, "newest": [*log.newest.items()], "added": dict(log.added)}
         return state | {"metrics": dict(self.metrics), "evaluation": self.scores} | of_log
 
@@ -63,8 +64,9 @@ class Pending:
             self.stage, self.waiting = Stage[state["stage"].upper()], state["hooks"]
             self.metrics = {name: value.to(self._device) for name, value in state["metrics"].items()}
             self.scores, self._log.scores = state["evaluation"], state["scores"]
-            self._hooks.held_lines = state["lines"]
+            self._hooks.held_lines, self._hooks.repeated_lines = state["lines"], state.get("repeated_lines", [])
             # If a held line is the newest, both must be one object, so that it gets what hooks add.
             newest = dict(state.get("newest", ()))
-            self._log.newest = next((line for line in state["lines"] if line == newest), newest)
+            lines = self._hooks.repeated_lines + self._hooks.held_lines
+            self._log.newest = next((line for line in lines if line == newest), newest)
             self._log.added |= state.get("added", {})

@@ -29,10 +29,10 @@ class PostStep:
         """Do the actions that are pending."""
         run, pending, step = self._run, self._pending, self._run.counters.step
         cadences, log, checkpointer = run.cadences, run.log, run.checkpointer
-        logs = cadences.logs_at(step)
+        logs, saves = cadences.logs_at(step), is_time_to_save or cadences.saves_at(step)
         checkpointer.allow_resave()
         if pending.stage == Stage.AFTER_STEP:
-            if logs:
+            if logs or saves:  # the hooks must have had all lines that a checkpoint has
                 self._flush()
             self._call_with_line("after_step", pending.metrics)
             self._mirror.follow_step()
@@ -54,12 +54,11 @@ class PostStep:
         pending.stage = Stage.DONE
         checkpointer.check_savable(step)
         is_best = logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
-        if is_best or is_time_to_save or cadences.saves_at(step):
+        if is_best or saves:
             self.save()
 
     def save(self) -> None:
         run = self._run
-        run.speed.sync_peak_memory()
         self._flush()
         run.wait_for_save()
         checkpoint = run.checkpointer.save(run.counters.step, run.log.scores, run.log.blow_up.healthy_steps)
@@ -91,8 +90,11 @@ class PostStep:
         run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
-        streak, step = self._run.log.flush()
-        if streak >= (most := self._run.config.max_skipped):
+        run = self._run
+        if run.log.waiting_additions is not None and not run.cadences.logs_at(run.counters.step):
+            run.speed.sync_peak_memory()  # a step that logs has done so before its update
+        streak, step = run.log.flush()
+        if streak >= (most := run.config.max_skipped):
             raise TrainingError(
                 f"The loss or its gradients were not finite in {streak} steps in a row, up to step {step}; "
                 f"max_skipped is {most}. Those updates were skipped.\n"

@@ -26,8 +26,8 @@ class Standing(NamedTuple):
     """Whether the last hooks have changed this rank's weights."""
     flaw: str
     """Why this rank's state is not that of a whole step."""
-    lacking_hooks: list[str]
-    """Those of which this rank does not know what they have kept or logged on rank 0."""
+    lacking: str
+    """Why this rank does not know what the hooks have kept or logged on rank 0."""
     cause: Cause
 
     @property
@@ -81,7 +81,7 @@ def _stand_ins(ready: Mapping[int, Standing], places: Sequence[range]) -> list[i
 
 
 def _knows_hooks(rank: int, standing: Standing | None) -> bool:
-    return standing is not None and (rank == 0 or not standing.lacking_hooks)
+    return standing is not None and (rank == 0 or not standing.lacking)
 
 
 def _obstacle(standings: Mapping[int, Standing], places: Sequence[range], dims: ParallelDims) -> str:
@@ -89,9 +89,8 @@ def _obstacle(standings: Mapping[int, Standing], places: Sequence[range], dims: 
         return f"under {dims} no other rank holds the state of rank {listing(gone)}"
     if flawed := [rank for rank in sorted(standings) if standings[rank].flaw]:
         return f"{f'rank {flawed[0]}' if dims.processes > 1 else 'the run'} {standings[flawed[0]].flaw}"
-    hooks = sorted({name for rank in standings.keys() & places[0] for name in standings[rank].lacking_hooks})
-    if hooks and 0 not in standings:
-        return f"only rank 0 had what the hook {listing(name.rpartition('.')[0] for name in hooks)} kept or logged"
+    if 0 not in standings and (lacking := max(standings[rank].lacking for rank in standings.keys() & places[0])):
+        return lacking
     if len({one.step for one in standings.values()}) == 1:
         return "a hook has edited the weights on only some of the ranks"
     return "the ranks that are left were not all at that step"

@@ -62,6 +62,8 @@ class Hooks:
             stopper.require_evaluated_metric()
         self.held_lines: list[dict[str, Any]] = []
         """Lines of the log that wait for a point at which all hooks get them."""
+        self.repeated_lines: list[dict[str, Any]] = []
+        """Those of a call that another rank's failure has cut short, for when it is made again."""
         # Named by class, so that adding a hook of another kind does not mix up the saved states.
         self._named: dict[str, Hook] = {}
         seen = Counter[str]()
@@ -81,9 +83,6 @@ class Hooks:
 
     def has_user_hook(self, point: str) -> bool:
         return point in self._users_points
-
-    def is_users(self, name: str) -> bool:
-        return not is_built_in(self._named[name])
 
     def may_log(self, metric: str) -> bool:
         """Whether a hook of the user's could give this name to `event.log`."""

@@ -46,7 +46,8 @@ class TensorBoard(Hook):
                 from torch.utils.tensorboard import SummaryWriter
 
                 # The purge hides what a killed run logged past the checkpoint that this one resumes from.
-                self._writer = SummaryWriter(str(self._folder), purge_step=line["step"])
+                is_evaluation = "samples" not in line  # then the step's own line is there, and must stay
+                self._writer = SummaryWriter(str(self._folder), purge_step=line["step"] + is_evaluation)
             for name, value in line.items():
                 if name != "step" and value is not None:
                     self._writer.add_scalar(name, float(value), line["step"])
