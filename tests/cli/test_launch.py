@@ -71,6 +71,18 @@ def test_a_signal_before_training_ends_all_ranks_quietly(stage):
         assert (command.finish(), command.stderr) == (143, "")
 
 
+def test_a_rank_that_the_launcher_ends_is_not_taken_for_the_cause(stage):
+    task = stage.folder / "cut.py"
+    task.write_text(
+        "import os, time, torch.distributed\ndef task():\n"
+        "    if os.environ['RANK'] == '0':\n        raise torch.distributed.DistError('the link is down')\n"
+        "    time.sleep(600)\n"
+    )
+    with stage.train("ddp=2", f"task={task}:task") as command:
+        assert command.finish() == 1
+        assert "the link is down" in command.stderr
+
+
 @pytest.mark.parametrize("what", ["raises", "raises_and_cannot_exit"])
 @pytest.mark.slow
 def test_the_traceback_of_the_rank_that_raised_is_the_only_one(stage, what):

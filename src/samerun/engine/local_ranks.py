@@ -144,7 +144,9 @@ def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
         if causes and (has_all or any(report.is_after_cut for report in reports)):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if not running or time.monotonic() > deadline:
-            return causes + [report for report in reports if not causes or report.kind == _Kind.DEATH]
+            # A later death without a message is by the SIGTERM from here, and must not hide its cause.
+            deaths = [report for report in reports if report.kind == _Kind.DEATH and report.message]
+            return causes + deaths if causes else reports
         multiprocessing.connection.wait([process.sentinel for process in running], _POLL_SECONDS)
 
 
