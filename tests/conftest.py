@@ -3,6 +3,7 @@ import math
 import multiprocessing
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,14 @@ def frozen_heap():
     """What earlier tests have imported would slow down every full collection."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_ranks():
+    """Which file a worker takes next is chance, so no file may inherit another's ranks."""
+    yield
+    if ranks := sys.modules.get("tests.ranks"):
+        ranks.end_kept_ranks()
 
 
 def pytest_configure(config):

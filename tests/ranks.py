@@ -78,6 +78,8 @@ def on_kept_ranks(size, function):
     """As `on_ranks`, for a function that leaves its process as it was. The ranks go on to the next one."""
     for other in [other for other in _POOLS if size != other > 4 or (size > 2 and size != other > 2)]:
         _POOLS.pop(other).job.kill()  # each rank holds about half a gigabyte
+    if any(pool.environ != _environ() for pool in _POOLS.values()):
+        end_kept_ranks()  # libraries keep what they have read there, such as the address of a server
     pool = _POOLS.pop(size, None) or _Pool(size)
     try:
         outcomes = pool.run(function)
@@ -93,6 +95,15 @@ def on_kept_ranks(size, function):
     return outcomes
 
 
+def end_kept_ranks():
+    while _POOLS:
+        _POOLS.popitem()[1].job.kill()
+
+
+def _environ():
+    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+
+
 def _are_in_step(outcomes):
     """Whether no rank has raised, or all have made the same refusal. Else one may have left a collective undone."""
     if all(isinstance(outcome, InputError) for outcome in outcomes):
@@ -103,7 +114,7 @@ def _are_in_step(outcomes):
 class _Pool:
     def __init__(self, size):
         self.pipes, theirs = zip(*(CONTEXT.Pipe() for _ in range(size)), strict=True)
-        self.job, self.is_cut = Job(size, _serve, pipes=theirs), False
+        self.job, self.is_cut, self.environ = Job(size, _serve, pipes=theirs), False, _environ()
         multiprocessing.util.Finalize(None, self.job.kill, exitpriority=1)  # before Python waits for its children
 
     def run(self, function, seconds=540):

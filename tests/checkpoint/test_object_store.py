@@ -143,14 +143,18 @@ def test_server_answers_others_during_a_stalled_upload_and_keeps_nothing_of_a_cu
     assert {"cut", "whole"} & set(names(bucket)) == {"whole"}
 
 
-def test_clients_follow_a_change_of_server(url):
-    """Other test files start their own, in this process."""
-    storage = objects.object_storage("s3")
+@pytest.mark.parametrize("layout", ["single", pytest.param("ddp=2", marks=pytest.mark.slow)])
+def test_clients_follow_a_change_of_server(layout, url):
+    """Other tests start their own, for this process and for the ranks that it keeps."""
+
+    def found():
+        return on_layout(layout, lambda: list(objects.object_storage("s3").names(url)))[0]
+
     (url / "first").write_text("")
-    assert list(storage.names(url)) == ["first"]
+    assert found() == ["first"]
     with s3.server():
-        assert not storage.names(url)
-    assert list(storage.names(url)) == ["first"]
+        assert not found()
+    assert found() == ["first"]
 
 
 def hurry_leases():
