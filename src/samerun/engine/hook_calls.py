@@ -9,6 +9,7 @@ from typing import Any
 from samerun.data.batches import MicroBatch
 from samerun.distributed.connections import connections
 from samerun.engine.hook_marks import HookMarks
+from samerun.engine.pending import Pending
 from samerun.engine.run import Run
 from samerun.hooks.base import Event, RunningTrainer
 from samerun.hooks.dispatch import Hooks
@@ -18,8 +19,8 @@ class HookCalls:
     trainer: RunningTrainer
     """Only while it is `attached`."""
 
-    def __init__(self, run: Run, hooks: Hooks) -> None:
-        self._run, self.hooks, self.marks = run, hooks, HookMarks(run, hooks)
+    def __init__(self, run: Run, hooks: Hooks, pending: Pending) -> None:
+        self._run, self.hooks, self._lines, self.marks = run, hooks, pending.lines, HookMarks(run, hooks, pending)
 
     @contextmanager
     def attached(self, trainer: RunningTrainer) -> Iterator[None]:
@@ -40,15 +41,9 @@ class HookCalls:
         run, hooks, step = self._run, self.hooks, self._run.counters.step
         if not (listeners := hooks.listeners[point]):
             return
-        lines = run.log.take_fresh()
-        # A hook that follows the log need not listen to these two points, and a repeated call reaches only some hooks.
-        if point in ("after_save", "on_start") or not (waiting is None or waiting == list(listeners)):
-            lines, hooks.held_lines = [], hooks.held_lines + lines
-        elif hooks.held_lines and point in ("after_step", "on_end"):
-            lines, hooks.held_lines = hooks.held_lines + lines, []
+        lines = self._lines.take(point, waiting)
         if waiting is not None:
-            lines, hooks.repeated_lines = hooks.repeated_lines + lines, []
-            self.marks.begin(point, filter(listeners.__contains__, waiting), lines)
+            self.marks.begin(point, filter(listeners.__contains__, waiting))
         event = Event(trainer=self.trainer, model=run.placed.model.module, step=step, lines=lines, **fields)
         if not hooks.has_user_hook(point):  # the built-in ones neither use random numbers nor edit the model
             self._call_each(point, event, waiting)
@@ -69,7 +64,8 @@ class HookCalls:
                 event = replace(event, metrics=MappingProxyType({**event.metrics, **logged}))
             try:
                 if name in listeners:  # it may be gone from a resumed run
-                    listeners[name](event)
+                    missed = self._lines.missed_by(name, point)
+                    listeners[name](replace(event, lines=[*missed, *event.lines]) if missed else event)
                 waiting.remove(name)
             except Exception as error:
                 if self._ranks_have_stopped(error):

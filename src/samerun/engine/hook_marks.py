@@ -15,7 +15,6 @@ from samerun.engine.pending import Pending, Stage
 from samerun.engine.run import Run
 from samerun.errors import listing
 from samerun.hooks.dispatch import Hooks
-from samerun.log.lines import Line
 from samerun.model import values
 
 _MOST_TENSOR_BYTES, _MOST_TEXT = 2**20, 2**14
@@ -25,7 +24,8 @@ Encoded = tuple[Any, dict[str, Tensor]]
 
 
 class HookMarks:
-    def __init__(self, run: Run, hooks: Hooks) -> None:
+    def __init__(self, run: Run, hooks: Hooks, pending: Pending) -> None:
+        self._pending = pending
         self.is_torn = False
         """Whether a call was cut short by another rank's failure, and could not be undone."""
         self._hooks, self._is_needed = hooks, bool(run.config.run_dir) and run.runtime.world.size > 1
@@ -35,7 +35,6 @@ class HookMarks:
         self._large: set[str] = set()
         self._point: str | None = None
         """Whose calls rank 0 may not have finished."""
-        self._lines: list[Line] = []
         self._undos: dict[str, Callable[[], None] | None] = {}
 
     def read(self, name: str, even_if_large: bool = False) -> Encoded | None:
@@ -51,9 +50,8 @@ class HookMarks:
         (self._large.add if is_large(state) else self._large.discard)(name)
         return state if even_if_large or name not in self._large else None
 
-    def begin(self, point: str, names: Iterable[str], lines: list[Line]) -> None:
+    def begin(self, point: str, names: Iterable[str]) -> None:
         """Before these hooks are called. It needs no GPU sync."""
-        self._lines = lines
         if self._is_needed:
             self.is_torn, self._point = False, point
             self._undos = {name: self._mark(name) for name in names}
@@ -69,7 +67,7 @@ class HookMarks:
 
     def cut_short(self, name: str) -> None:
         """For a call that another rank's failure has ended."""
-        self._hooks.repeated_lines = self._lines
+        self._pending.lines.repeat()
         if self._is_needed:
             self.is_torn = not (undo := self._undos[name]) or self.have_edited_weights()
             if undo:
@@ -81,13 +79,13 @@ class HookMarks:
             return f"the state of {named(large)} is too large to copy"
         return "a hook has edited the weights" if self._point and self.have_edited_weights() else ""
 
-    def repeat(self, pending: Pending) -> None:
+    def repeat(self) -> None:
         """Have the next start make those calls."""
         if self._point and self._undos and not self.why_not_repeatable():
             for undo in filter(None, self._undos.values()):
                 undo()
-            pending.stage, pending.waiting = Stage[self._point.upper()], [*self._undos]
-            self._hooks.repeated_lines = self._lines
+            self._pending.stage, self._pending.waiting = Stage[self._point.upper()], [*self._undos]
+            self._pending.lines.repeat()
 
     def _mark(self, name: str) -> Callable[[], None] | None:
         if not (state := self.read(name)):

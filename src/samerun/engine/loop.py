@@ -47,7 +47,7 @@ class Loop:
 
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)
-        self._calls, self._rollback = HookCalls(run, hooks), Rollback(run, hooks)
+        self._calls, self._rollback = HookCalls(run, hooks, self._pending), Rollback(run, hooks)
         mirror = self._mirror = HookMirror(run, hooks, self._calls.marks)
         rescue = Rescue(run, self._rollback, self._pending, self._calls.marks, mirror)
         self._session = Session(run, self.stop, self._calls, self._pending, rescue)
@@ -82,7 +82,8 @@ class Loop:
                     has_batch = not session.is_over and batches.advance()
                     agreed = session.agree(batches.check_values() if has_batch else ())
                     if agreed.is_stopping or not has_batch:
-                        self._post_step.save()
+                        with self._pending.lines.stopping():
+                            self._post_step.save()
                         return
                     batches.accept(agreed.of_batch)
                     step = self._train_step.run()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun.engine.line_feed import LineFeed
 from samerun.hooks.dispatch import Hooks
 from samerun.log.lines import Log
 
@@ -22,6 +23,7 @@ class Stage(IntEnum):
 class Pending:
     def __init__(self, hooks: Hooks, log: Log, device: torch.device) -> None:
         self._hooks, self._log, self._device = hooks, log, device
+        self.lines = LineFeed(hooks, log)
         self.stage = Stage.DONE
         self.waiting: list[str] = []
         """The hooks that have yet to be called at this stage."""
@@ -42,7 +44,7 @@ class Pending:
 
     @contextmanager
     def saved(self) -> Iterator[None]:
-        """For a save that may come before the actions are done. Other checkpoints hold none of this."""
+        """For a save that may come before the actions are done. Other checkpoints hold no stage."""
         self._is_saved = True
         try:
             yield
@@ -50,23 +52,19 @@ class Pending:
             self._is_saved = False
 
     def state_dict(self) -> dict[str, Any]:
+        log, lines = self._log, self.lines.state_dict(self._is_saved)
         if not self._is_saved:
-            return {}
-        log = self._log
-        self._hooks.held_lines += log.take_fresh()
-        state = {"stage": self.stage.name.lower(), "hooks": self.waiting, "lines": self._hooks.held_lines}
-        state |= {"repeated_lines": self._hooks.repeated_lines}
+            return lines
+        state = {"stage": self.stage.name.lower(), "hooks": self.waiting, **lines}
         of_log = {"scores": log.scores, "newest": [*log.newest.items()], "added": dict(log.added)}
         return state | {"metrics": dict(self.metrics), "evaluation": self.scores} | of_log
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:
+        self.lines.load_state_dict(state)
+        if "stage" in state:
             self.stage, self.waiting = Stage[state["stage"].upper()], state["hooks"]
             self.metrics = {name: value.to(self._device) for name, value in state["metrics"].items()}
             self.scores, self._log.scores = state["evaluation"], state["scores"]
-            self._hooks.held_lines, self._hooks.repeated_lines = state["lines"], state.get("repeated_lines", [])
             # If a held line is the newest, both must be one object, so that it gets what hooks add.
-            newest = dict(state.get("newest", ()))
-            lines = self._hooks.repeated_lines + self._hooks.held_lines
-            self._log.newest = next((line for line in lines if line == newest), newest)
+            self._log.newest = self.lines.own_copy_of(dict(state.get("newest", ())))
             self._log.added |= state.get("added", {})

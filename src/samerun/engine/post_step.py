@@ -36,6 +36,7 @@ class PostStep:
                 self._flush()
             self._call_with_line("after_step", pending.metrics)
             self._mirror.follow_step()
+            pending.lines.forget_missed()
             pending.stage = Stage.EVALUATION
         if pending.stage == Stage.EVALUATION and logs and cadences.evaluates_at(step):
             if step == cadences.last_step:

@@ -116,7 +116,7 @@ class Rescue:
         with self._checkpointer.handed_over(meeting, has_rank_0=0 in plan.members):
             if is_first and plan.stand_ins:
                 if self._world.rank:
-                    self._marks.repeat(self._pending)
+                    self._marks.repeat()
                     self._mirror.stand_in()
                 self._checkpointer.complete_log(run.log.copy, plan.step, self._pending.has_evaluation)
             cause = self._save(plan, replace(self._checkpointer.team, ranks=meeting, writers=meeting))

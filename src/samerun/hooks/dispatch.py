@@ -60,10 +60,6 @@ class Hooks:
         self._users_points = {point for point in POINTS for hook in own if overrides(hook, point)}
         for stopper in () if self.has_user_hook("after_eval") else stoppers:
             stopper.require_evaluated_metric()
-        self.held_lines: list[dict[str, Any]] = []
-        """Lines of the log that wait for a point at which all hooks get them."""
-        self.repeated_lines: list[dict[str, Any]] = []
-        """Those of a call that another rank's failure has cut short, for when it is made again."""
         # Named by class, so that adding a hook of another kind does not mix up the saved states.
         self._named: dict[str, Hook] = {}
         seen = Counter[str]()
@@ -78,6 +74,12 @@ class Hooks:
             for point in POINTS
         }
         """By point, and by the hook's name."""
+        self.stateful_followers = {
+            name
+            for name in self.listeners["after_step"]
+            if overrides(self._named[name], "state_dict") and not is_built_in(self._named[name])
+        }
+        """The user's hooks whose saved state may hold what they have read in the log."""
         self.listen_in_passes = [hook for hook in hooks if any(overrides(hook, point) for point in _IN_PASSES)]
         self.change_in_passes = [hook for hook in self.listen_in_passes if overrides(hook, "state_dict")]
 

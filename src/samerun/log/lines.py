@@ -71,7 +71,8 @@ class Log:
         """Likewise."""
         self._speed = speed
         self._pending: list[_Pending] = []
-        self._fresh: list[Line] = []
+        self.fresh: list[Line] = []
+        """The lines that were written since `take_fresh`."""
         self.newest: Line = {}
         """The last line that was written."""
         self.added: dict[str, float] = {}
@@ -161,7 +162,7 @@ class Log:
         return longest
 
     def take_fresh(self) -> list[Line]:
-        fresh, self._fresh = self._fresh, []
+        fresh, self.fresh = self.fresh, []
         return fresh
 
     def take_extended(self) -> str:
@@ -188,7 +189,7 @@ class Log:
                 self._speed.flops_per_sample[phase] = own["flops_per_sample"]
 
     def _write(self, lines: list[Line], added: Mapping[str, float]) -> None:
-        self._fresh += lines
+        self.fresh += lines
         self.newest = lines[-1]
         self.added.clear()
         self.added |= added
