@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 import samerun
 from samerun.config.layout import ParallelDims
 from samerun.device.flops import peak_flops
+from samerun.device.memory import peak_bytes
 from samerun.tasks.language_model import make_task
 from tests import toys
 from tests.ranks import on_ranks
@@ -89,6 +91,29 @@ def test_peak_memory_is_that_of_the_fullest_rank():
 
     (logged, first), (_, second) = on_ranks(2, run)
     assert first + 2**27 < logged == pytest.approx(second, rel=0.02)
+
+
+def test_peak_memory_is_the_same_on_all_ranks_and_has_the_first_update():
+    class Peaks(samerun.Hook):
+        def on_start(self, event):
+            self.peaks, self.is_greedy = [], event.trainer.rank == 1
+            self.before = peak_bytes(torch.device("cpu"))
+            register_optimizer_step_post_hook(self.allocate)
+
+        def allocate(self, *_):
+            torch.ones(2**26 * (len(self.peaks) + 1) * self.is_greedy)
+
+        def after_step(self, event):
+            self.peaks.append(event.lines[-1]["speed/peak_memory"])
+
+    def run():
+        settings = {"layout": "ddp=2", "duration": "3 steps", "log": {"every": "1 step"}}
+        make_trainer(toys.tied_task(val_data=None), [hook := Peaks()], **settings).fit()
+        return hook.before, hook.peaks
+
+    (_, first), (before, second) = on_ranks(2, run)
+    assert first == second
+    assert before + 2**27 < first[0] < first[2] - 2**27
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,11 @@ class PostStep:
         run.checkpointer.allow_resave()
 
     def _flush(self) -> None:
-        run = self._run
-        if run.log.waiting_additions is not None and not run.cadences.logs_at(run.counters.step):
-            run.speed.sync_peak_memory()  # a step that logs has done so before its update
+        run, step = self._run, self._run.counters.step
+        # A step that logs has synced before its update. But a first update makes the optimizer's state.
+        is_synced = run.cadences.logs_at(step) and all(step != phase.first_step for phase in run.phases)
+        if run.log.waiting_additions is not None and not is_synced:
+            run.speed.sync_peak_memory()
         streak, step = run.log.flush()
         if streak >= (most := run.config.max_skipped):
             raise TrainingError(

@@ -69,8 +69,8 @@ class TrainStep:
         run, updater = self._run, phase.updater
         run.placed.buffers.merge()
         self._mirror.follow_passes()
-        if run.runtime.world.size > 1 and run.cadences.logs_at(number) and not self._rollback.has_partial_update:
-            run.speed.sync_peak_memory()
+        if run.cadences.logs_at(number) and not self._rollback.has_partial_update:
+            run.speed.sync_peak_memory()  # now, as from here to the hooks a rank waits only for its own replica
         if phase.update_uses_rng:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:

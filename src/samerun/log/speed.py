@@ -29,8 +29,9 @@ class Speed:
         self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._batch_size
 
     def sync_peak_memory(self) -> None:
-        """All ranks call it. The log has the last value that was synced, or this rank's own if that is now larger."""
-        (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
+        """All ranks call it. The log has the last value that was synced, so that it is the same on every rank."""
+        if self._world.size > 1:
+            (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
 
     def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:
         """Means over several steps: the host runs ahead of the device, so one step's time says little."""
@@ -43,4 +44,4 @@ class Speed:
         speed["speed/flops"] = flops_per_sample * samples_per_second / self._world.size
         if self._peak_flops:
             speed["speed/mfu"] = speed["speed/flops"] / self._peak_flops
-        return speed | {"speed/peak_memory": max(self._peak_bytes, memory.peak_bytes(self._world.device))}
+        return speed | {"speed/peak_memory": self._peak_bytes or memory.peak_bytes(self._world.device)}
