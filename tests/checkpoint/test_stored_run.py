@@ -5,8 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from samerun.checkpoint.format import write_manifest
@@ -93,9 +95,16 @@ def test_later_version_exports_does_what_it_owes_and_resumes(version, layout, tm
     assert state_of(run)["hooks/LossSum.0/total"].item() == pytest.approx(losses, abs=1e-11, rel=0)
 
 
+def blend_rounding_down(first, second, alpha):
+    """`Image.blend`, which jitters colours, as it was for the stored runs. From Pillow 13.1 it rounds to nearest."""
+    start, end = (np.asarray(image, np.float32) for image in (first, second))
+    return Image.fromarray((start + np.float32(alpha) * (end - start)).clip(0, 255).astype(np.uint8))
+
+
 @pytest.mark.parametrize("name", ["text", "prompts", "images", "own"])
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_run_keeps_the_split_and_the_defaults_of_its_release(version, name, tmp_path):
+def test_a_run_keeps_the_split_and_the_defaults_of_its_release(version, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "blend", blend_rounding_down)
     project = shutil.copytree(STORED.with_name("defaults-v0.1"), tmp_path / "project")
     expected = json.loads((project / f"expected-v{version}.json").read_text())[name]
     run = (project / f"runs-v{version}/{name}").resolve()
