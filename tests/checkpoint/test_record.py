@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import PIL
 import pytest
 import torch
 from torch import nn
@@ -169,6 +170,13 @@ def test_an_edited_task_is_refused_by_eval_and_by_a_resume(project, old, new, ke
         train_command(project / "train.yaml")
     train_command(project / "train.yaml", accept)
     assert steps_in(project / "runs/train") == [1, 2]
+
+
+def test_an_edited_model_is_refused_after_an_upgrade_of_pillow(project, monkeypatch):
+    monkeypatch.setattr(PIL, "__version__", "99.0")
+    edit(project, "Tanh()", "Sigmoid()")
+    with pytest.raises(samerun.InputError, match=r"model: 1 \(Tanh.* -> Sigmoid"):
+        train_command(project / "train.yaml")
 
 
 def test_a_head_is_not_taken_for_classes_with_other_numbers(project):

@@ -6,6 +6,7 @@ import tracemalloc
 from collections import OrderedDict
 from pathlib import Path
 
+import PIL
 import pytest
 import torch
 
@@ -82,6 +83,13 @@ def test_it_sees_through_a_layout(base, tmp_path, layout):
     assert (result["first_step"], result["blind_from"], listed(result)) == (None, None, {})
     assert listed(result, False)["layout"] == ["single", layout]
     assert "no more than rounding" in text
+
+
+def test_it_names_another_release_of_pillow(base, tmp_path, monkeypatch):
+    installed = PIL.__version__
+    monkeypatch.setattr(PIL, "__version__", "99.0")
+    result, _ = diff(base, run(tmp_path))
+    assert listed(result, False)["versions.PIL"] == [installed, "99.0"]
 
 
 @pytest.mark.lengthy

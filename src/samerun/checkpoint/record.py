@@ -105,8 +105,8 @@ class Record:
         return next(f"number {number} was {old} and is {new}" for number, (old, new) in pairs if old != new)
 
     def _of_modules(self, now: "Record") -> Iterator[str]:
-        # A library's next release may rename a class or print it differently.
-        libraries = (self.versions.keys() & now.versions.keys()) - {"samerun"}
+        # The next release of a library that has modules may rename a class or print it differently.
+        libraries = (self.versions.keys() & now.versions.keys()) - {"samerun", "PIL"}
         if self.modules and now.modules and all(self.versions[name] == now.versions[name] for name in libraries):
             for name in self.modules | now.modules:
                 if (old := self.modules.get(name, "absent")) != (new := now.modules.get(name, "absent")):

@@ -19,7 +19,7 @@ from samerun.hf.model_files import ModelFiles
 from samerun.model.build import Model
 from samerun.task import Task
 
-_LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft"
+_LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft", "PIL"
 
 
 def files_of(model: Model) -> ModelFiles | None:
