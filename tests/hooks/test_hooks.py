@@ -1,6 +1,8 @@
 """The hook points, hook state, early stopping and TensorBoard."""
 
 import math
+import socket
+import time
 
 import pytest
 import torch
@@ -290,6 +292,18 @@ def test_early_stopping_refuses_what_it_cannot_watch():
     with pytest.raises(samerun.InputError, match=r"keeps no EMA. Set ema"):
         scripted_run([1, 2], samerun.EarlyStopping("val_ema/loss"))
     assert scripted_run([1, 2], samerun.EarlyStopping("val_ema/loss"), ema={"decay": 0.1}) == 2
+
+
+def test_tensorboard_keeps_the_steps_of_launches_within_one_second(tmp_path, monkeypatch):
+    time.sleep(1 - time.time() % 1)
+    for stop, host in enumerate("cba", 1):  # an event file's name has the second, and then the host
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        train(net_task(), run_dir=tmp_path, duration="9 steps", stop_after=f"{stop} steps", log={"tensorboard": True})
+    assert [event.step for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")] == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_tensorboard_shows_the_metrics_file_after_a_crash_and_a_resume(tmp_path):

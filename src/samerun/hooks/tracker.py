@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,6 +46,7 @@ class TensorBoard(Hook):
             if self._writer is None:
                 from torch.utils.tensorboard import SummaryWriter
 
+                self._wait_for_a_later_name()
                 # The purge hides what a killed run logged past the checkpoint that this one resumes from.
                 is_evaluation = "samples" not in line  # then the step's own line is there, and must stay
                 self._writer = SummaryWriter(str(self._folder), purge_step=line["step"] + is_evaluation)
@@ -55,6 +57,14 @@ class TensorBoard(Hook):
             self._writer.flush()
 
     after_eval = on_end = after_step
+
+    def _wait_for_a_later_name(self) -> None:
+        """TensorBoard reads files in the order of their names, which start with the second that each was opened in.
+
+        Within one second, an earlier launch's file may come last, and its purge would hide this launch's steps.
+        """
+        if any(self._folder.glob(f"events.out.tfevents.{int(now := time.time())}.*")):
+            time.sleep(1 - now % 1)
 
     def _release(self) -> None:
         if self._writer:
