@@ -20,10 +20,11 @@
 # The ranks must notice a failed host, and save, before Slurm does and ends them. By default that takes it 5 minutes.
 timeout="parallel.timeout=2 minutes"
 
+# $! is the srun below. A copy in a variable would not be set yet if the signal came just as srun starts.
 # Preempted or cancelled: save. Slurm requeues a preempted job by itself, and must not requeue a cancelled one.
-trap 'is_stopped=1; kill -USR1 "$step"' TERM
+trap 'is_stopped=1; kill -USR1 "$!"' TERM
 # Out of time: save, and then ask for more.
-trap 'is_stopped=1; is_out_of_time=1; kill -USR1 "$step"' USR1
+trap 'is_stopped=1; is_out_of_time=1; kill -USR1 "$!"' USR1
 
 for _launch in 1 2 3 4; do
     # When a rank is lost, the others need time to save, which --kill-on-bad-exit=1 would not leave them.
@@ -36,11 +37,10 @@ for _launch in 1 2 3 4; do
     # or it dies of SIGUSR1 before its ranks have saved.
     srun --ntasks-per-node=8 --cpus-per-task=8 --kill-on-bad-exit=0 --wait=300 \
         samerun train "$1" "$timeout" "${@:2}" &
-    step=$!
 
     # A trap ends `wait` early.
-    while kill -0 "$step" 2>/dev/null; do wait "$step"; done
-    wait "$step"
+    while kill -0 "$!" 2>/dev/null; do wait "$!"; done
+    wait "$!"
     status=$?
 
     # Finished, refused for bad input, or saved and stopped by a signal.

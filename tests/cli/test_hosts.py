@@ -14,7 +14,7 @@ import samerun
 from samerun.distributed.launch import Launch
 from samerun.distributed.rendezvous import address
 from tests.checkpoint.cases import wait_for_shared_folder
-from tests.commands import ROOT, wait_until
+from tests.commands import ROOT
 from tests.engine.staged import STEP, Stage, unbroken
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
@@ -157,17 +157,14 @@ def test_the_sbatch_example_restarts_after_a_failure_and_requeues_when_time_runs
     tmp_path, task, number, exit_code, launches
 ):
     """Slurm's two commands are stand-ins here, so this checks the script's own logic alone."""
-    waits = "touch started; while :; do sleep 0.02; done" if number else ""
+    # The signal comes as early as it can, often before the script has gone on to its next line.
+    waits = f"kill -{number:d} $PPID; while kill -0 $PPID; do sleep 0.02; done" if number else ""
     for name, text in [("scontrol", 'echo "$@" > requeued'), ("srun", f'echo "$@" >> launches\n{task}\n{waits}')]:
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
     environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     command = ["bash", ROOT / "examples/slurm.sbatch", "a.yaml", "seed=1"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environ) as script:
-        if number:
-            wait_until((tmp_path / "started").exists)
-            script.send_signal(number)
-        assert script.wait() == exit_code
+    assert subprocess.run(command, cwd=tmp_path, env=environ, timeout=60, check=False).returncode == exit_code
     assert (tmp_path / "launches").read_text().count("train a.yaml parallel.timeout=2 minutes seed=1\n") == launches
     requeues = [path.read_text() for path in tmp_path.glob("requeued")]
     assert requeues == ["requeue 7\n"] * (number == signal.SIGUSR1)
