@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 from samerun.config.words import translate
 
@@ -15,6 +15,8 @@ class ParallelDims:
     zero: int = 0
     fsdp: int = 0
     tp: int = 0
+    cp: int = 0
+    ep: int = 0
     pp: int = 0
     deepspeed: int = 0
 
@@ -22,7 +24,8 @@ class ParallelDims:
     def parse(cls, text: str, processes: int = 1) -> "ParallelDims":
         """Read "single", "auto" or "ddp=auto,fsdp=4". A ValueError completes the sentence "layout ...".
 
-        A factor that is auto takes as many of the `processes` as the others leave, and at least 1.
+        A factor that is auto takes as many of the `processes` as the others leave, and at least 1, or as
+        many as ep needs. ep=auto takes all data ranks.
         """
         word = text.strip().lower()
         if word == "single":
@@ -46,10 +49,20 @@ class ParallelDims:
             sizes[name], auto = int(size or 1), auto if size else name
         if "deepspeed" in sizes and len(sizes) > 1:
             raise ValueError(f"is {text!r}, but deepspeed combines with no other factor. Give it alone.")
+        dims, ep = cls(**sizes), sizes.get("ep", 1)
+        if auto == "ep":
+            return replace(dims, ep=dims.data_ranks)
         if auto:
-            sizes[auto] = max(1, processes // math.prod(sizes.values()))
-        # One replica needs nothing of ddp. Another factor stays, so that its settings act on any number of processes.
-        return cls(**sizes | {"ddp": 0} if auto == "ddp" and sizes["ddp"] == 1 else sizes)
+            least = ep // math.gcd(ep, dims.data_ranks) if auto in ("ddp", "zero", "fsdp") else 1
+            count = least * max(1, processes // (dims.processes * least))
+            # One replica needs nothing of ddp. Any other factor stays, so that its settings always act.
+            dims = replace(dims, **{auto: 0 if auto == "ddp" and count == 1 else count})
+        if dims.data_ranks % ep:
+            raise ValueError(
+                f"is {text!r}, but ep={ep} must divide the number of data ranks, which is {dims.data_ranks}. It adds "
+                f"no processes: give it with ddp, zero or fsdp, as in fsdp={ep},ep={ep}."
+            )
+        return dims
 
     @staticmethod
     def is_elastic(text: str) -> bool:
@@ -58,12 +71,26 @@ class ParallelDims:
 
     @property
     def processes(self) -> int:
-        return math.prod(size for size in asdict(self).values() if size)
+        return math.prod(size for name, size in asdict(self).items() if size and name != "ep")
 
     @property
     def data_ranks(self) -> int:
-        """How many ways the batch is split. Ranks that differ only in tp or pp read the same samples."""
-        return self.processes // (self.tp or 1) // (self.pp or 1)
+        """How many ways the batch is split. Ranks that differ only in tp, cp or pp read the same samples."""
+        return self.processes // (self.tp or 1) // (self.cp or 1) // (self.pp or 1)
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the data ranks need each other in every pass, and so must run equally many."""
+        return bool(self.fsdp or self.ep)
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether a rank needs others in the middle of a layer."""
+        return bool(self.shards_weights or self.tp or self.cp or self.ep)
+
+    @property
+    def has_dtensors(self) -> bool:
+        return bool(self.fsdp or self.tp or self.ep)
 
     @property
     def shards_weights(self) -> bool:

@@ -80,7 +80,7 @@ def most_passes(micro_batches: int, schedule: str, dims: ParallelDims) -> int:
 def fills(micro_batches: int, schedule: str, dims: ParallelDims) -> bool:
     """Whether no data rank is idle, and the pipeline's schedule needs no padding."""
     fewest, most = micro_batches // dims.data_ranks, -(-micro_batches // dims.data_ranks)
-    counts = [most] if dims.fsdp else [fewest, most]  # under fsdp, all run as many
+    counts = [most] if dims.in_lockstep else [fewest, most]
     return fewest >= passes_for(schedule, dims.pp, 0) and all(passes_for(schedule, dims.pp, n) == n for n in counts)
 
 

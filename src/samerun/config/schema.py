@@ -229,7 +229,7 @@ class Config(Section):
         return self.model_copy(update={"batch": batch})
 
     def _check_exact(self, dims: ParallelDims) -> None:
-        if dims.tp or dims.deepspeed:
+        if dims.tp or dims.cp or dims.ep or dims.deepspeed:
             raise InputError(
                 f"exact is true, but {dims} sums in an order of its own.\nUse single, ddp, zero, fsdp or pp.", "exact"
             )

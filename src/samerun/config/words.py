@@ -30,6 +30,8 @@ _BY_SETTING = {
         "fsdp2 zero3 full_shard dp_shard": "layout: fsdp=2",
         "hsdp hybrid_shard": 'layout: "ddp=2,fsdp=2"',
         "tensor tensor_parallel": "layout: tp=2",
+        "context context_parallel sp sequence_parallel ulysses": "layout: cp=2",
+        "expert expert_parallel": 'layout: "fsdp=2,ep=2"',
         "pipe pipeline pipeline_parallel": "layout: pp=2",
         "zero2 deepspeed_stage_2": "layout: deepspeed=2",
     },

@@ -1,8 +1,12 @@
-"""The ranks as a mesh with one named axis for each factor."""
+"""The ranks as a mesh with one named axis for each factor.
+
+`ep` adds no ranks. It takes its axes out of `fsdp`, `zero` and `ddp`, in that order: `ddp=2,fsdp=8,ep=4` has an axis
+`fsdp` of 2 and an axis `fsdp_ep` of 4. Together they shard all weights but the experts'.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -15,29 +19,58 @@ from samerun.config.layout import ParallelDims
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.distributed.world import World
 
-AXES = "pp", "ddp", "zero", "fsdp", "deepspeed", "tp"
+AXES = "pp", "ddp", "ddp_ep", "zero", "zero_ep", "fsdp", "fsdp_ep", "deepspeed", "cp", "tp"
 """From the outside in: tp communicates most, so its ranks are neighbours, and likely on one host."""
-REPLICA_AXES = "ddp", "zero"
-"""Ranks that differ only along these hold the same weights."""
-DATA_AXES = *REPLICA_AXES, "fsdp", "deepspeed"
+EXPERT_AXES = "ddp_ep", "zero_ep", "fsdp_ep"
+"""Ranks that differ along these hold different experts."""
+ZERO_AXES = "zero", "zero_ep"
+REPLICA_AXES = "ddp", "ddp_ep", *ZERO_AXES
+"""Ranks that differ only along these hold the same weights, apart from experts."""
+SHARD_AXES = "fsdp", "fsdp_ep", "cp"
+"""fsdp shards over the ranks of cp too."""
+DATA_AXES = *REPLICA_AXES, "fsdp", "fsdp_ep", "deepspeed"
 """Ranks that differ along these read different samples."""
+TOKEN_AXES = *DATA_AXES, "cp"
+"""Ranks that differ along these run different tokens, so their gradients are summed."""
 WITHIN_REPLICA = tuple(axis for axis in AXES if axis != "ddp")
 """Ranks that differ only along these hold all of the state between them, the optimizer's too."""
+
+_DEVICE_AXES = {"replicas": REPLICA_AXES, "fsdp": SHARD_AXES, "tp": ("tp",), "ep": EXPERT_AXES}
+"""The dimensions of a DTensor's mesh."""
+
+
+def sizes_of(dims: ParallelDims) -> dict[str, int]:
+    sizes, ep = {name: size or 1 for name, size in asdict(dims).items()}, dims.ep or 1
+    for axis in "fsdp", "zero", "ddp":
+        sizes[f"{axis}_ep"] = taken = math.gcd(ep, sizes[axis])
+        sizes[axis], ep = sizes[axis] // taken, ep // taken
+    return {axis: sizes[axis] for axis in AXES}
 
 
 def twins_of(rank: int, dims: ParallelDims) -> range:
     """The ranks that differ from this one only along `ddp`, and itself."""
-    stride, count = math.prod(getattr(dims, axis) or 1 for axis in AXES[AXES.index("ddp") + 1 :]), dims.ddp or 1
+    sizes = sizes_of(dims)
+    stride, count = math.prod(sizes[axis] for axis in AXES[AXES.index("ddp") + 1 :]), sizes["ddp"]
     first = rank - rank // stride % count * stride
     return range(first, first + count * stride, stride)
+
+
+def for_experts(axes: Sequence[str]) -> tuple[str, ...]:
+    """Those of `axes` along which ranks have the same experts."""
+    return tuple(axis for axis in axes if axis not in EXPERT_AXES)
+
+
+def split_axes(tensor: Any) -> set[str]:
+    """Those along which ranks hold different parts of a DTensor."""
+    placed = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True)
+    return {axis for name, placement in placed if not placement.is_replicate() for axis in _DEVICE_AXES[name]}
 
 
 class Mesh:
     """A process group is made when it is first asked for, so all ranks must ask in the same order."""
 
     def __init__(self, dims: ParallelDims, world: World) -> None:
-        self._dims, self._world = dims, world
-        self.sizes = {axis: getattr(dims, axis) or 1 for axis in AXES}
+        self.dims, self._world, self.sizes = dims, world, sizes_of(dims)
         self._ranks = torch.arange(math.prod(self.sizes.values()), device="cpu").view(*self.sizes.values())
         self.place = dict(zip(AXES, (self._ranks == world.rank).nonzero()[0].tolist(), strict=True))
         """This rank's coordinates."""
@@ -48,6 +81,9 @@ class Mesh:
         for axis in axes:
             index, count = index * self.sizes[axis] + self.place[axis], count * self.sizes[axis]
         return index, count
+
+    def size(self, axes: Sequence[str]) -> int:
+        return self.index_along(axes)[1]
 
     def group(self, axes: Sequence[str], among: Sequence[int] | None = None) -> Any:
         """The ranks that differ from this one only along `axes`, or those of them that have the numbers `among`."""
@@ -68,19 +104,30 @@ class Mesh:
         return replace(world, rank=rank, size=size, group=group, cpu_group=on_cpu, is_replica=True)
 
     def devices(self) -> DeviceMesh:
-        """The ranks of this pipeline stage, for DTensor and `fully_shard`, with the axes that the layout uses.
+        """For DTensor and `fully_shard`, with the dimensions that the layout uses."""
+        return self._devices({name: _DEVICE_AXES[name] for name in ("replicas", "fsdp", "tp")})
 
-        Its groups are made here, as its own would not have the run's timeout.
-        """
-        axes: dict[str, Sequence[str]] = {"replicas": REPLICA_AXES} if self.index_along(REPLICA_AXES)[1] > 1 else {}
-        axes |= {axis: [axis] for axis in ("fsdp", "tp") if getattr(self._dims, axis)}
-        ranks = self._ranks[self.place["pp"]].view([self.index_along(along)[1] for along in axes.values()])
-        groups = [self.group(along) for along in axes.values()]
-        return DeviceMesh.from_group(groups, self._world.device.type, ranks, mesh_dim_names=tuple(axes))
+    def expert_devices(self) -> DeviceMesh:
+        """The same for experts: `ep` divides them, and what is left of the other factors shards or copies each part."""
+        return self._devices(
+            {name: for_experts(_DEVICE_AXES[name]) for name in ("replicas", "fsdp")} | {"ep": EXPERT_AXES}
+        )
+
+    def _devices(self, named: Mapping[str, Sequence[str]]) -> DeviceMesh:
+        """Its groups are made here, as its own would not have the run's timeout."""
+        used = {name: axes for name, axes in named.items() if getattr(self.dims, name, self.size(axes) > 1)}
+        lines = self._lines([axis for axes in used.values() for axis in axes])
+        ranks = lines[(lines == self._world.rank).any(1)].view([self.size(axes) for axes in used.values()])
+        groups = [self.group(axes) for axes in used.values()]
+        return DeviceMesh.from_group(groups, self._world.device.type, ranks, mesh_dim_names=tuple(used))
+
+    def _lines(self, axes: Sequence[str]) -> torch.Tensor:
+        """A row for each set of ranks that differ only along `axes`."""
+        places = [AXES.index(axis) for axis in axes]
+        return self._ranks.movedim(places, list(range(-len(places), 0))).reshape(-1, self.size(axes))
 
     def _group(self, axes: Sequence[str], among: Sequence[int] | None, backend: str | None) -> Any:
-        places = [AXES.index(axis) for axis in axes]
-        lines = self._ranks.movedim(places, list(range(-len(places), 0))).reshape(-1, self.index_along(axes)[1])
+        lines = self._lines(axes)
         members = tuple(map(tuple, (lines if among is None else lines[:, list(among)]).tolist()))
         return _new_group(tuple(axes), members, backend, self._world.group_timeout, self._world.group)
 

@@ -95,7 +95,7 @@ class PostStep:
         # A step that logs has synced before its update. But a first update makes the optimizer's state.
         is_synced = run.cadences.logs_at(step) and all(step != phase.first_step for phase in run.phases)
         if run.log.waiting_additions is not None and not is_synced:
-            run.speed.sync_peak_memory()
+            run.speed.sync()
         streak, step = run.log.flush()
         if streak >= (most := run.config.max_skipped):
             raise TrainingError(

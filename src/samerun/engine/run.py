@@ -24,6 +24,7 @@ from samerun.data.sources import DataSource
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.connections import connections
+from samerun.distributed.mesh import twins_of
 from samerun.engine.cadences import Cadences
 from samerun.engine.evaluation import require_named_metrics
 from samerun.engine.inspecting import Inspector
@@ -149,7 +150,7 @@ class Run:
     @property
     def has_twins(self) -> bool:
         """Whether the run could be saved after the loss of a rank."""
-        return bool(self.config.run_dir) and self.runtime.dims.ddp > 1
+        return bool(self.config.run_dir) and len(twins_of(0, self.runtime.dims)) > 1
 
     @property
     def model_bytes(self) -> int:
@@ -193,7 +194,8 @@ def build_run(
         parts = placed.model.catalog, placed.layout.trainable, teachers
         phases = make_phases(task, config, clock, placed.objectives, parts, runtime.precision.scales_loss)
 
-    counters, speed = Counters(), Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample)
+    speed = Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample, placed.layout.measure_load)
+    counters = Counters()
     log, state = Log(speed, BlowUp(warns=world.rank == 0)), placed.state
     for phase in phases:
         _register(phase, state, world.rank)

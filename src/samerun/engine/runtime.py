@@ -57,16 +57,15 @@ class Runtime:
 
     def process_state(self) -> AbstractContextManager[None]:
         """Sets the global generators and kernel flags for the run, and then gives the caller's back."""
-        is_plain = not (self.dims.fsdp or self.dims.tp or self.kernels.sets_any)
+        is_plain = not (self.dims.has_dtensors or self.kernels.sets_any)
         return self.generators.forked() if is_plain else self._all_process_state()
 
     @contextmanager
     def _all_process_state(self) -> Iterator[None]:
-        has_dtensors = self.dims.fsdp or self.dims.tp
         with (
             self.generators.forked(),
             self.kernels.applied(),
-            whole_dtensor_rng() if has_dtensors else nullcontext(),
+            whole_dtensor_rng() if self.dims.has_dtensors else nullcontext(),
         ):
             yield
 

@@ -147,8 +147,7 @@ class Sizer:
     def _recover(self, error: Exception, size: int, fitting: int, seconds: float) -> None:
         """Ranks that run a pass together reach an error sync only if they all fail at the same place."""
         dims, world = self._run.runtime.dims, self._world
-        share_passes = dims.shards_weights or dims.tp
-        is_reported = world.error_sync.report(error, 4 * seconds if share_passes else self._patience)
+        is_reported = world.error_sync.report(error, 4 * seconds if dims.shares_passes else self._patience)
         if is_reported and not self._is_only_memory(error):
             raise error
         if not (is_reported and self._run.placed.layout.recover()):

@@ -70,7 +70,7 @@ class TrainStep:
         run.placed.buffers.merge()
         self._mirror.follow_passes()
         if run.cadences.logs_at(number) and not self._rollback.has_partial_update:
-            run.speed.sync_peak_memory()  # now, as from here to the hooks a rank waits only for its own replica
+            run.speed.sync()  # now, as from here to the hooks a rank waits only for its own replica
         if phase.update_uses_rng:
             run.runtime.generators.seed("update", number, *filter(None, [phase.objective.phase]))
         if number == phase.first_step:

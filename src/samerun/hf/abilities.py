@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from samerun.device.precision import declare_cast_only
 from samerun.errors import listing
 from samerun.hf import attention, restarts
+from samerun.hf.router_loss import Routers
+from samerun.model.layers import is_experts
 from samerun.text.loss import soft_capped
 
 
@@ -40,6 +42,10 @@ class Packing:
     """The layers that are run on one document at a time."""
     takes_positions: bool = True
 
+    @property
+    def restarted_kinds(self) -> list[str]:
+        return [*dict.fromkeys(re.sub(r"\.\d+", "", name).rpartition(".")[2] for name in self.restarts)]
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -59,6 +65,10 @@ class Abilities:
     head: Head | None = None
     """None if only the model's own forward can make its logits, so that all are held."""
     router_loss_factor: float | None = None
+    routers: Routers | None = None
+    """None if only the model can compute its router loss, from all routers and whole rows."""
+    obstacle_to_cutting: str = ""
+    """Why cp cannot cut its packed rows."""
     chain: Chain | None = None
     unsplittable: tuple[str, ...] | None = None
     """The modules for which Transformers' plan for tp is wrong. None if it could not be checked."""
@@ -77,7 +87,8 @@ class Abilities:
             blocks, layers = blocks_of(model).values(), [model.get_submodule(name) for name in packing.restarts]
             if packing.has_our_attention:
                 attention.install(model, blocks)
-            restarts.install(layers, [block for block in blocks if not set(layers).isdisjoint(block.modules())])
+            needing = {*layers, *map(model.get_submodule, self.wide_blocks)}
+            restarts.install(layers, [block for block in blocks if not needing.isdisjoint(block.modules())])
         restarts.recompute(map(model.get_submodule, self.wide_blocks))
         for name in self.cast_only:
             declare_cast_only(model.get_submodule(name), ["weight"])
@@ -86,15 +97,33 @@ class Abilities:
     def takes_whole_rows(self, length: int, is_packed: bool) -> bool:
         return (self.packing is not None or not is_packed) and length <= self.longest_shared_row
 
+    def obstacles(self, model: nn.Module, context: int, is_packed: bool) -> dict[str, str]:
+        """By factor of the layout: what keeps it from running this model, and what to do."""
+        found = {"cp": self.obstacle_to_cutting and f"this model's rows cannot be cut: {self.obstacle_to_cutting}"}
+        if self.router_loss_factor is not None and not self.routers:
+            found["cp"] = "this model's router loss needs whole rows. Set model_config.output_router_logits to false"
+        restarted = map(model.get_submodule, self.packing.restarts if self.packing and is_packed else ())
+        if any(is_experts(module) for layer in restarted for module in layer.modules()):
+            found["ep"] = "this model's experts are run for each document. Set task_args.packing to false, or use fsdp"
+        if not self.takes_whole_rows(context, is_packed):
+            found["ep"] = f"this model runs {self._one_by_one(context)}. Use fsdp without ep"
+        if not self.takes_whole_rows(context, is_packed=True):
+            found["cp"] = f"this model runs {self._one_by_one(context)}. Use fsdp or tp"
+        return found
+
+    def _one_by_one(self, context: int) -> str:
+        cause = "the rotary frequencies depend on its length" if context > self.longest_shared_row else self.cause
+        return f"one document at a time, as {cause}"
+
     def summary(self, context: int, is_packed: bool) -> str:
-        if context > self.longest_shared_row:
-            rows = "one document at a time, as the rotary frequencies depend on its length"
+        if not self.takes_whole_rows(context, is_packed):
+            rows = self._one_by_one(context)
         elif self.packing is None:
-            rows = f"one document at a time, as {self.cause}" if is_packed else "the model's own forward"
+            rows = "the model's own forward"
         else:
             rows = "packed" if is_packed else "padded"
             rows += ", with the model's own attention" * (not self.packing.has_our_attention)
-            if names := dict.fromkeys(re.sub(r"\.\d+", "", name).rpartition(".")[2] for name in self.packing.restarts):
+            if names := self.packing.restarted_kinds:
                 rows += f"; {listing(names)} {'run for each document' if is_packed else 'recomputed'}"
         rows += "; blocks recomputed" * bool(self.wide_blocks)
         return f"{rows}; {'chunked loss' if self.head else 'all logits held, as only the model can make them'}"

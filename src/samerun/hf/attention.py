@@ -5,15 +5,16 @@ Outside samerun's loss, as in `generate`, the model gets the attention and the m
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samerun.hf.documents import current
-from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys, fits_flex_kernel
+from samerun.hf.documents import current, running_on
+from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys, fits_flex_kernel, mask_for
+from samerun.text.row_parts import WHOLE, RowPart, Rows
 
 _OURS = {"sdpa": "samerun_sdpa", "eager": "samerun_eager"}
 """The name that ours is registered under, by the implementation that serves all other calls."""
@@ -28,10 +29,12 @@ class DocumentMask:
     is_plain: bool
     """Whether that is always the row's first."""
     for_kernel: Mask
+    part: Rows = WHOLE
+    """What the layers have of the rows. The mask is always that of whole ones."""
 
     @classmethod
-    def of(cls, starts: Tensor, is_plain: bool) -> "DocumentMask":
-        return cls(starts, is_plain, document_mask(starts))
+    def of(cls, starts: Tensor, is_plain: bool, part: Rows) -> "DocumentMask":
+        return cls(starts, is_plain, document_mask(starts), part)
 
     def of_document(self, row: int, span: slice) -> "DocumentMask":
         return DocumentMask(starts := self.starts[row : row + 1, span] - span.start, self.is_plain, starts)
@@ -44,7 +47,7 @@ class DocumentMask:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For pp. Flex attention's mask holds a closure, so the next stage makes its own."""
-        return DocumentMask.of, (self.starts, self.is_plain)
+        return DocumentMask.of, (self.starts, self.is_plain, self.part)
 
 
 def can_install(config: Any) -> bool:
@@ -73,7 +76,7 @@ def _count_flops(width: int, _block: nn.Module, args: tuple[Any, ...], kwargs: d
     """Outside the block's forward, which may be compiled."""
     for mask in (*args, *kwargs.values()):
         if isinstance(mask, DocumentMask) and not mask.is_plain:
-            count_flops(mask.starts, width)
+            count_flops(mask.starts, width, mask.part)
 
 
 def _mask(usual: Callable[..., Any], **options: Any) -> Any:
@@ -81,11 +84,11 @@ def _mask(usual: Callable[..., Any], **options: Any) -> Any:
         return usual(**options)
     positions, size = documents.positions, options.get("local_size")
     if not size or size >= documents.length:
-        return DocumentMask.of(first_keys(positions), not documents.is_packed)
+        return DocumentMask.of(first_keys(positions), not documents.is_packed, documents.part)
     # A query sees either a sliding window or the chunk that it lies in. The model's own mask says which.
     zero = positions.new_zeros(())
     slides = options["mask_function"](zero, zero, zero + size, zero + 1)
-    return DocumentMask.of(first_keys(torch.where(slides, positions, positions % size), size), False)
+    return DocumentMask.of(first_keys(torch.where(slides, positions, positions % size), size), False, documents.part)
 
 
 def _attention(
@@ -93,6 +96,8 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     mask, cap, sinks = attention_mask, options.get("softcap"), options.get("s_aux")
     if isinstance(mask, DocumentMask) and options.get("dropout"):  # which no kernel of ours has
+        if isinstance(part := mask.part, RowPart):
+            return _on_whole_rows(module, [query, key, value], mask, part, options), None
         mask = _square(mask, query.dtype, _is_eager(module))
     if not isinstance(mask, DocumentMask):
         return _usual_attention(module)(module, query, key, value, mask, **options)
@@ -101,7 +106,15 @@ def _attention(
     else:
         keys = mask.for_kernel if fits_flex_kernel(query, value) else mask.starts
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return attend(query, key, value, keys, scale, cap, sinks).transpose(1, 2).contiguous(), None
+    return attend(query, key, value, mask_for(mask.part, keys), scale, cap, sinks).transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _on_whole_rows(module: Any, heads: list[Tensor], mask: DocumentMask, part: RowPart, options: Any) -> Tensor:
+    """A kernel draws its dropout mask for all heads at once, so each rank computes them all."""
+    query, key, value = map(part.join_heads, heads)
+    with running_on(None):
+        return part.cut(_attention(module, query, key, value, replace(mask, part=WHOLE), **options)[0])
 
 
 def _square(mask: DocumentMask, dtype: torch.dtype, is_additive: bool) -> Tensor | None:

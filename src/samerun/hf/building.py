@@ -62,9 +62,9 @@ class Builder:
                 f"has output_router_logits, but Transformers has no router loss for {self.source.name}. Remove it."
             )
             raise bad_argument("model_config", problem)
-        summary = self._abilities.summary(context, is_packed)
+        rows = context, is_packed
         return {
-            "model": LazyModel(partial(self._loaded, summary), partial(self._unloaded, summary), self.is_pretrained),
+            "model": LazyModel(partial(self._loaded, rows), partial(self._unloaded, rows), self.is_pretrained),
             "loss": self.dpo or causal_loss,
             "layers": _refuse_pipeline if self.dpo else partial(pipeline.layers, context=context, is_packed=is_packed),
             "tensor_plan": tensor_plan,
@@ -85,19 +85,19 @@ class Builder:
             logger.warning("%s\nThis plan counts the data in bytes, so it has too many samples.", error)
             return ByteTokenizer()
 
-    def _loaded(self, summary: str) -> nn.Module:
-        model = self._adapted(self.source.pretrained() if self.is_pretrained else self.source.fresh(), set(), summary)
+    def _loaded(self, rows: tuple[int, bool]) -> nn.Module:
+        model = self._adapted(self.source.pretrained() if self.is_pretrained else self.source.fresh(), set(), rows)
         self._prepare_dpo(model, None)
         return model
 
-    def _unloaded(self, summary: str) -> MetaModel:
+    def _unloaded(self, rows: tuple[int, bool]) -> MetaModel:
         model = self.source.unloaded() if self.is_pretrained else self.source.fresh()
         placeholders = replace_meta_parameters(model)
         if placeholders:
             placeholders.update(
                 tensor for tensor in model.state_dict(keep_vars=True).values() if isinstance(tensor, Tensor)
             )
-        self._adapted(model, placeholders, summary)
+        self._adapted(model, placeholders, rows)
         names = [name for name, tensor in model.state_dict(keep_vars=True).items() if tensor in placeholders]
         copies = self._prepare_dpo(model, placeholders)
         not_from_init = () if self.has_old_defaults else preference.REFERENCE_TENSORS
@@ -111,9 +111,11 @@ class Builder:
             preference.keep_in_eval_mode(model)
         return copies
 
-    def _adapted(self, model: Any, placeholders: set[Tensor], summary: str) -> nn.Module:
+    def _adapted(self, model: Any, placeholders: set[Tensor], rows: tuple[int, bool]) -> nn.Module:
+        """`rows` are their length, and whether they are packed."""
         self._abilities.install(model)
-        model.samerun_summary = summary
+        model.samerun_summary = self._abilities.summary(*rows)
+        model.samerun_obstacles = self._abilities.obstacles(model, *rows)
         if self.lora:
             self.lora.add_to(model, placeholders)
         # It is loaded in eval mode. A run would leave the frozen parts so, and they would lose their dropout.

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from samerun.internals.core import holds_values
+from samerun.text.row_parts import WHOLE, Rows
 
 current: ContextVar["Documents | None"] = ContextVar("documents", default=None)
 """None in any call but those of samerun's loss, such as one from `generate`."""
 
 
 class Documents:
-    def __init__(self, tokens: Tensor, positions: Tensor | None) -> None:
-        """Without `positions`, each row is one document."""
+    def __init__(self, tokens: Tensor, positions: Tensor | None, part: Rows = WHOLE) -> None:
+        """Of whole rows, though the model gets only its `part`. Without `positions`, each row is one document."""
+        self.part = part
         self.is_packed, (self.rows, self.length) = positions is not None, tokens.shape
         self.positions = (
             torch.arange(self.length, device=tokens.device).expand_as(tokens) if positions is None else positions

@@ -116,13 +116,13 @@ class Reference:
             return _with_first(output, expected)
 
         batch, abilities = packed_batch(), model.samerun_abilities
-        indexing = _RowIndexing(model)
+        indexing, documents = _RowIndexing(model), Documents(batch["tokens"], batch["positions"])
         with (
-            running_on(Documents(batch["tokens"], batch["positions"])),
+            running_on(documents),
             _watching(model, self._names, compare),
             indexing,
         ):
-            outputs = model(**inputs_of(abilities, batch))
+            outputs = model(**inputs_of(abilities, batch, documents))
         compare("", outputs.logits)
         if abilities.router_loss_factor is not None and not leaks:
             self._require_router_loss(outputs.aux_loss)

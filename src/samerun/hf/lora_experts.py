@@ -50,13 +50,20 @@ class ParameterLora(ParamWrapper):
             return None
         key, scale = self.parameter_name, self.scaling[adapter]
         weight = getattr(module, key)
+        part = 0, 1
+        if (
+            mesh := getattr(weight, "device_mesh", None)
+        ) is not None:  # under ep, where the factors still have all experts
+            weight, part = weight.to_local(), (mesh.get_local_rank(), mesh.size())
         down, up = (cast(Tensor, factor[adapter].weight) for factor in (self.lora_A, self.lora_B))
         # fsdp may have gathered such a weight in 16 bits, so every layout rounds it first.
         dtype = product_dtype(weight) if is_cast_only(module, key) else weight.dtype
 
         def merge() -> Tensor:
             with torch.autocast(weight.device.type, enabled=False):
-                return merged(weight.to(dtype), down.to(dtype), up.to(dtype), scale, is_transposed(module, weight.ndim))
+                return merged(
+                    weight.to(dtype), down.to(dtype), up.to(dtype), scale, is_transposed(module, weight.ndim), *part
+                )
 
         return merge
 
@@ -66,10 +73,16 @@ def is_transposed(module: Any, dimensions: int) -> bool:
     return dimensions == 3 and getattr(module, "is_transposed", False)
 
 
-def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    """W + scale * B A, for a matrix or for each of a stack. peft has a stack's factors side by side in one A and B."""
-    count = len(weight) if weight.ndim == 3 else 1
-    down, up = down.reshape(count, -1, down.shape[1]), up.reshape(len(up), -1, count).permute(2, 0, 1)
+def merged(
+    weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool, part: int = 0, parts: int = 1
+) -> Tensor:
+    """W + scale * B A, for a matrix or for each of a stack. peft has a stack's factors side by side in one A and B.
+
+    `weight` is number `part` of so many equal `parts` of the stack.
+    """
+    size = len(weight) if weight.ndim == 3 else 1
+    count, own = size * parts, slice(part * size, (part + 1) * size)
+    down, up = down.reshape(count, -1, down.shape[1])[own], up.reshape(len(up), -1, count).permute(2, 0, 1)[own]
     factors = (down.mT, up.mT) if transposed else (up, down)
     return torch.baddbmm(weight, *factors, alpha=scale).view(weight.shape)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from samerun.model.casts import without_cached_casts
 from samerun.model.random.operators import note_uneven_calls
 from samerun.task import Mean
 from samerun.text.loss import head_loss, logits_loss, soft_capped
+from samerun.text.row_parts import RowPart, rows_of
 
 Batch = Mapping[str, Tensor]
 
@@ -24,8 +26,9 @@ class _Pass(NamedTuple):
     """One call of the model."""
 
     outputs: Tensor
-    """The head's input, or the logits where the model alone can make them."""
+    """The head's input, or the logits where the model alone can make them. Under cp, for this rank's tokens."""
     targets: Tensor
+    """Of whole rows."""
     router_loss: Any
 
 
@@ -35,12 +38,14 @@ def causal_loss(model: Any, batch: Batch) -> Mean | dict[str, Mean]:
     if len(passes) > 1:
         outputs, targets = torch.cat([p.outputs for p in passes], 1), torch.cat([p.targets for p in passes], 1)
     head = head_of(model)
-    loss = (
-        features_loss(head, model.get_output_embeddings(), outputs, targets) if head else logits_loss(outputs, targets)
-    )
+    compute = partial(features_loss, head, model.get_output_embeddings()) if head else logits_loss
+    loss = rows_of(batch["tokens"]).loss(partial(compute, outputs), targets)
     if factor is None:
         return loss
-    total: Any = sum(p.router_loss * (p.targets != Packer.IGNORED).sum() for p in passes)
+    return with_router_loss(loss, factor, sum(p.router_loss * (p.targets != Packer.IGNORED).sum() for p in passes))
+
+
+def with_router_loss(loss: Mean, factor: float, total: Any) -> dict[str, Mean]:
     return {"loss": Mean(loss.total + factor * total, loss.count), "router_loss": Mean(total, loss.count)}
 
 
@@ -55,8 +60,12 @@ def row_losses(model: Any, batch: Batch) -> Tensor:
     def total(outputs: Tensor, targets: Tensor) -> Any:
         return logits_loss(soft_capped(layer(head.scaled(outputs)), head.cap) if head else outputs, targets).total
 
-    rows = (row for each in _passes(model, batch) for row in zip(each.outputs, each.targets, strict=True))
-    return torch.stack([checkpoint(total, *row, use_reentrant=False, preserve_rng_state=False) for row in rows])
+    part = rows_of(batch["tokens"])
+    own = [(each.outputs, part.cut(each.targets, Packer.IGNORED)) for each in _passes(model, batch)]
+    rows = (row for outputs, targets in own for row in zip(outputs, targets, strict=True))
+    return part.sum(
+        torch.stack([checkpoint(total, *row, use_reentrant=False, preserve_rng_state=False) for row in rows])
+    )
 
 
 def head_of(model: Any) -> Head | None:
@@ -64,24 +73,30 @@ def head_of(model: Any) -> Head | None:
     return model.samerun_abilities.head if isinstance(model.get_output_embeddings(), nn.Linear) else None
 
 
-def inputs_of(abilities: Abilities, batch: Batch) -> dict[str, Any]:
-    """For one call on whole rows."""
-    tokens, packing = batch["tokens"], abilities.packing
+def inputs_of(abilities: Abilities, batch: Batch, documents: Documents) -> dict[str, Any]:
+    """For one call on all of the rows' documents."""
+    part, packing = documents.part, abilities.packing
+    tokens = part.cut(batch["tokens"])
     # With any mask, Transformers does not look for packed documents itself, which would need a GPU sync.
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
     if abilities.router_loss_factor is not None:  # that leaves out what the mask does
-        inputs |= {
-            "attention_mask": _before_padding(batch["targets"] != Packer.IGNORED).long(),
-            "output_router_logits": True,
-        }
-    if "positions" in batch and packing and packing.takes_positions:
-        inputs["position_ids"] = batch["positions"]
+        inputs |= {"attention_mask": routed_tokens(batch, documents), "output_router_logits": True}
+    if (documents.is_packed or isinstance(part, RowPart)) and packing and packing.takes_positions:
+        inputs["position_ids"] = part.cut(documents.positions)
     return inputs
 
 
+def routed_tokens(batch: Batch, documents: Documents) -> Tensor:
+    """1 for each token that counts in the router loss."""
+    return documents.part.cut(_before_padding(batch["targets"] != Packer.IGNORED).long())
+
+
+def documents_of(batch: Batch) -> Documents:
+    return Documents(batch["tokens"], batch.get("positions"), rows_of(batch["tokens"]))
+
+
 def _passes(model: Any, batch: Batch) -> list[_Pass]:
-    abilities, tokens, targets = model.samerun_abilities, batch["tokens"], batch["targets"]
-    documents = Documents(tokens, batch.get("positions"))
+    abilities, targets, documents = model.samerun_abilities, batch["targets"], documents_of(batch)
     if abilities.takes_whole_rows(documents.length, documents.is_packed):
         return [_call(model, batch, documents)]
     note_uneven_calls()
@@ -103,10 +118,13 @@ def _call(model: Any, batch: Batch, documents: Documents) -> _Pass:
         features.append(inputs)
         return inputs.new_empty(len(inputs), 0, layer.out_features)
 
-    layer = model.get_output_embeddings()
+    layer, abilities = model.get_output_embeddings(), model.samerun_abilities
     with running_on(documents), computing(layer, keep if head_of(model) else None):
-        outputs = model(**inputs_of(model.samerun_abilities, batch), return_dict=True)
-    return _Pass(features[0] if features else outputs.logits, batch["targets"], getattr(outputs, "aux_loss", None))
+        outputs = model(**(inputs := inputs_of(abilities, batch, documents)), return_dict=True)
+    router_loss, routers = getattr(outputs, "aux_loss", None), abilities.routers
+    if routers and isinstance(documents.part, RowPart):
+        router_loss = routers.loss(documents.part.sum(routers.sums(outputs.router_logits, inputs["attention_mask"])))
+    return _Pass(features[0] if features else outputs.logits, batch["targets"], router_loss)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A Transformers model as a chain of layers for `pp`.
 
 The first layer runs the decoder's own forward with proxies for its blocks, which note what each block would be given.
-Those calls then travel along the chain. So does whatever a block leaves in them for a later one, such as shared keys.
+Those calls then travel along the chain. So does whatever a block leaves in them for a later one, such as shared keys,
+and the sums for a router loss.
 """
 
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 
 from samerun.errors import InputError
 from samerun.hf.abilities import Abilities, Chain, decoder_of
+from samerun.hf.cutting import WholeRowNoise
 from samerun.hf.documents import Documents, running_on
-from samerun.hf.loss import Batch, features_loss, head_of, inputs_of
+from samerun.hf.loss import Batch, documents_of, features_loss, head_of, inputs_of, routed_tokens, with_router_loss
+from samerun.hf.router_loss import Routers, collecting
 from samerun.internals.core import child_slots, shallow_copy
 from samerun.model.pipeline_layers import Layer, OncePerBatch
-from samerun.task import Mean
+from samerun.task import Loss
 
 
 class _Output(NamedTuple):
@@ -31,8 +34,8 @@ class _Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-_Flow = tuple[tuple[Any, ...], list[_Call]]
-"""What the latest block has returned, and the calls that are left."""
+_Flow = tuple[tuple[Any, ...], list[_Call], Any]
+"""What the latest block has returned, the calls that are left, and the routers' sums so far."""
 
 
 def layers(model: Any, context: int, is_packed: bool) -> list[nn.Module]:
@@ -41,25 +44,32 @@ def layers(model: Any, context: int, is_packed: bool) -> list[nn.Module]:
     chain, head, decoder = abilities.chain, head_of(model), decoder_of(model)
     if not abilities.takes_whole_rows(context, is_packed):
         raise InputError("layout has pp, but this model runs on one document at a time. Use fsdp.", "layout")
-    if not chain or not head or abilities.router_loss_factor is not None:
+    factor, routers = abilities.router_loss_factor, abilities.routers
+    if not chain or not head or (factor is not None and not routers):
         raise InputError(f"layout has pp, but {_obstacle(model)}. Use fsdp.", "layout")
 
-    documents = OncePerBatch(lambda _, batch: Documents(batch["tokens"], batch.get("positions")))
+    documents = OncePerBatch(lambda _, batch: documents_of(batch))
+    if routers:
+        routers.watch(model)
 
     def start(_hidden: None, batch: Batch, *_parts: nn.Module) -> _Flow:
-        with running_on(documents(batch["tokens"], batch)):
-            return (), _calls_of(decoder, chain, inputs_of(abilities, batch))
+        with running_on(own := documents(batch["tokens"], batch)), WholeRowNoise():
+            return (), _calls_of(decoder, chain, inputs_of(abilities, batch, own)), 0
 
-    def finish(flow: _Flow, batch: Batch, *parts: Any) -> Mean:
+    def finish(flow: _Flow, batch: Batch, *parts: Any) -> Loss:
         hidden = flow[0][0]
-        for part in parts[:-1]:
-            hidden = part(hidden)
-        return features_loss(head, parts[-1], hidden, batch["targets"])
+        with running_on(own := documents(batch["tokens"], batch)):
+            for part in parts[:-1]:
+                hidden = part(hidden)
+        loss = own.part.loss(partial(features_loss, head, parts[-1], hidden), batch["targets"])
+        if factor is None or not routers:
+            return loss
+        return with_router_loss(loss, factor, routers.loss(own.part.sum(flow[2])) * loss.count)
 
     before = (child for name, child in decoder.named_children() if name not in (chain.blocks, *chain.after))
     return [
         Layer(start, *before),
-        *(Layer(partial(_run_block, documents), block) for block in getattr(decoder, chain.blocks)),
+        *(Layer(partial(_run_block, documents, routers), block) for block in getattr(decoder, chain.blocks)),
         Layer(finish, *(getattr(decoder, name) for name in chain.after), model.get_output_embeddings()),
     ]
 
@@ -68,22 +78,26 @@ def _obstacle(model: Any) -> str:
     config = model.config.get_text_config(decoder=True)
     if not config.base_model_pp_plan:
         return f"Transformers has no such plan for a {config.model_type}"
-    if model.samerun_abilities.router_loss_factor is not None:
-        return "the router loss needs all layers' routers at once"
+    if model.samerun_abilities.router_loss_factor is not None and not model.samerun_abilities.routers:
+        return "its router loss needs all layers' routers at once"
     if not head_of(model):
         return "this model's logits are more than its own head's product"
     return f"a {config.model_type} computes more than its blocks do in turn"
 
 
-def _run_block(documents: OncePerBatch[Documents], flow: _Flow, batch: Batch, block: nn.Module) -> _Flow:
-    outputs, (call, *later) = flow
+def _run_block(
+    documents: OncePerBatch[Documents], routers: Routers | None, flow: _Flow, batch: Batch, block: nn.Module
+) -> _Flow:
+    outputs, (call, *later), sums = flow
 
     def given(value: Any) -> Any:
         return outputs[value.place] if isinstance(value, _Output) else value
 
-    with running_on(documents(batch["tokens"], batch)):
+    with running_on(own := documents(batch["tokens"], batch)), collecting() as logits:
         result = block(*map(given, call.args), **{key: given(value) for key, value in call.kwargs.items()})
-    return tuple(result) if isinstance(result, tuple | list) else (result,), later
+    if routers:
+        sums = sums + routers.sums(logits, routed_tokens(batch, own))
+    return tuple(result) if isinstance(result, tuple | list) else (result,), later, sums
 
 
 def _calls_of(decoder: Any, chain: Chain, inputs: dict[str, Any]) -> list[_Call]:

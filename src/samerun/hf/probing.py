@@ -18,9 +18,11 @@ from torch.overrides import TorchFunctionMode
 from samerun.errors import InputError
 from samerun.hf import attention, pipeline
 from samerun.hf.abilities import Abilities, Chain, Head, blocks_of, decoder_of
+from samerun.hf.cutting import obstacle_to_cutting
 from samerun.hf.leaks import DOCUMENTS, Reference, is_close, packed_batch
 from samerun.hf.loss import computing
 from samerun.hf.miniature import CONSTANT, miniature
+from samerun.hf.router_loss import find_routers
 from samerun.hf.tensor_plan_check import unsplittable
 from samerun.internals.core import tree_leaves
 from samerun.text.loss import logits_loss
@@ -65,11 +67,14 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
         )
     numbers = _constants(model.config)
     head, factor = _head(model, numbers), _router_loss_factor(model, numbers, name)
-    found = Abilities(head=head, router_loss_factor=factor, wide_blocks=reference.wide_blocks())
+    routers = None if factor is None else find_routers(model, DOCUMENTS[0][None])
+    found = Abilities(head=head, router_loss_factor=factor, routers=routers, wide_blocks=reference.wide_blocks())
     may_attend = attention.can_install(config) and not keeps_attention
     # A tower may have no sdpa, so that is left to be the default.
     usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None
     found, packing_model = reference.find_packing(found, partial(build, usual), may_attend)
+    if packing_model is not None:
+        found = replace(found, obstacle_to_cutting=obstacle_to_cutting(packing_model, packed_batch()))
     chain = _chain(packing_model, reference)
     return replace(found, cast_only=_cast_only(model, found), chain=chain, unsplittable=unsplittable(model))
 
@@ -218,7 +223,7 @@ def _chain(model: Any, reference: Reference) -> Chain | None:
         names, outputs = [name for name, _ in calls], [output for name, output in calls if name in blocks]
         shapes = (tuple(map(torch.is_tensor, output)) if isinstance(output, tuple) else None for output in outputs)
         chain = Chain(lists[0], tuple(shapes), tuple(names[names.index([*blocks][-1]) + 1 :]))
-        model.samerun_abilities = replace(abilities, chain=chain, router_loss_factor=None)
+        model.samerun_abilities = replace(abilities, chain=chain, router_loss_factor=None, routers=None)
         flow: Any = None
         batch = packed_batch()
         for layer in pipeline.layers(model, batch["tokens"].shape[1], is_packed=True):

@@ -2,12 +2,13 @@
 
 That is for state-space layers, linear attention, convolutions, and attention that does not use Transformers' interface.
 Their scans keep many times their input for the backward pass, so each call is recomputed there.
+Under `cp` every rank joins the parts of the rows for such a layer, and keeps its own part of the result.
 """
 
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,10 @@ from torch.utils.checkpoint import checkpoint
 
 from samerun.hf.attention import DocumentMask
 from samerun.hf.documents import Documents, current, running_on
-from samerun.internals.core import function_modes, saved_tensor_hook
+from samerun.internals.core import function_modes, saved_tensor_hook, tree_map_only
 from samerun.model.casts import without_cached_casts
 from samerun.model.random.operators import one_row, row_seed
+from samerun.text.row_parts import WHOLE, RowPart
 
 _KEYWORD = "samerun_documents"
 
@@ -38,7 +40,8 @@ def install(layers: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
     for layer in layers:
         layer.forward = partial(_by_document, layer.forward, layer in inside)
     # Activation checkpointing calls a block again when the loss has returned. So the documents are an argument.
-    for block in blocks:
+    for block in (block for block in blocks if not hasattr(block, _KEYWORD)):
+        setattr(block, _KEYWORD, True)
         block.register_forward_pre_hook(_add_documents, with_kwargs=True)
         block.forward = partial(_with_documents, block.forward)
 
@@ -73,6 +76,23 @@ def _with_documents(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _by_document(forward: Any, is_in_block: bool, /, *args: Any, **kwargs: Any) -> Any:
     if (documents := current.get()) is None:
         return forward(*args, **kwargs)
+    if not isinstance(part := documents.part, RowPart):
+        return _on_whole_rows(forward, is_in_block, documents, args, kwargs)
+    whole = tree_map_only((Tensor, DocumentMask), partial(_whole, part), (args, kwargs))
+    return tree_map_only(Tensor, partial(_own, part), _on_whole_rows(forward, is_in_block, documents, *whole))
+
+
+def _whole(part: RowPart, value: Tensor | DocumentMask) -> Tensor | DocumentMask:
+    if isinstance(value, DocumentMask):
+        return replace(value, part=WHOLE)
+    return part.join(value) if value.shape[:2] in ((part.rows_held, part.size), (1, part.size)) else value
+
+
+def _own(part: RowPart, value: Tensor) -> Tensor:
+    return part.cut(value) if value.shape[:2] == (part.rows, part.length) else value
+
+
+def _on_whole_rows(forward: Any, is_in_block: bool, documents: Documents, args: Any, kwargs: dict[str, Any]) -> Any:
     if not is_in_block and "position_ids" in kwargs:
         kwargs["position_ids"] = None  # an embedding then counts them from its own first position
     run = _recomputed if is_in_block and torch.is_grad_enabled() else operator.call

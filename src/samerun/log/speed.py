@@ -1,6 +1,6 @@
 """The `speed/` values of the log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,13 +11,21 @@ from samerun.distributed.world import World
 
 
 class Speed:
-    def __init__(self, world: World, tp: int, batch_size: int, tokens_per_sample: float | None) -> None:
+    def __init__(
+        self,
+        world: World,
+        tp: int,
+        batch_size: int,
+        tokens_per_sample: float | None,
+        measure_load: Callable[[], dict[str, float]],
+    ) -> None:
         self.flops_per_sample: dict[str, float] = {}
         """Counted once for each phase and then saved, as PyTorch picks a few other kernels under the counter."""
         self._world, self._tp, self._batch_size, self._tokens_per_sample = world, tp, batch_size, tokens_per_sample
         is_gpu = world.device.type == "cuda"
         self._peak_flops = flops.peak_flops(torch.cuda.get_device_name(world.device)) if is_gpu else None
-        self._peak_bytes = 0
+        self._peak_bytes, self._measure_load = 0, measure_load
+        self._load: dict[str, float] = {}
 
     @contextmanager
     def counting_flops(self, phase: str, micro_batches: Sequence[MicroBatch]) -> Iterator[Sequence[MicroBatch]]:
@@ -28,8 +36,9 @@ class Speed:
         mine = (counter.unsplit / self._tp + counter.local) * real_fraction
         self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._batch_size
 
-    def sync_peak_memory(self) -> None:
-        """All ranks call it. The log has the last value that was synced, so that it is the same on every rank."""
+    def sync(self) -> None:
+        """All ranks call it. The log has the last values that were synced, so that it is the same on every rank."""
+        self._load = self._measure_load() or self._load
         if self._world.size > 1:
             (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
 
@@ -44,4 +53,4 @@ class Speed:
         speed["speed/flops"] = flops_per_sample * samples_per_second / self._world.size
         if self._peak_flops:
             speed["speed/mfu"] = speed["speed/flops"] / self._peak_flops
-        return speed | {"speed/peak_memory": self._peak_bytes or memory.peak_bytes(self._world.device)}
+        return speed | self._load | {"speed/peak_memory": self._peak_bytes or memory.peak_bytes(self._world.device)}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -21,6 +21,8 @@ class Forwards:
     def __init__(self) -> None:
         self._wrappers: dict[nn.Module, list[Callable[[Forward], Forward]]] = defaultdict(list)
         self._forwards: dict[nn.Module, Forward] = {}
+        self.scope: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Is entered for as long as they are in place."""
 
     def wrap(self, module: nn.Module, wrapper: Callable[[Forward], Forward]) -> None:
         """Later wrappers go around earlier ones. All are applied at first use, and so see what a layout has done."""
@@ -36,7 +38,8 @@ class Forwards:
         for module, forward in self._forwards.items():
             vars(module)["forward"] = forward
         try:
-            yield
+            with self.scope():
+                yield
         finally:
             for module in self._forwards:
                 del vars(module)["forward"]

@@ -45,13 +45,18 @@ def _channels_last(tensor: Any) -> Any:
     return tensor.to(memory_format=torch.channels_last) if is_image else tensor
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it is a layer's stacked experts in Transformers' interface: called with tokens, choices and weights."""
+    return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+
+
 def autocast_experts(model: nn.Module, forwards: Forwards) -> None:
     """Transformers runs MoE experts with `grouped_mm` in the dtype of their weights, which autocast does not cast.
 
     In fp32 that kernel is also a loop with GPU syncs.
     """
     for module in model.modules():
-        if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
+        if is_experts(module):
             forwards.wrap(module, lambda forward, module=module: MethodType(_autocasting(forward), module))  # type: ignore[misc]
             if all(map(_is_aligned, (weights := _expert_weights(module)).values())):
                 declare_cast_only(module, weights)

@@ -5,6 +5,7 @@ modules get none of its hooks, classes or marks, from which Transformers would c
 """
 
 import gc
+import itertools
 import math
 import weakref
 from collections import Counter
@@ -19,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from samerun.device.precision import is_cast_only
-from samerun.distributed.mesh import DATA_AXES, Mesh
+from samerun.distributed.mesh import TOKEN_AXES, Mesh
 from samerun.errors import InputError, listing
 from samerun.internals import compat
 from samerun.internals.core import gradient_hooks, parameter_slots
@@ -27,6 +28,7 @@ from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.model.forwards import Forwards
+from samerun.parallel.ep import Experts, refuse_uneven_calls
 from samerun.parallel.gathering import Gathering
 from samerun.parallel.half_gather import HalfGather
 from samerun.parallel.protocol import Context, Passes, Roots, backward_from
@@ -49,22 +51,32 @@ class _Holder(nn.Module):
 
 class FsdpUnit(Unit):
     def __init__(
-        self, name: str, module: nn.Module, members: Sequence[nn.Module], names: Mapping[Tensor, str], options: Any
+        self,
+        name: str,
+        module: nn.Module,
+        members: Sequence[nn.Module],
+        names: Mapping[Tensor, str],
+        meshes: Mapping[Tensor, DeviceMesh],
+        options: Any,
     ) -> None:
-        """Shards those parameters of `members` that have `names`."""
-        found = [(m, key, t) for m in members for key, t in parameter_slots(m).items() if t in names]
-        distinct = list(dict.fromkeys(tensor for _, _, tensor in found))
-        numbers = {tensor: number for number, tensor in enumerate(distinct)}
+        """Shards those parameters of `members` that have `meshes`. Each mesh gets a holder of its own."""
+        found = [(m, key, t) for m in members for key, t in parameter_slots(m).items() if t in meshes]
+        by_mesh: dict[int, list[Tensor]] = {}
+        for tensor in dict.fromkeys(tensor for _, _, tensor in found):
+            by_mesh.setdefault(id(meshes[tensor]), []).append(tensor)
+        numbers = {tensor: number for number, tensor in enumerate(itertools.chain(*by_mesh.values()))}
         self._numbers = [numbers[tensor] for _, _, tensor in found]
-        self.mesh = options["mesh"]
-        width = self.mesh.shape[-1]
-        self.shards_to_gather = [
-            (_padded_size(tensor, width), all(is_cast_only(m, key) for m, key, other in found if other is tensor))
-            for tensor in distinct
-        ]
-        self.holder: Any = fully_shard(_Holder(distinct), reshard_after_forward=False, **options)
-        self.holder.set_gradient_divide_factor(1.0)
-        self.holder.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        self.holders: list[Any] = []
+        self.shards_to_gather: list[list[tuple[int, bool]]] = []
+        for own in by_mesh.values() or [[]]:
+            mesh = meshes[own[0]] if own else options["mesh"]
+            is_cast = (all(is_cast_only(m, key) for m, key, other in found if other is tensor) for tensor in own)
+            self.shards_to_gather.append([*zip((_padded_size(t, mesh.shape[-1]) for t in own), is_cast, strict=True)])
+            holder: Any = fully_shard(_Holder(own), reshard_after_forward=False, **options | {"mesh": mesh})
+            holder.set_gradient_divide_factor(1.0)
+            holder.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+            self.holders.append(holder)
+        self.mesh, self.has_experts = options["mesh"], False
         for (member, key, _), sharded in zip(found, self._current(), strict=True):
             parameter_slots(member)[key] = sharded
         super().__init__(name, module, [(names[tensor], parameter_slots(m), key) for m, key, tensor in found])
@@ -77,41 +89,52 @@ class FsdpUnit(Unit):
         """From the first gather on, the whole ones."""
 
     def gather(self) -> None:
-        self.holder.unshard()
+        for holder in self.holders:
+            holder.unshard()
         self._note_gather()
 
     def free(self) -> None:
         if self.reshards:
-            self.holder.reshard()
+            self.reshard()
+
+    def reshard(self) -> None:
+        for holder in self.holders:
+            holder.reshard()
+
+    def require_skippable(self) -> None:
+        if self.has_experts:
+            refuse_uneven_calls()
 
     def open(self, token: Tensor) -> Tensor:
-        self.is_held, inside = False, list[Tensor]()
-        self.holder(token, inside.append)  # FSDP reduces at the node that it puts behind an input
+        self.is_held, tokens = False, [token]
+        for holder in self.holders:
+            holder(tokens[-1], tokens.append)  # FSDP reduces at the node that it puts behind an input
         self._note_gather()
-        return inside[0]
+        return tokens[-1]
 
     def close(self, token: Tensor, on_backward: Hook) -> Tensor:
-        def leave(_: None) -> Tensor:
-            (output := token.clone()).register_hook(on_backward)
-            return output
-
-        output = self.holder(None, leave)  # and gathers in the hook that it puts on an output
+        (output := token.clone()).register_hook(on_backward)
+        for holder in self.holders:
+            output = holder(None, lambda _, given=output: given)  # and gathers in the hook that it puts on an output
         self.free()
         return output
 
     def hold(self) -> None:
         self.is_held = True
-        self.holder.set_requires_gradient_sync(False)
-        self.holder.set_reshard_after_backward(False)
+        for holder in self.holders:
+            holder.set_requires_gradient_sync(False)
+            holder.set_reshard_after_backward(False)
         self.gather()
 
     def enter_backward(self, following: Unit | None) -> None:
-        self.holder.set_modules_to_backward_prefetch([getattr(following, "holder", self.holder)])
+        for holder in self.holders:
+            holder.set_modules_to_backward_prefetch(getattr(following, "holders", self.holders))
 
     def leave_backward(self, reduces: bool, is_last: bool) -> None:
-        self.holder.set_reshard_after_backward(True)
-        self.holder.set_requires_gradient_sync(reduces)
-        self.holder.set_requires_all_reduce(reduces and is_last)  # replicas are summed once a step
+        for holder in self.holders:
+            holder.set_reshard_after_backward(True)
+            holder.set_requires_gradient_sync(reduces)
+            holder.set_requires_all_reduce(reduces and is_last)  # replicas are summed once a step
         if reduces and self.take:
             self.take(self.trainable)
         elif reduces or self.is_cast:
@@ -124,7 +147,7 @@ class FsdpUnit(Unit):
                 whole.grad = torch.zeros_like(whole)
 
     def _current(self) -> list[Tensor]:
-        distinct = list(parameter_slots(self.holder).values())
+        distinct = [tensor for holder in self.holders for tensor in parameter_slots(holder).values()]
         return [distinct[number] for number in self._numbers]
 
     def _note_gather(self) -> None:
@@ -151,24 +174,29 @@ def shard_units(
     split: Callable[[nn.Module], None],
     context: Context,
     devices: DeviceMesh,
+    experts: Experts | None,
 ) -> tuple[dict[int, FsdpUnit], list[FsdpUnit]]:
     """For each stage the unit of what is in no block, and those of `blocks`. `split` applies tp to a block."""
     device, settings, precision = context.world.device, context.parallel, context.precision
     options = {
-        "mesh": devices[("replicas", "fsdp") if "replicas" in (devices.mesh_dim_names or ()) else "fsdp"],
+        "mesh": (mesh := _sharding_mesh(devices)),
         "mp_policy": MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(device.type == "cuda") if settings.cpu_offload else OffloadPolicy(),
     }
+    expert_names, expert_mesh = (experts.names, _sharding_mesh(experts.devices)) if experts else ((), mesh)
+    # If ep has taken all of fsdp's ranks, a gather would only copy the experts. That is of use to cast or to move them.
+    shards_experts = expert_mesh.shape[-1] > 1 or precision.param_dtype or settings.cpu_offload
     dtypes = Counter(tensor.dtype for root in roots.values() for tensor in root.parameters() if tensor.requires_grad)
     usual = max(dtypes, key=dtypes.__getitem__, default=None)
     module_names = {module: name for name, module in model.module.named_modules()}
 
     def shard(module: nn.Module, members: list[nn.Module]) -> FsdpUnit:
-        own = {tensor for member in members for tensor in member.parameters(recurse=False)}
-        names = {tensor: name for name, tensor in model.module.named_parameters() if tensor in own}
+        own: set[Tensor] = {tensor for member in members for tensor in member.parameters(recurse=False)}
+        names: dict[Tensor, str] = {tensor: name for name, tensor in model.module.named_parameters() if tensor in own}
         # FSDP sums gradients of one type, and BatchNorm's weights must have the type of its statistics.
         whole = {t for t in own if not (t.ndim and t.numel()) or (t.requires_grad and t.dtype != usual)}
         whole |= own & {t for norm in batchnorms(module) for t in norm.parameters() if precision.param_dtype}
+        whole |= {tensor for tensor in own if names[tensor] in expert_names and not shards_experts}
         if whole and settings.cpu_offload and device.type != "cpu":
             raise InputError(
                 f"parallel.cpu_offload needs all parameters sharded, but {listing(names[t] for t in whole)} "
@@ -176,11 +204,15 @@ def shard_units(
                 "parallel.cpu_offload",
             )
         for tensor in (*whole, *(buffer for member in members for buffer in member.buffers(recurse=False))):
-            tensor.data = tensor.data.to(device)
+            if tensor.device != device:
+                tensor.data = tensor.data.to(device)
         for tensor in own - whole:
             if not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()
-        return FsdpUnit(module_names.get(module, ""), module, members, {t: names[t] for t in own - whole}, options)
+        meshes = {tensor: expert_mesh if names[tensor] in expert_names else mesh for tensor in own - whole}
+        unit = FsdpUnit(module_names.get(module, ""), module, members, names, meshes, options)
+        unit.has_experts = any(name in expert_names for name in names.values())
+        return unit
 
     units = []
     for block in blocks:  # one at a time, since tp and fully_shard move what they are given to the device whole
@@ -208,9 +240,10 @@ class Fsdp(Gathering):
             unit.reshards = context.parallel.reshard_after_forward
             # A block that stays whole may be read by the loss, which must not get rounded weights.
             may_round = precision.autocasts and unit.reshards and unit in blocks and not context.exact
-            if may_round and any(is_cast for _, is_cast in unit.shards_to_gather):
-                applies = partial(_may_gather_in_half, weakref.proxy(unit))
-                unit.holder.set_custom_all_gather(HalfGather(unit.shards_to_gather, precision.dtype, applies))
+            for holder, shards in zip(unit.holders, unit.shards_to_gather, strict=True):
+                if may_round and any(is_cast for _, is_cast in shards):
+                    applies = partial(_may_gather_in_half, weakref.proxy(unit))
+                    holder.set_custom_all_gather(HalfGather(shards, precision.dtype, applies))
         if precision.autocasts:
             cast_again_in_backward(model.module, model.blocks, model.forwards)
         if dtype := precision.param_dtype:
@@ -221,9 +254,10 @@ class Fsdp(Gathering):
                     forwards.wrap(unit.module, partial(casting, dtype, None))
                 for top in {unit.module for unit in rests.values()}:
                     cast_around(top, [m for m in top.modules() if m not in in_blocks], weights, dtype, forwards)
-        warns = mesh.index_along([*DATA_AXES, "tp"])[0] == 0
-        super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(DATA_AXES), warns)
-        root: Any = fully_shard(_Holder(children=[unit.holder for unit in self._own]), mesh=self._own[0].mesh)
+        warns = mesh.index_along([*TOKEN_AXES, "tp"])[0] == 0
+        super().__init__(dict(rests), [*blocks], model, context, mesh.cpu_group(TOKEN_AXES), warns)
+        holders = [holder for unit in self._own for holder in unit.holders]
+        root: Any = fully_shard(_Holder(children=holders), mesh=self._own[0].mesh)
         root(None, lambda _: None)  # otherwise the first unit to be called would take itself for the root
         self._root = root
         weakref.finalize(self, _release, [self._root, *self._own]).atexit = False
@@ -262,7 +296,7 @@ class Fsdp(Gathering):
 
     def _reshard(self) -> None:
         for unit in self._own:
-            unit.holder.reshard()
+            unit.reshard()
             unit.show(unit.sharded)
 
     def _run_forward(self, work: Callable[[], Tensor]) -> Tensor:
@@ -271,12 +305,14 @@ class Fsdp(Gathering):
     def _run_backward(self, roots: Roots, unreduced: Callable[[], list[Any]], is_last: bool) -> None:
         def call_each(token: Tensor) -> Tensor:
             for unit in unreduced():
-                token = unit.holder(token, partial(pass_through, unit))
+                for holder in unit.holders:
+                    token = holder(token, partial(pass_through, unit, holder is unit.holders[-1]))
             return token.clone()
 
-        def pass_through(unit: FsdpUnit, token: Tensor) -> Tensor:
+        def pass_through(unit: FsdpUnit, is_last_holder: bool, token: Tensor) -> Tensor:
             unit.enter_backward(None)
-            token.register_hook(lambda _: unit.leave_backward(True, is_last))
+            if is_last_holder:
+                token.register_hook(lambda _: unit.leave_backward(True, is_last))
             return token.clone()
 
         for held in self._graph.pattern.held if self._graph else ():
@@ -304,6 +340,10 @@ def self_contained(roots: Collection[nn.Module], blocks: Sequence[nn.Module]) ->
         and all(users[tensor] == {block} for tensor in block.parameters())
         and all(inside[module] == 1 or not list(module.parameters()) for module in block.modules())
     ]
+
+
+def _sharding_mesh(devices: DeviceMesh) -> DeviceMesh:
+    return devices[("replicas", "fsdp") if "replicas" in (devices.mesh_dim_names or ()) else "fsdp"]
 
 
 def _on_gradient(used: set[str], name: str, sharded: Tensor, whole: Tensor) -> None:

@@ -121,8 +121,10 @@ class Gathering(Backend, ABC):
         self._writes, self._ranks, self._warns = model.writes, ranks, warns
         self._device, self._dtype = context.world.device, context.precision.dtype
         self._is_pipeline, self._error_sync = bool(context.dims.pp), context.world.error_sync
-        # Extra state is not rolled back, and the other ranks would wait in BatchNorm's own collectives.
-        self._can_redo = not (context.parallel.sync_batchnorm or any(modules_with_extra_state(model.module)))
+        # Extra state is not rolled back, and the other ranks would wait in BatchNorm's or the experts' collectives.
+        self._can_redo = not (
+            context.parallel.sync_batchnorm or context.dims.ep or any(modules_with_extra_state(model.module))
+        )
         self._patterns: dict[tuple[str, int], _CallPattern] = {}
         self._settled: set[str] = set()
         """The kinds of pass whose schedule is followed without checks."""
@@ -311,6 +313,7 @@ class Gathering(Backend, ABC):
             self._begin(graph, call)
 
     def _serve(self, graph: _Graph, call: int) -> None:
+        self._blocks[_unpack(call)[0]].require_skippable()
         self._begin(graph, call)
         self._close(graph)
 

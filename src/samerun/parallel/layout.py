@@ -1,15 +1,17 @@
 """Puts the three choices together, for every layout but DeepSpeed's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from samerun.config.layout import ParallelDims
 from samerun.data.batches import MicroBatch
 from samerun.device.caveats import Caveat, CaveatKind
+from samerun.distributed.mesh import TOKEN_AXES, ZERO_AXES, for_experts
 from samerun.errors import InputError
 from samerun.model.build import Model
 from samerun.model.weights import Ownership
@@ -44,8 +46,9 @@ class MeshLayout:
     def __init__(self, model: Model, placement: MeshPlacement) -> None:
         context, catalog, mesh = placement.context, model.catalog, placement.mesh
         self._context, self._mesh, world, dims = context, mesh, context.world, context.dims
-        self.counts_losses = mesh.place["tp"] == 0
-        self.caveats: list[Caveat] = []
+        self.counts_losses = mesh.place["tp"] == mesh.place["cp"] == 0
+        self._rows, self._experts, self.loss_share = placement.rows, placement.experts, 1 / mesh.sizes["cp"]
+        self.caveats: list[Caveat] = [*self._rows.caveats] if self._rows else []
         self._backend = self._choose_backend(model, placement)
 
         # Where each tensor lives
@@ -66,8 +69,11 @@ class MeshLayout:
 
         # Who updates it
         split: Literal["nothing", "tensors", "elements"]
-        split = "elements" if dims.fsdp or dims.tp else "tensors" if dims.pp or dims.zero else "nothing"
-        zero_copies = {name: placement.copy_number(name, tensor, ["zero"]) for name, tensor in trained.items()}
+        split = "elements" if dims.has_dtensors else "tensors" if dims.pp or dims.zero else "nothing"
+        zero_copies = {
+            name: (self._axes_for(name, ZERO_AXES), *placement.copy_number(name, tensor, ZERO_AXES))
+            for name, tensor in trained.items()
+        }
         # PyTorch's own clipping works on DTensors, but only if all are on one mesh.
         is_uniform = not dims.pp and len({getattr(tensor, "device_mesh", None) for tensor in trained.values()}) == 1
         self.trainable = Trainable(
@@ -103,6 +109,8 @@ class MeshLayout:
         if passes.is_dry_run:
             self._context.world.error_sync.check()
             return
+        if self._rows and not self._pipeline:
+            self._rows.require_use()
         reducer.end_step(backend)
         if self._unchecked:
             from samerun.parallel.tp import require_equal_replicas
@@ -131,14 +139,21 @@ class MeshLayout:
         if self._pipeline:
             self._pipeline.end_step(self._replica.cpu_group)
 
-    def gathered(self) -> AbstractContextManager[object]:
+    def measure_load(self) -> dict[str, float]:
+        return self._experts.measure_load(self._context.world.cpu_group) if self._experts else {}
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
         if self._pipeline:
             raise InputError(
                 f"inference() and predict() need the whole model, but under {self._context.dims} a rank has only its "
                 "own stages.\nLoad trainer.weights() into a plain model, or resume the run on a layout without pp.",
                 "layout",
             )
-        return self._backend.gathered()
+        with self._backend.gathered(), ExitStack() as whole:
+            for factor in filter(None, [self._rows, self._experts]):
+                whole.enter_context(factor.gathered())
+            yield
 
     def editing(self) -> AbstractContextManager[object]:
         return AssigningInPlace(self._split) if self._split else nullcontext()
@@ -152,7 +167,9 @@ class MeshLayout:
                 text = "The model has no blocks to shard by, so each forward gathers all of it. Give Task.blocks."
                 self.caveats.append(Caveat(CaveatKind.COST, text))
             return Fsdp(*placement.units, model, context, placement.mesh)
-        if not (placement.is_whole and placement.data_group):
+        if placement.experts:
+            return placement.experts.backend()
+        if not placement.is_whole or context.dims == ParallelDims():
             return Backend()
         # Under DDP the ranks wait for each other in the last backward pass, which so could not fail and be redone.
         if context.exact or context.redoes_passes:
@@ -175,6 +192,13 @@ class MeshLayout:
             reducer = ExactReducer(*parts, sums, context.world, *where, sharded)
             self._backend.divert_gradients(reducer.take)
             return reducer
-        if context.dims.data_ranks > 1:
-            sums.insert(0, (placement.data_group, trained.keys() - sharded))
-        return Reducer(*parts, sums, context.world)
+        over_tokens = []
+        for axes in dict.fromkeys(self._axes_for(name, TOKEN_AXES) for name in names):
+            if mesh.size(axes) > 1:
+                own = {name for name in trained.keys() - sharded if self._axes_for(name, TOKEN_AXES) == axes}
+                over_tokens.append((mesh.group(axes), own))
+        return Reducer(*parts, over_tokens + sums, context.world)
+
+    def _axes_for(self, name: str, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of `axes` along which ranks have this parameter."""
+        return for_experts(axes) if self._experts and name in self._experts.names else axes

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from samerun.distributed.buckets import in_buckets
-from samerun.distributed.mesh import Mesh
+from samerun.distributed.mesh import ZERO_AXES, Mesh, for_experts
 from samerun.distributed.world import World
 from samerun.optim.trainable import EveryCopy, Needs, Owners, Trainable
 from samerun.tensors.shards import Shard, region
@@ -26,8 +27,9 @@ from samerun.tensors.shards import Shard, region
 _VALUES_PER_RANK, _FEWEST_EXCHANGES = 2**22, 4
 """These bound the memory that one exchange needs."""
 
-CopyNumbers = Mapping[str, tuple[int, int]]
-"""For each parameter: this rank's number among those that update the same shard under `zero`, and how many they are."""
+CopyNumbers = Mapping[str, tuple[tuple[str, ...], int, int]]
+"""For each parameter under `zero`: the axes along which its owner is chosen, this rank's number among those that update
+the same shard, and how many they are."""
 
 
 def choose_owners(
@@ -54,20 +56,24 @@ class ShardOwners:
     """
 
     def __init__(self, held: Mapping[str, Shard], mesh: Mesh, copies: CopyNumbers) -> None:
-        self._group, places = mesh.group(["zero"]), range(mesh.sizes["zero"])
-        owners = _balance({name: shard.local.numel() for name, shard in held.items()}, len(places))
-        self._owned = [[held[name].local for name in owners if owners[name] == place] for place in places]
+        self._owned: list[tuple[Any, int, list[Tensor]]] = []
+        mine = set()
+        for axes in (ZERO_AXES, for_experts(ZERO_AXES)) if mesh.dims.ep else (ZERO_AXES,):
+            group, (place, count) = mesh.group(axes), mesh.index_along(axes)
+            owners = _balance({n: shard.local.numel() for n, shard in held.items() if copies[n][0] == axes}, count)
+            self._owned += [(group, p, [held[n].local for n in owners if owners[n] == p]) for p in range(count)]
+            mine |= {name for name in owners if owners[name] == place}
         self.stepped = {
-            name: replace(shard, copy=copies[name][0], copies=copies[name][1])
+            name: replace(shard, copy=copies[name][1], copies=copies[name][2])
             for name, shard in held.items()
-            if owners[name] == mesh.place["zero"]
+            if name in mine
         }
 
     @contextmanager
     def updating(self, frees_gradients: bool = False) -> Iterator[None]:
         yield
-        for place, weights in enumerate(self._owned):
-            in_buckets(weights, partial(dist.broadcast, group=self._group, group_src=place))
+        for group, place, weights in self._owned:
+            in_buckets(weights, partial(dist.broadcast, group=group, group_src=place))
 
     editing = updating
 

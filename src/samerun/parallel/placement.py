@@ -1,4 +1,4 @@
-"""Where each tensor lives on the mesh: replicated, sharded by fsdp, split by tp, or on some of pp's stages."""
+"""Where each tensor lives on the mesh: replicated, sharded by fsdp, split by tp or ep, or on some of pp's stages."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from samerun.config.layout import ParallelDims
 from samerun.config.parallel import passes_for
 from samerun.data.order import DataRank
 from samerun.device.memory import release_freed_memory
-from samerun.distributed.mesh import DATA_AXES, WITHIN_REPLICA, Mesh
+from samerun.distributed.mesh import DATA_AXES, WITHIN_REPLICA, Mesh, split_axes
 from samerun.errors import SamerunError
 from samerun.internals.core import offset_of
 from samerun.model.build import Model, ModelOrBuilder
@@ -24,6 +24,8 @@ from samerun.tensors.meta import LazyModel
 from samerun.tensors.shards import Shard
 
 if TYPE_CHECKING:
+    from samerun.parallel.cp import RowCutting
+    from samerun.parallel.ep import Experts
     from samerun.parallel.fsdp import FsdpUnit
     from samerun.parallel.pipeline.stages import Stages
     from samerun.parallel.tp import Plan
@@ -35,17 +37,21 @@ class MeshPlacement:
     def __init__(self, task: Task, context: Context) -> None:
         self.task, self.context, dims = task, context, context.dims
         self.mesh = Mesh(dims, context.world)
-        self.is_whole = not (dims.fsdp or dims.tp or dims.pp)
+        self.is_whole = not (dims.has_dtensors or dims.pp)
         """Whether every rank builds the whole model and keeps it."""
         in_turns = self.mesh.sizes["fsdp"] if context.exact else 1
         passes = partial(passes_for, context.parallel.pipeline_schedule, dims.pp)
-        self.data_rank = DataRank(*self.mesh.index_along(DATA_AXES), bool(dims.fsdp), in_turns, passes)
+        self.data_rank = DataRank(*self.mesh.index_along(DATA_AXES), dims.in_lockstep, in_turns, passes)
         self.data_group: Any = None
-        if self.is_whole and dims != ParallelDims():
+        if self.is_whole and not dims.cp and dims != ParallelDims():
             self.data_group = context.world.group
         elif dims.data_ranks > 1:
             self.data_group = self.mesh.group(DATA_AXES)
         self._devices: Any = self.mesh.devices() if dims.fsdp or dims.tp else None  # before the ranks take turns
+        self._expert_devices: Any = self.mesh.expert_devices() if dims.ep else None
+        self._cp_group = self.mesh.group(["cp"]) if dims.cp else None
+        self.rows: RowCutting | None = None
+        self.experts: Experts | None = None
         self.stages: Stages | None = None
         self.units: tuple[dict[int, FsdpUnit], list[FsdpUnit]] | None = None
         self._roots: dict[int, nn.Module] = {}
@@ -97,6 +103,15 @@ class MeshPlacement:
         return [layer for layers in self.stages.mine.values() for layer in layers]
 
     def split(self, model: Model) -> None:
+        if self.context.dims.cp:
+            from samerun.parallel.cp import RowCutting
+
+            self.rows = RowCutting(model, *self.mesh.index_along(["cp"]), self._cp_group)
+        if self.context.dims.ep:
+            from samerun.parallel.ep import Experts
+
+            self.experts = Experts(model, self._expert_devices)
+            self.experts.keep_own(self._roots.values())
         if self.context.dims.fsdp:
             from samerun.parallel.fsdp import self_contained
 
@@ -118,7 +133,7 @@ class MeshPlacement:
             from samerun.parallel.fsdp import shard_units
 
             split = self._plan.apply if self._plan else lambda _block: None
-            self.units = shard_units(model, self._roots, self._blocks, split, self.context, self._devices)
+            self.units = shard_units(model, self._roots, self._blocks, split, self.context, self._devices, self.experts)
         else:
             for root in self._roots.values():
                 root.to(self.context.world.device)
@@ -131,8 +146,7 @@ class MeshPlacement:
 
     def copy_number(self, name: str, tensor: Any = None, apart_from: Sequence[str] = ()) -> tuple[int, int]:
         """Which of its replica's copies this rank has of its part of a tensor, and how many those are."""
-        mesh_axes = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True) if is_split(tensor) else ()
-        distinct = {"pp", *apart_from, *(axis for axis, placement in mesh_axes if not placement.is_replicate())}
+        distinct = {"pp", *apart_from, *(split_axes(tensor) if is_split(tensor) else ())}
         copy, copies = self.mesh.index_along([axis for axis in WITHIN_REPLICA if axis not in distinct])
         holders = self.holders(name)
         # Tied weights live on several stages. Only copy 0 counts them, or the norm would be too large.

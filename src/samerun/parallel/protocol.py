@@ -109,6 +109,10 @@ class Layout(Protocol):
     def counts_losses(self) -> bool:
         """Of the ranks that run the same micro-batches, just one does."""
 
+    @property
+    def loss_share(self) -> float:
+        """The fraction of a micro-batch's loss from which this rank starts its backward pass."""
+
     def train(self, passes: Passes, micro_batches: Sequence[MicroBatch]) -> None:
         """Leave the gradients of these passes alone, summed over all ranks, on the trainable shards.
 
@@ -125,6 +129,9 @@ class Layout(Protocol):
 
     def end_step(self) -> None:
         """An update has been applied to the shards, or skipped."""
+
+    def measure_load(self) -> dict[str, float]:
+        """For the log: how evenly the work has been spread since the last call. All ranks call it."""
 
     def gathered(self) -> AbstractContextManager[object]:
         """With all weights whole, so that each rank can call any part of the model without the others."""

@@ -39,6 +39,9 @@ class Unit(ABC):
             if sharded.requires_grad != whole.requires_grad:
                 sharded.requires_grad_(whole.requires_grad)
 
+    def require_skippable(self) -> None:  # noqa: B027
+        """Before this rank takes part in a call that only others make."""
+
     @abstractmethod
     def gather(self) -> None: ...
 

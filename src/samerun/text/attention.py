@@ -4,6 +4,7 @@ A GPU runs flex attention, which skips whole blocks of keys. Anything else goes 
 """
 
 import logging
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -16,8 +17,18 @@ from samerun.device import flops
 from samerun.device.compiling import always_compiled, missing_tool
 from samerun.internals.core import without_donated_buffers
 from samerun.text.by_document import attend_by_document
+from samerun.text.row_parts import RowPart, Rows
 
-Mask = Tensor | BlockMask | None
+
+@dataclass(frozen=True, eq=False)
+class PartMask:
+    """For queries, keys and values that are a part of their rows."""
+
+    whole: Tensor | BlockMask | None
+    part: RowPart
+
+
+Mask = Tensor | BlockMask | PartMask | None
 """Which keys a query sees. A tensor has each query's first key. None is plain causal attention."""
 
 logger = logging.getLogger("samerun")
@@ -44,6 +55,16 @@ def attend(
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped)
     dtype = product_dtype(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if isinstance(mask, PartMask):
+        part = mask.part
+        own = (
+            *part.to_heads(query, key, value),
+            mask.whole,
+            scale,
+            cap,
+            None if sinks is None else part.own_heads(sinks),
+        )
+        return part.to_tokens(attend(*own), query.shape[1])
     if isinstance(mask, Tensor):
         parts = _padded(query, key, value, max(query.shape[-1], value.shape[-1]))
         return _as_wide_as(value, attend_by_document(*parts, mask, scale, cap, sinks)[0])
@@ -97,6 +118,10 @@ def document_mask(starts: Tensor, head_width: int = 64, dtype: torch.dtype = tor
     return block_mask(starts) if starts.is_cuda and _has_flex_kernel(head_width, dtype) else starts
 
 
+def mask_for(rows: Rows, whole: Any) -> Mask:
+    return PartMask(whole, rows) if isinstance(rows, RowPart) else whole
+
+
 def fits_flex_kernel(query: Tensor, value: Tensor) -> bool:
     """For a model whose layers differ in their heads, but share a mask."""
     return query.dtype != torch.float64 and _FLEX_WIDTHS[0] <= max(query.shape[-1], value.shape[-1]) <= _FLEX_WIDTHS[-1]
@@ -106,14 +131,14 @@ def _has_flex_kernel(head_width: int, dtype: torch.dtype) -> bool:
     return dtype != torch.float64 and _FLEX_WIDTHS[0] <= head_width <= _FLEX_WIDTHS[-1] and _can_build_flex_kernel()
 
 
-def count_flops(starts: Tensor, width: int) -> None:
+def count_flops(starts: Tensor, width: int, rows: Rows) -> None:
     """The FLOP counter sees into neither kernel. A document counts as its length squared, as it would unpacked."""
 
     def pairs() -> int:
         seen = torch.arange(1, starts.shape[1] + 1, device=starts.device) - starts
         return int((2 * seen - 1).sum())
 
-    flops.add_attention(pairs, width)
+    flops.add_attention(pairs, width // rows.count)
 
 
 def block_mask(starts: Tensor) -> BlockMask:

@@ -99,7 +99,7 @@ class Guards:
             ]
 
         dims = self._dims
-        needs_other_ranks = dims.shards_weights or dims.tp or dims.pp
+        needs_other_ranks = dims.shares_passes or dims.pp
         if names := sorted(changed) if needs_other_ranks else repeat(moved):
             raise InputError(
                 f"The forward changes the parameter {listing(names, 4)}. Each rank would do that once for each of its "

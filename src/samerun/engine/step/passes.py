@@ -24,6 +24,7 @@ class Passes:
     buffers: BufferUpdates
     reducer: LossReducer | None
     """None on all but one of the ranks that run the same micro-batches."""
+    loss_share: float
     loss_factor: Tensor | None = None
     is_dry_run: bool = False
     """Of micro-batches without weight, to learn whether they fit in memory."""
@@ -52,7 +53,7 @@ class Passes:
 
     def forward_and_backward(self, micro: MicroBatch, through: Pass) -> None:
         with self.buffers.during(micro):
-            is_plain = through is PLAIN and self.loss_factor is None
+            is_plain = through is PLAIN and self.loss_factor is None and self.loss_share == 1
             if is_plain and not (micro.is_padding or self.watched or self.objective.listener):
                 self._without_extras(micro)
                 return
@@ -81,5 +82,6 @@ class Passes:
             self.reducer.add(micro.index, terms)
 
     def scaled(self, total: Tensor, micro: MicroBatch) -> Tensor:
-        total = total * 0.0 if micro.is_padding else total
+        share = 0.0 if micro.is_padding else self.loss_share
+        total = total if share == 1 else total * share
         return total if self.loss_factor is None else total * self.loss_factor

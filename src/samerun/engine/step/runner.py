@@ -185,7 +185,7 @@ class StepRunner:
 
     def _passes(self, objective: Objective, **options: Any) -> Passes:
         reducer = self._reducer if self._layout.counts_losses and objective.is_scored else None
-        return Passes(self._model.module, objective, self._buffers, reducer, **options)
+        return Passes(self._model.module, objective, self._buffers, reducer, self._layout.loss_share, **options)
 
     @contextmanager
     def _running(self, is_training: bool = True) -> Iterator[None]:

@@ -63,7 +63,7 @@ class DeepSpeedStrategy(MeshPlacement):
 
 
 class DeepSpeed:
-    counts_losses = True
+    counts_losses, loss_share = True, 1.0
 
     def __init__(self, model: Model, placement: MeshPlacement) -> None:
         module, catalog, context, world = model.module, model.catalog, placement.context, placement.context.world
@@ -130,6 +130,9 @@ class DeepSpeed:
             for micro in micro_batches:
                 with self._engine.micro_batch():
                     self._backend.run_forward(passes, micro)
+
+    def measure_load(self) -> dict[str, float]:
+        return {}
 
     def gathered(self) -> AbstractContextManager[object]:
         return self._engine.all_weights()

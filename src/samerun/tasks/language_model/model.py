@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from samerun.config.arguments import bad_argument, check_fractions, check_whole_
 from samerun.device.memory import host_bytes
 from samerun.model.pipeline_layers import Layer, OncePerBatch
 from samerun.tensors.meta import is_planning
-from samerun.text.attention import Mask, attend, count_flops, document_mask, first_keys
+from samerun.text.attention import Mask, PartMask, attend, count_flops, document_mask, first_keys, mask_for
 from samerun.text.loss import head_loss
+from samerun.text.row_parts import WHOLE, Rows, rows_of
 
 # Fixed, because RMSNorm's default depends on the dtype, and float64 would then compute another model.
 _NORM_EPS = 1e-5
@@ -23,6 +25,9 @@ _ROTARY_BASE = 10_000.0
 
 
 class GPT(nn.Module):
+    samerun_obstacles: Mapping[str, str] = {}
+    """Nothing keeps cp from cutting its rows."""
+
     def __init__(self, *, vocabulary: int, width: int, depth: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         check_shape(width=width, depth=depth, heads=heads, dropout=dropout)
@@ -42,10 +47,10 @@ class GPT(nn.Module):
         """Logits for each token's successor. Packed rows need `positions`, which tell the documents apart."""
         return self.head(self.features(tokens, positions))
 
-    def features(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        """What the head turns into logits."""
-        hidden = self.embedding(tokens)
-        arguments = BlockArguments(hidden, positions, self.head_width)
+    def features(self, tokens: Tensor, positions: Tensor | None = None, rows: Rows = WHOLE) -> Tensor:
+        """What the head turns into logits, for this rank's part of the `rows`."""
+        hidden = self.embedding(rows.cut(tokens))
+        arguments = BlockArguments(hidden, tokens, positions, rows, self.head_width)
         for block in self.blocks:
             hidden = block(hidden, *arguments.for_call())
         return self.norm(hidden)
@@ -62,8 +67,13 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, hidden: Tensor, rotation: Tensor, mask: Mask) -> Tensor:
-        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), rotation, mask))
-        return hidden + self.dropout(self.mlp(self.mlp_norm(hidden)))
+        hidden = hidden + self._dropped(self.attention(self.attention_norm(hidden), rotation, mask), mask)
+        return hidden + self._dropped(self.mlp(self.mlp_norm(hidden)), mask)
+
+    def _dropped(self, branch: Tensor, mask: Mask) -> Tensor:
+        if isinstance(mask, PartMask) and self.dropout.training and self.dropout.p:
+            return mask.part.dropout(branch, self.dropout.p)
+        return self.dropout(branch)
 
 
 class Attention(nn.Module):
@@ -96,38 +106,48 @@ class MLP(nn.Module):
 class BlockArguments:
     """What every block takes beside the hidden state."""
 
-    def __init__(self, hidden: Tensor, positions: Tensor | None, head_width: int) -> None:
-        rows, length, self._width = hidden.shape
-        self._starts = None if positions is None else first_keys(positions.expand(rows, length))
-        self._mask = None if self._starts is None else document_mask(self._starts, head_width, hidden.dtype)
+    def __init__(self, hidden: Tensor, tokens: Tensor, positions: Tensor | None, rows: Rows, head_width: int) -> None:
+        self._rows, self._width = rows, hidden.shape[-1]
+        self._starts = None if positions is None else first_keys(positions.expand(tokens.shape))
+        mask = None if self._starts is None else document_mask(self._starts, head_width, hidden.dtype)
         if positions is None:
-            positions = torch.arange(length, device=hidden.device)[None]
-        self._rotation = rotation(positions, head_width, hidden.dtype)
+            positions = torch.arange(tokens.shape[1], device=hidden.device)[None]
+        self._mask, self._rotation = mask_for(rows, mask), rotation(rows.cut(positions), head_width, hidden.dtype)
 
     def for_call(self) -> tuple[Tensor, Mask]:
         if self._starts is not None:
-            count_flops(self._starts, self._width)
+            count_flops(self._starts, self._width, self._rows)
         return self._rotation, self._mask
 
 
 def next_token_loss(model: GPT, batch: Mapping[str, Tensor]) -> Mean:
     """The loss on a batch of `tokens`, `targets` (-100 where there is none) and, if packed, `positions`."""
-    return head_loss(model.head, model.features(batch["tokens"], batch.get("positions")), batch["targets"])
+    features = model.features(batch["tokens"], batch.get("positions"), rows := rows_of(batch["tokens"]))
+    return rows.loss(partial(head_loss, model.head, features), batch["targets"])
 
 
 def layers(model: GPT) -> list[nn.Module]:
     """For `pp`: the model's own modules, as a chain that computes `next_token_loss`."""
-    arguments = OncePerBatch(lambda hidden, batch: BlockArguments(hidden, batch.get("positions"), model.head_width))
+
+    def arguments_of(hidden: Tensor, batch: Mapping[str, Tensor]) -> BlockArguments:
+        return BlockArguments(
+            hidden, batch["tokens"], batch.get("positions"), rows_of(batch["tokens"]), model.head_width
+        )
+
+    def start(_hidden: None, batch: Mapping[str, Tensor], embedding: nn.Module) -> Tensor:
+        return embedding(rows_of(batch["tokens"]).cut(batch["tokens"]))
 
     def run_block(hidden: Tensor, batch: Mapping[str, Tensor], block: nn.Module) -> Tensor:
         return block(hidden, *arguments(hidden, batch).for_call())
 
+    def finish(hidden: Tensor, batch: Mapping[str, Tensor], norm: nn.Module, head: nn.Linear) -> Mean:
+        return rows_of(batch["tokens"]).loss(partial(head_loss, head, norm(hidden)), batch["targets"])
+
+    arguments = OncePerBatch(arguments_of)
     return [
-        Layer(lambda _, batch, embedding: embedding(batch["tokens"]), model.embedding),
+        Layer(start, model.embedding),
         *(Layer(run_block, block) for block in model.blocks),
-        Layer(
-            lambda hidden, batch, norm, head: head_loss(head, norm(hidden), batch["targets"]), model.norm, model.head
-        ),
+        Layer(finish, model.norm, model.head),
     ]
 
 

@@ -59,7 +59,9 @@ def _trace_phase(dry_run: DryRun, phase: StepPhase) -> Activations | None:
             torch.enable_grad(),
             ExitStack() as hooks,
         ):
-            if dry_run.run.runtime.dims.tp:  # on first meeting an operation, DTensor tries it at its full size
+            if (
+                dims := dry_run.run.runtime.dims
+            ).tp or dims.ep:  # on first meeting an operation, DTensor tries it at its full size
                 dry_run.forward(micro, phase).backward()
                 placed.layout.ownership.clear_gradients()
             for block in placed.model.blocks:

@@ -1,5 +1,6 @@
 """One rank's run, built as it would be, but on fake tensors and a fake process group."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from samerun.config import Config
 from samerun.config.layout import ParallelDims
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.order import DataRank
+from samerun.device.caveats import Caveat
 from samerun.distributed.world import World
 from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run, build_run
@@ -28,6 +30,8 @@ from samerun.model.build import Model, ModelOrBuilder
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.optim.trainable import Trainable
 from samerun.parallel import tp
+from samerun.parallel.cp import RowCutting
+from samerun.parallel.ep import Experts
 from samerun.parallel.layout import MeshLayout
 from samerun.parallel.pipeline.cuts import Stage, choose_stages
 from samerun.parallel.pipeline.stages import layers_of
@@ -38,15 +42,17 @@ from samerun.tensors.meta import LazyModel, planning
 
 
 class DryStrategy:
-    """Holds all layers of the model, split only by tp. Sharding and stages are arithmetic on that."""
+    """Holds all layers of the model, split only by tp, cp and ep. Sharding and stages are arithmetic on that."""
 
     data_group = None
 
-    def __init__(self, task: Task, context: Context, fakes: Any, mesh: Any) -> None:
-        self._task, self._context, self._fakes, self._mesh = task, context, fakes, mesh
+    def __init__(self, task: Task, context: Context, fakes: Any, devices: Any) -> None:
+        self._task, self._context, self._fakes, self._devices = task, context, fakes, devices
         self.data_rank = DataRank(0, context.micro_batches)
         self.starts_on_meta = isinstance(task.model, LazyModel) and task.model.is_all_meta
         self.layers: list[nn.Module] = []
+        self.expert_names: set[str] = set()
+        self._caveats: list[Caveat] = []
         self.stages: list[Stage] = []
         self.names_in_layers: list[set[str]] = []
         self.names_in_blocks: list[set[str]] = []
@@ -81,9 +87,16 @@ class DryStrategy:
     def split(self, model: Model) -> None:
         if dtype := self._context.precision.param_dtype:  # before tp, as a DTensor cannot be cast in place
             _compute_in(dtype, model)
-        if self._context.dims.tp:
+        dims = self._context.dims
+        if dims.cp:
+            self._caveats = RowCutting(model, 0, dims.cp, None).caveats
+        if dims.ep:
+            self.expert_names = (experts := Experts(model, self._devices)).names
             with self._fakes:
-                tp.Plan(self._task.tensor_plan, model, self._mesh, is_compiled=False).apply(model.module)
+                experts.keep_own([model.module])
+        if dims.tp:
+            with self._fakes:
+                tp.Plan(self._task.tensor_plan, model, self._devices["tp"], is_compiled=False).apply(model.module)
 
     def shard(self, model: Model) -> None:
         if self._context.dims.fsdp and self._context.precision.autocasts:
@@ -93,10 +106,11 @@ class DryStrategy:
         """The update then needs what it would need on the real layout."""
         alone, dims = replace(self._context, dims=ParallelDims(), exact=False), self._context.dims
         layout = MeshLayout(model, MeshPlacement(self._task, alone))
-        if dims != ParallelDims(ddp=dims.ddp):
-            splits_tensors = dims.fsdp or dims.tp or dims.deepspeed
+        layout.caveats += self._caveats
+        if dims != ParallelDims(ddp=dims.ddp, cp=dims.cp):
+            splits_tensors = dims.has_dtensors or dims.deepspeed
             split: Any = "elements" if splits_tensors else "tensors"
-            can_clip = not (dims.tp or dims.pp or dims.deepspeed or (dims.fsdp and self._context.exact))
+            can_clip = not (dims.tp or dims.ep or dims.pp or dims.deepspeed or (dims.fsdp and self._context.exact))
             parameters, owners = layout.trainable.parameters if can_clip else None, Trainable.owners
             layout.trainable = replace(layout.trainable, split=split, parameters=parameters, owners=owners)
         return layout
@@ -128,19 +142,19 @@ class DryRun:
 
 @contextmanager
 def start_dry_run(task: Task, config: Config) -> Iterator[DryRun]:
-    dims, fakes, mesh, chosen = ParallelDims.parse(config.layout), FakeTensorMode(allow_non_fake_inputs=True), None, []
-
-    config = config.on_layout(dims)
+    dims, fakes, chosen = ParallelDims.parse(config.layout), FakeTensorMode(allow_non_fake_inputs=True), []
+    config, devices = config.on_layout(dims), None
 
     def choose(task: Task, context: Context) -> DryStrategy:
-        chosen.append(DryStrategy(task, context, fakes, mesh))
+        chosen.append(DryStrategy(task, context, fakes, devices))
         return chosen[0]
 
     with ExitStack() as stack:
-        if dims.tp:
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=dims.tp)
+        if dims.tp or dims.ep:
+            shape = dims.ep or 1, dims.tp or 1
+            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
             stack.callback(dist.destroy_process_group)
-            mesh = init_device_mesh("cpu", (dims.tp,), mesh_dim_names=("tp",))
+            devices = init_device_mesh("cpu", shape, mesh_dim_names=("ep", "tp"))
         runtime = Runtime.of(config, World(torch.device("cpu"), timedelta()), dims)
         plain = {"compile": False, "ema": None, "randomness": "micro-batch"}
         run = build_run(task, config.model_copy(update=plain), runtime, choose)

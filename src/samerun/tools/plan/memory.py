@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass
 
 import torch
 
 from samerun.checkpoint import trees
 from samerun.config.parallel import most_passes, obstacle_to_splitting
+from samerun.distributed.mesh import SHARD_AXES, TOKEN_AXES, ZERO_AXES, for_experts, sizes_of
 from samerun.optim.optimizers import innermost
 from samerun.optim.updater import Updater
 from samerun.parallel.pipeline.program import program
@@ -38,10 +39,12 @@ class Memory:
 def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
     dims, config, catalog = dry_run.run.runtime.dims, dry_run.run.config, dry_run.run.placed.model.catalog
     stage = config.parallel.deepspeed_stage if dims.deepspeed else 0
-    weight_ranks = dims.fsdp or (dims.deepspeed if stage == 3 else 1)
-    gradient_ranks = dims.fsdp or (dims.deepspeed if stage >= 2 else 1)
-    optimizer_ranks = (dims.fsdp or 1) * (dims.zero or 1) * (dims.deepspeed or 1)
-    ema_ranks = dims.fsdp or dims.deepspeed or 1
+    axis_sizes, experts = sizes_of(dims), dry_run.strategy.expert_names
+    sharding = SHARD_AXES if dims.fsdp else ()
+    weight_axes = *sharding, *["deepspeed"] * (stage == 3)
+    gradient_axes = *sharding, *["deepspeed"] * (stage >= 2)
+    ema_axes = *sharding, "deepspeed"
+    optimizer_axes = *ema_axes, *ZERO_AXES
     passes = most_passes(config.batch.micro_batches, config.parallel.pipeline_schedule, dims)
     tensors = dry_run.local_tensors()
     updaters = [(phase.updater, _state_per_weight(phase.updater)) for phase in dry_run.run.phases]
@@ -55,8 +58,12 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
     sizes = {name: tensor.numel() * catalog.entries[name].dtype.itemsize for name, tensor in tensors.items()}
     reduced = dry_run.run.runtime.precision.reduce_dtype
 
-    def total(names: Collection[str]) -> int:
-        return sum(sizes[name] for name in names)
+    def ranks(name: str, axes: Sequence[str]) -> int:
+        return math.prod(axis_sizes[axis] for axis in (for_experts(axes) if name in experts else axes))
+
+    def total(names: Collection[str], axes: Sequence[str] = ()) -> int:
+        """A rank's share, if they are sharded along `axes`. Experts are already divided."""
+        return int(math.fsum(sizes[name] / ranks(name, axes) for name in names))
 
     def gathered(names: Collection[str]) -> int:
         return sum(tensors[name].numel() * tensors[name].element_size() for name in names)
@@ -68,37 +75,39 @@ def estimate(dry_run: DryRun, activations: Activations | None) -> list[Memory]:
         return gathered(group) + gathered(trained) + summed
 
     def memory(names: set[str], place: int) -> Memory:
-        weights, trainable = total(names), total(names & catalog.trainable.keys())
-        optimizer = round(sum(total(names & trained.keys()) * share for trained, share in shares))
-        ema = total(names - catalog.frozen) if config.ema else 0
+        trainable, averaged = names & catalog.trainable.keys(), names - catalog.frozen if config.ema else ()
+
+        def optimizer(axes: Sequence[str]) -> int:
+            return round(sum(total(names & trained.keys(), axes) * share for trained, share in shares))
+
         exchange = 0
-        if weight_ranks > 1:
-            blocks = [block for block in dry_run.strategy.names_in_blocks if block <= names]
-            outside, whole = names.difference(*blocks), [*map(gathered, blocks), 0]
+        if sharded := {name for name in names if ranks(name, weight_axes) > 1}:
+            blocks = [block & sharded for block in dry_run.strategy.names_in_blocks if block <= names]
+            outside, whole = sharded.difference(*blocks), [*map(gathered, blocks), 0]
             kept = 2 * max(whole) if config.parallel.reshard_after_forward else sum(whole)
             exchange = gathered(outside) + kept + max(map(in_transit, [outside, *blocks]))
         elif (
-            (dims.ddp or dims.zero)
+            (dims.ddp or dims.zero or dims.cp)
             and passes > 1
-            and not (dims.shards_weights or dims.tp or dims.pp or config.exact or config.batch.is_auto)
+            and not (dims.has_dtensors or dims.pp or config.exact or config.batch.is_auto)
         ):
-            exchange = trainable  # with one pass, the gradients go straight into the buckets
+            exchange = total(trainable)  # with one pass, the gradients go straight into the buckets
         if config.exact:  # partial sums, and under fsdp the whole tensors that a rank updates
-            exchange += trainable // gradient_ranks * ((passes - 1).bit_length() + bool(dims.fsdp))
+            exchange += total(trainable, gradient_axes) * ((passes - 1).bit_length() + bool(dims.fsdp))
         working = 0
         if activations and dims.pp:
             working = _in_flight(dry_run, activations, passes, place)
         elif activations:
             is_only_pass = passes == 1 and dims.processes == 1
-            working = max(0, activations.peak_with_gradients - trainable) if is_only_pass else activations.peak
+            working = max(0, activations.peak_with_gradients - total(trainable)) if is_only_pass else activations.peak
         return Memory(
-            weights // weight_ranks,
-            trainable // gradient_ranks,
-            optimizer // optimizer_ranks + (0 if place else round(on_rank_0)),
-            ema // ema_ranks,
+            total(names, weight_axes),
+            total(trainable, gradient_axes),
+            optimizer(optimizer_axes) + (0 if place else round(on_rank_0)),
+            total(averaged, ema_axes),
             working,
             exchange,
-            (weights + optimizer + ema) // dims.data_ranks,
+            total(names, TOKEN_AXES) + optimizer(TOKEN_AXES) + total(averaged, TOKEN_AXES),
         )
 
     in_layers = set().union(*dry_run.strategy.names_in_layers)

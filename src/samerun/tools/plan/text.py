@@ -93,7 +93,7 @@ def _memory(ranks: list[Memory], is_pipeline: bool) -> list[str]:
 def _host(dry_run: DryRun, ranks: list[Memory]) -> list[str]:
     run, dims = dry_run.run, dry_run.run.runtime.dims
     largest = max(math.prod(entry.shape) * entry.dtype.itemsize for entry in run.placed.model.catalog.entries.values())
-    if not (dims.fsdp or dims.tp or dims.pp):
+    if not (dims.has_dtensors or dims.pp):
         start = f"{_size(run.model_bytes)} for each of its ranks"
     elif dry_run.strategy.starts_on_meta:
         start = f"up to {_size(largest)} for each of its ranks, as the weights are filled in once they are sharded"
