@@ -1,22 +1,33 @@
 """Folders of Transformers models. The names and fused weights in their files differ from the model's own.
 
-Transformers' own rules convert them, here one group of tensors at a time, so that no whole model is held.
+Transformers' own rules convert them, here one group of tensors at a time, so that no whole model is held. Where a rule
+only moves values, as in stacking a layer's experts, a shard reads just its own.
 """
 
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from samerun.errors import InputError, listing
-from samerun.tensors.lazy import LazyTensor, as_dtype, write_shards
+from samerun.tensors.lazy import LazyTensor, as_dtype, concatenated, write_shards
 
 _SHARD_BYTES = 5 * 10**9
+# What a conversion may ask of a tensor: a meta tensor gives the real one's answer.
+_QUERIES = (
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.__len__,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype")),
+)
 
 Conversion = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
@@ -41,7 +52,14 @@ def to_model_format(stored: Mapping[str, LazyTensor], model: Any, names: Mapping
             raise InputError(f"{name} cannot be put together from {listing(fused[name], 3)}: {error}") from None
         return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
-    return renamed | _converted([({key: stored[key] for key in fused[name]}, partial(convert, name)) for name in fused])
+    untraced = []
+    for name, keys in fused.items():
+        group = {key: stored[key] for key in keys}, partial(convert, name)
+        if results := _traced(*group):
+            renamed |= results
+        else:
+            untraced.append(group)
+    return renamed | _converted(untraced)
 
 
 def without_place(keys: Iterable[str], model: Any) -> set[str]:
@@ -92,13 +110,93 @@ def _converted(groups: Sequence[tuple[Mapping[str, LazyTensor], Conversion]]) ->
         return latest[number][name]
 
     for number, (group, convert) in enumerate(groups):
-        metas = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in group.items()}
+        metas = _on_meta(group)
         untouched = {id(meta): group[key] for key, meta in metas.items()}
         for name, meta in convert(metas).items():
             results[name] = untouched.get(id(meta)) or LazyTensor.made_by(
                 partial(read, number, name), meta.shape, meta.dtype
             )
     return results
+
+
+def _on_meta(tensors: Mapping[str, LazyTensor]) -> dict[str, Tensor]:
+    return {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in tensors.items()}
+
+
+def _traced(group: Mapping[str, LazyTensor], convert: Conversion) -> dict[str, LazyTensor] | None:
+    """The results as views of the group's tensors, or None if the conversion does anything that has no such view."""
+    metas = _on_meta(group)
+    with _Tracer({meta: group[key] for key, meta in metas.items()}) as tracer:
+        results = convert(metas)
+    if not all(meta in tracer.lazy for meta in results.values()):
+        return None
+    return {name: tracer.lazy[meta] for name, meta in results.items()}
+
+
+class _Tracer(TorchFunctionMode):
+    """Repeats on lazy tensors what a dry run does to the meta tensors that stand for them."""
+
+    def __init__(self, lazy: dict[Tensor, LazyTensor]) -> None:
+        super().__init__()
+        self.lazy = lazy
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func not in _QUERIES and any(meta in self.lazy for meta in _tensors_in([*args, *kwargs.values()])):
+            results = list(_tensors_in([result]))
+            if views := self._views(func, results, args, kwargs):
+                self.lazy |= zip(results, views, strict=True)
+            else:
+                self.lazy.clear()  # It may have written to its argument, and so to any view of that.
+        return result
+
+    def _views(
+        self, func: Any, results: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[LazyTensor]:
+        """One for each result, or none."""
+        inputs = list(_tensors_in(args[:1]))
+        if not (inputs and results) or "out" in kwargs or "axis" in kwargs:
+            return []
+        first = results[0]
+        if not all(meta in self.lazy and meta.numel() and meta.dtype == first.dtype for meta in inputs):
+            return []
+        sources = [self.lazy[meta] for meta in inputs]
+
+        def dim(position: int, name: str = "dim") -> int:
+            return args[position] if position < len(args) else kwargs.get(name, 0)
+
+        if func in (Tensor.contiguous, Tensor.clone, torch.clone):
+            return sources
+        if func is torch.cat:
+            return [concatenated(sources, dim(1))]
+        if func is torch.stack:
+            return [concatenated([source.unsqueeze(dim(1)) for source in sources], dim(1))]
+        if not first.ndim:
+            return []
+        source = sources[0]
+        if func in (Tensor.transpose, torch.transpose):
+            return [source.transpose(dim(1, "dim0"), dim(2, "dim1"))]
+        if func in (Tensor.chunk, torch.chunk, Tensor.split, torch.split):
+            sizes = [result.shape[dim(2)] for result in results]
+            return [source.narrow(dim(2), end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
+        if func in (Tensor.reshape, torch.reshape, Tensor.view) and first.shape[:1] == source.shape[:1]:
+            return [
+                LazyTensor.by_rows(
+                    lambda *rows: source.read_rows(*rows).view(-1, *first.shape[1:]), first.shape, first.dtype
+                )
+            ]
+        return []
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
 
 
 def write_model(

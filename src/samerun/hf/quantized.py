@@ -1,8 +1,7 @@
-"""Checkpoints in FP8 or MXFP4. Transformers' own dequantisers unpack each weight as it is read."""
+"""Checkpoints in FP8 or MXFP4. Transformers' own dequantisers unpack the rows that a shard has, as it reads them."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,13 +52,10 @@ def _from_mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor | None, dtype:
         raise ValueError(f"{name} has no scales of the right shape.")
     experts, outputs, groups, bytes_a_group = blocks.shape
 
-    def read() -> Tensor:
-        whole = torch.empty(experts, groups * bytes_a_group * 2, outputs, dtype=dtype, device="cpu")
-        for expert in range(experts):  # all at once would take several times their size
-            whole[expert] = convert_moe_packed_tensors(*(t.read_rows(expert, 1) for t in (blocks, scales)), dtype=dtype)
-        return whole
+    def read(first: int, count: int) -> Tensor:
+        return convert_moe_packed_tensors(blocks.read_rows(first, count), scales.read_rows(first, count), dtype=dtype)
 
-    return LazyTensor.made_by(read, (experts, groups * bytes_a_group * 2, outputs), dtype)
+    return LazyTensor.by_rows(read, (experts, groups * bytes_a_group * 2, outputs), dtype)
 
 
 def _from_fp8(
@@ -74,18 +70,35 @@ def _from_fp8(
         block = None
         if any(size % count for size, count in zip(sizes, counts, strict=True)):
             raise ValueError(f"{name} has the shape {shape}, which its {counts} scales do not divide.")
-    return LazyTensor.made_by(partial(_read_fp8, weight, scales, sizes, block, dtype), shape, dtype)
+    height, width = block or (size // count for size, count in zip(sizes, counts, strict=True))
+
+    def read(first: int, count: int) -> Tensor:
+        """Some rows of a matrix, or some matrices of a stack."""
+        if len(shape) == len(scales.shape) == 2:
+            top, bottom = first // height, (first + count - 1) // height
+            own = _spread(scales.read_rows(top, bottom - top + 1), -2, height, first % height, count)
+        elif len(shape) == 2:
+            own = _spread(scales.read().view(counts), -2, height, first, count)
+        else:
+            is_stacked = len(scales.shape) != 2 and scales.shape[:1] == shape[:1]
+            own = scales.read_rows(first, count) if is_stacked else scales.read()
+            own = _spread(own.view(-1, *counts), -2, height, 0, sizes[0])
+        return _dequantize(weight.read_rows(first, count), _spread(own, -1, width, 0, sizes[1]), dtype)
+
+    return LazyTensor.by_rows(read, shape, dtype)
 
 
-def _read_fp8(
-    weight: LazyTensor, stored_scales: LazyTensor, sizes: Sequence[int], block: Sequence[int] | None, dtype: torch.dtype
-) -> Tensor:
+def _spread(scales: Tensor, dim: int, side: int, start: int, length: int) -> Tensor:
+    """The scales for a range of values along `dim`, as those of blocks small enough to tile that range.
+
+    Transformers takes all blocks to be of one size, but a shard may cut some, and the last may be smaller, as in
+    DeepSeek V3. It would refuse such a weight or scale the wrong rows.
+    """
+    step = math.gcd(side, start, length)
+    return scales.repeat_interleave(side // step, dim).narrow(dim, start // step, length // step)
+
+
+def _dequantize(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    scales = stored_scales.read()
-    # Transformers takes all blocks to be of one size, but the last may be smaller, as in DeepSeek V3. It would refuse
-    # such a weight or scale the wrong rows, so it gets the scales of smaller blocks that do divide the weight.
-    for dim, size, side in zip((-2, -1), sizes, block, strict=True) if block and scales.ndim > 1 else ():
-        step = math.gcd(size, side)
-        scales = scales.repeat_interleave(side // step, dim).narrow(dim, 0, size // step)
-    return Fp8Dequantize(None)._dequantize_one(weight.read(), scales, dtype)
+    return Fp8Dequantize(None)._dequantize_one(weight, scales, dtype)

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from samerun.errors import InputError
 from samerun.storage import disk, storage_of
 from samerun.storage.local import File
-from samerun.tensors.shards import Shard
+from samerun.tensors.shards import Box, Shard, region
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -49,6 +50,18 @@ class LazyTensor:
         """For a tensor that can only be made whole."""
         return cls(tuple(shape), dtype, lambda shard: shard.fill_from(make()))
 
+    @classmethod
+    def by_rows(cls, make: Callable[[int, int], Tensor], shape: Sequence[int], dtype: torch.dtype) -> "LazyTensor":
+        """For a tensor whose slices along dimension 0 can be made alone, by `make(first, count)`, a few at a time."""
+        step = max(1, _MOST_BYTES_A_READ // max(1, math.prod(shape[1:]) * dtype.itemsize))
+
+        def read_into(shard: Shard) -> None:
+            for (first, *within), box in shard.boxes():
+                for number, rows in enumerate(box.split(step)):
+                    rows.copy_(make(first + number * step, len(rows))[region((0, *within), rows.shape)])
+
+        return cls(tuple(shape), dtype, read_into)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -62,6 +75,55 @@ class LazyTensor:
         rows = torch.empty(count, *self.shape[1:], dtype=self.dtype, device="cpu")
         self.read_into(Shard(rows, self.shape, (first, *[0] * (rows.ndim - 1))))
         return rows
+
+    def narrow(self, dim: int, start: int, length: int) -> "LazyTensor":
+        return self._view(
+            _with(self.shape, dim, length), lambda offset, box: (_with(offset, dim, offset[dim] + start), box)
+        )
+
+    def transpose(self, dim0: int, dim1: int) -> "LazyTensor":
+        def swapped(values: tuple[int, ...]) -> tuple[int, ...]:
+            return _with(_with(values, dim0, values[dim1]), dim1, values[dim0])
+
+        return self._view(swapped(self.shape), lambda offset, box: (swapped(offset), box.transpose(dim0, dim1)))
+
+    def unsqueeze(self, dim: int) -> "LazyTensor":
+        dim %= len(self.shape) + 1
+        return self._view(
+            (*self.shape[:dim], 1, *self.shape[dim:]),
+            lambda offset, box: (offset[:dim] + offset[dim + 1 :], box.squeeze(dim)),
+        )
+
+    def _view(self, shape: tuple[int, ...], locate: Callable[[tuple[int, ...], Tensor], Box]) -> "LazyTensor":
+        """`locate` turns a box of the view into a box of this tensor, over the same memory."""
+
+        def read_into(shard: Shard) -> None:
+            for box in shard.boxes():
+                offset, values = locate(*box)
+                self.read_into(Shard(values, self.shape, offset))
+
+        return LazyTensor(shape, self.dtype, read_into)
+
+
+def concatenated(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    """As `torch.cat`. What a shard has of each part is read straight into it."""
+    *starts, size = accumulate((part.shape[dim] for part in parts), initial=0)
+
+    def read_into(shard: Shard) -> None:
+        for offset, box in shard.boxes():
+            for start, part in zip(starts, parts, strict=True):
+                if found := overlap(_with([0] * box.ndim, dim, start), part.shape, offset, box):
+                    within, values = found
+                    part.read_into(Shard(values, part.shape, tuple(side.start for side in within)))
+
+    dtype = reduce(torch.promote_types, {part.dtype for part in parts})
+    return LazyTensor(_with(parts[0].shape, dim, size), dtype, read_into)
+
+
+def _with(values: Sequence[int], index: int, value: int) -> tuple[int, ...]:
+    changed = list(values)
+    changed[index] = value
+    return tuple(changed)
 
 
 def read_header(file: File) -> dict[str, dict[str, Any]]:
