@@ -25,6 +25,7 @@ from samerun.hf.miniature import CONSTANT, miniature
 from samerun.hf.router_loss import find_routers
 from samerun.hf.tensor_plan_check import unsplittable
 from samerun.internals.core import tree_leaves
+from samerun.tensors.meta import planning
 from samerun.text.loss import logits_loss
 
 _FOUND: dict[tuple[type, str], Abilities] = {}
@@ -35,7 +36,7 @@ def probe(model: Any, name: str, keeps_attention: bool = False) -> Abilities:
     kind, config = type(model), model.config
     key = kind, json.dumps([config.to_dict(), config._attn_implementation, keeps_attention], default=str)
     if key not in _FOUND:
-        with _isolated():
+        with _isolated(), planning(False):  # a plan's parameters hold no values, but the miniature's must
             found = _probe(kind, config, name, keeps_attention)
         _FOUND[key] = replace(found, longest_shared_row=_longest_shared_row(config.get_text_config(decoder=True)))
     return _FOUND[key]

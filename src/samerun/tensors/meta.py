@@ -46,8 +46,8 @@ class LazyModel:
 
 
 @contextmanager
-def planning() -> Iterator[None]:
-    token = is_planning.set(True)
+def planning(is_on: bool = True) -> Iterator[None]:
+    token = is_planning.set(is_on)
     try:
         yield
     finally:

@@ -38,7 +38,7 @@ from samerun.parallel.pipeline.stages import layers_of
 from samerun.parallel.placement import MeshPlacement
 from samerun.parallel.protocol import Context, Layout
 from samerun.task import Task
-from samerun.tensors.meta import LazyModel, planning
+from samerun.tensors.meta import LazyModel, is_planning, planning
 
 
 class DryStrategy:
@@ -64,6 +64,8 @@ class DryStrategy:
         def fake(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
             if parameter is None or type(parameter) is not nn.Parameter:
                 return parameter  # it is fake already, so this is a tie
+            if not is_planning.get():
+                return parameter  # of a miniature that is being probed
             self.starts_on_meta |= parameter.is_meta
             widened = self._context.precision.input_dtype if parameter.is_floating_point() else None
             with self._fakes:
