@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -106,7 +108,7 @@ class Experts:
         if is_cast_only(layer, "down_proj"):  # then the experts would round them anyway
             rows = rows.to(product_dtype(rows))
         rows = _Travel.apply(rows, sent_sizes, sizes, self._mesh.get_group())
-        own = torch.arange(counts.shape[1], device="cpu").repeat(self._count).repeat_interleave(counts.flatten())
+        own = torch.from_numpy(np.tile(np.arange(counts.shape[1]), self._count).repeat(counts.flatten()))
         rows = self._compute(number, forward, rows, own.to(hidden.device, non_blocking=True))
         rows = _Travel.apply(rows, sizes, sent_sizes, self._mesh.get_group())
         rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
@@ -125,17 +127,17 @@ class Experts:
             layer.num_experts *= self._count
         return outputs[:0] if is_idle else outputs
 
-    def _counts(self, number: int, experts: Tensor) -> tuple[Tensor, Tensor]:
+    def _counts(self, number: int, experts: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each rank and each of its experts, how many tokens go there; and how many come from each rank."""
         size = self.layers[number].num_experts
-        if not holds_values(experts):  # `plan` assumes an even load
-            even = torch.tensor([len(range(first, len(experts), size)) for first in range(size)]).view(self._count, -1)
+        if not holds_values(experts):  # `plan` assumes an even load. A tensor made there would hold no values
+            even = np.array([len(range(first, len(experts), size)) for first in range(size)]).reshape(self._count, -1)
             return even, even
         edges = torch.searchsorted(experts, torch.arange(size + 1, device=experts.device))
         sent, received = self._trade_counts(number, edges.diff())
         if torch.is_grad_enabled() and not is_backward():
             self._loads[number] += sent.flatten()
-        return sent, received
+        return sent.numpy(), received.numpy()
 
     def _trade_counts(self, number: int, counts: Tensor) -> tuple[Tensor, Tensor]:
         """On a GPU this is a sync. All such messages have one size, so that ranks in different layers notice it."""
