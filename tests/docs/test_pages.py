@@ -112,9 +112,7 @@ REFUSALS = {
 )
 @pytest.mark.slow
 def test_table_of_features_by_layout(factor):
-    section = (ROOT / "docs/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]
-    header, _, *rows = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("|"))
-    claimed = {row[0]: row[header.index(factor)] for row in rows}
+    claimed = table_of_features(factor)
     layout = factor if factor == "single" else f"{factor}=2"
     assert claimed.keys() == CELLS.keys()
 
@@ -127,6 +125,13 @@ def test_table_of_features_by_layout(factor):
                 assert factor in outcome.lower()
                 break
             assert_is_the_plain_loop(outcome, feature, *recipe)
+
+
+def table_of_features(factor):
+    """Its column for this factor. tests/parallel/test_features.py runs those of cp and ep."""
+    section = (ROOT / "docs/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("|"))
+    return {row[0]: row[header.index(factor)] for row in rows}
 
 
 def recipes(feature, factor):
