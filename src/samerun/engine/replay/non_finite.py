@@ -1,6 +1,5 @@
 """Finds the module in which a step's first NaN or infinity arises."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from samerun.data.batches import map_tensors
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.internals.core import is_backward
+from samerun.model.layers import is_experts
 
 
 class Finding(NamedTuple):
@@ -27,11 +27,16 @@ class Watcher:
 
     A node belongs to the innermost module in whose forward it was made. Unlike a module's backward hook, this works
     with operators that change an output in place.
+
+    Under cp and ep such a value soon reaches other ranks, so their clocks must agree. They count the changes from one
+    module to the next, as a rank's nodes depend on its padding, and the calls within a layer of experts on its tokens.
     """
 
     def __init__(self) -> None:
         self._findings: dict[bool, Finding] = {}
-        self._clock = itertools.count()
+        self._time, self._place = 0, ""
+        self._experts_around: dict[str, str] = {}
+        """For each module within a layer of experts, the name of that layer."""
         self._open: list[tuple[str, bool]] = []
         """The modules whose forward has begun, each with whether its input was not finite."""
         self._nodes: set[Any] = set()
@@ -41,6 +46,8 @@ class Watcher:
         with ExitStack() as stack:
             stack.callback(self._nodes.clear)
             for name, module in model.named_modules():
+                if is_experts(module):
+                    self._experts_around |= {inner: name for inner, _ in module.named_modules(prefix=name)}
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     enter = partial(self._enter, name or type(module).__name__)
                     stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -50,7 +57,14 @@ class Watcher:
     def first(self, ranks: CpuGroup, has_stages: bool) -> Finding | None:
         """Over all ranks. A pipeline's stages have their own clocks, but each passes what it finds on to the next."""
         found = [one for own in ranks.gather([*self._findings.values()]) for one in own]
-        return min(found, key=lambda one: (one.is_gradient, one.was_given if has_stages else one.time), default=None)
+
+        def order(one: Finding) -> tuple[int, ...]:
+            is_within_experts = self._experts_around.get(one.module, one.module) != one.module
+            return (
+                (one.is_gradient, one.was_given) if has_stages else (one.is_gradient, one.time, not is_within_experts)
+            )
+
+        return min(found, key=order, default=None)
 
     def _enter(self, name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
         if not is_backward():  # else it is a recomputation
@@ -79,9 +93,10 @@ class Watcher:
         self._note(name, True, is_bad, was_given)
 
     def _note(self, name: str, is_gradient: bool, is_bad: bool, was_given: bool) -> None:
-        time = next(self._clock)
+        if (place := self._experts_around.get(name, name)) != self._place:
+            self._time, self._place = self._time + 1, place
         if is_bad:
-            self._findings.setdefault(is_gradient, Finding(name, is_gradient, was_given, time))
+            self._findings.setdefault(is_gradient, Finding(name, is_gradient, was_given, self._time))
 
 
 def _tensors_in(nest: Any) -> list[Tensor]:

@@ -27,6 +27,8 @@ _TITLES = {
     "speed/flops": "FLOP/s of a rank",
     "speed/mfu": "Model FLOPs utilisation (MFU)",
     "speed/peak_memory": "Peak memory of a rank, in bytes",
+    "speed/expert_imbalance": "Tokens of the busiest expert, over the mean",
+    "speed/expert_rank_imbalance": "Tokens of the busiest rank's experts, over the mean",
 }
 _NOT_DRAWN = "samples", "skipped", "lr_min", "weight_decay_min", "beta2"
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a"
