@@ -17,12 +17,12 @@ from tests.toys import seeded
 LR, STEPS = 0.05, 2
 SGD = {"name": "sgd", "lr": LR, "weight_decay": 0.0, "momentum": 0.0}
 TWO_LAYERS = {"num_hidden_layers": 2}
-MIXTURE = TWO_LAYERS | {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
+MIXTURE = TWO_LAYERS | {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
 
 
-def arguments_of(folder, kind=None, changes=None, **arguments):
+def arguments_of(folder, kind=None, changes=None, copies=1, **arguments):
     """Without `kind`, for the built-in GPT. No number of ranks divides the context."""
-    data = write_records(folder / "data.jsonl", [{"text": text} for text in TEXTS])
+    data = write_records(folder / "data.jsonl", [{"text": text} for text in TEXTS * copies])
     model = {"model": save_tiny(folder / kind, kind, **changes or {})} if kind else {"width": 24, "depth": 2}
     return model | {"data": data, "val_share": 0, "context": 53 if kind else 131} | arguments
 

@@ -85,6 +85,8 @@ def _by_document(forward: Any, is_in_block: bool, /, *args: Any, **kwargs: Any) 
 def _whole(part: RowPart, value: Tensor | DocumentMask) -> Tensor | DocumentMask:
     if isinstance(value, DocumentMask):
         return replace(value, part=WHOLE)
+    if value.shape == (part.rows_held, part.size + 1):  # the count that `_split` knows too
+        return torch.arange(part.length + 1, device=value.device).expand(part.rows, -1)
     return part.join(value) if value.shape[:2] in ((part.rows_held, part.size), (1, part.size)) else value
 
 

@@ -38,9 +38,9 @@ class Speed:
 
     def sync(self) -> None:
         """All ranks call it. The log has the last values that were synced, so that it is the same on every rank."""
-        self._load = self._measure_load() or self._load
         if self._world.size > 1:
             (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
+        self._load = self._measure_load() or self._load
 
     def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:
         """Means over several steps: the host runs ahead of the device, so one step's time says little."""

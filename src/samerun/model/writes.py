@@ -87,7 +87,10 @@ def digest(tensor: Any) -> str:
     if not (type(values) in (Tensor, nn.Parameter) and (values.is_floating_point() or values.is_complex())):
         return ""
     bits = (torch.view_as_real(values) if values.is_complex() else values).detach()
-    return repr(bits.view(_INTEGERS[bits.element_size()]).sum().item())
+    # In parts, since a sum first copies its integers to 64 bits.
+    parts = bits.view(_INTEGERS[bits.element_size()]).flatten().split(_VALUES_A_SUM)
+    return repr(torch.stack([part.sum() for part in parts]).sum().item())
 
 
+_VALUES_A_SUM = 2**20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

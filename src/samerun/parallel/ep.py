@@ -5,7 +5,7 @@ those ranks. The router, its loss and shared experts stay with the tokens, like 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -49,9 +49,9 @@ class Experts:
         for number, layer in enumerate(self.layers):
             model.forwards.wrap(layer, partial(self._travelling, number))
 
-    def keep_own(self, roots: Iterable[nn.Module]) -> None:
-        """Each stack in these modules becomes a DTensor, of which this rank has its own experts."""
-        layers = {module for root in roots for module in root.modules()}
+    def keep_own(self, part: nn.Module, leaving: Sequence[nn.Module] = ()) -> None:
+        """Each stack in `part`, but for those in `leaving`, becomes a DTensor with this rank's experts."""
+        layers = set(part.modules()).difference(*(other.modules() for other in leaving))
         for places in (places for layer, places in zip(self.layers, self._places, strict=True) if layer in layers):
             for slots, key in places:
                 own = slots[key].detach().chunk(self._count)[self._mesh.get_local_rank()].clone()
@@ -62,11 +62,11 @@ class Experts:
     def gathered(self) -> Iterator[None]:
         """With all experts on every rank, so that no token travels."""
         with _showing([place for places in self._places for place in places], _whole):
-            self._is_gathered = True
+            before, self._is_gathered = self._is_gathered, True
             try:
                 yield
             finally:
-                self._is_gathered = False
+                self._is_gathered = before
 
     def measure_load(self, ranks: CpuGroup) -> dict[str, float]:
         """The tokens of the busiest expert and of the busiest rank, over the mean. Each is averaged over the layers."""
@@ -217,7 +217,7 @@ def _local(stack: Tensor) -> Tensor:
 
 
 def _whole(stack: Any) -> Tensor:
-    return nn.Parameter(stack.detach().full_tensor(), stack.requires_grad)
+    return nn.Parameter(stack.detach().full_tensor(), stack.requires_grad) if hasattr(stack, "full_tensor") else stack
 
 
 def _require_divisible(model: nn.Module, layers: Sequence[Any], ranks: int) -> None:

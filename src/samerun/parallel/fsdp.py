@@ -176,7 +176,7 @@ def shard_units(
     devices: DeviceMesh,
     experts: Experts | None,
 ) -> tuple[dict[int, FsdpUnit], list[FsdpUnit]]:
-    """For each stage the unit of what is in no block, and those of `blocks`. `split` applies tp to a block."""
+    """For each stage the unit of what is in no block, and those of `blocks`. `split` applies tp and ep."""
     device, settings, precision = context.world.device, context.parallel, context.precision
     options = {
         "mesh": (mesh := _sharding_mesh(devices)),

@@ -107,11 +107,6 @@ class MeshPlacement:
             from samerun.parallel.cp import RowCutting
 
             self.rows = RowCutting(model, *self.mesh.index_along(["cp"]), self._cp_group)
-        if self.context.dims.ep:
-            from samerun.parallel.ep import Experts
-
-            self.experts = Experts(model, self._expert_devices)
-            self.experts.keep_own(self._roots.values())
         if self.context.dims.fsdp:
             from samerun.parallel.fsdp import self_contained
 
@@ -124,6 +119,18 @@ class MeshPlacement:
             # Also on the placeholders of other stages' weights, since one module may have both kinds.
             # Splitting moves a weight to the device, so a block is split only when it is about to be sharded.
             self._plan.apply(model.module, leaving=self._blocks)
+        if self.context.dims.ep:
+            from samerun.parallel.ep import Experts
+
+            self.experts = Experts(model, self._expert_devices)
+            for root in dict.fromkeys(self._roots.values()):
+                self.experts.keep_own(root, leaving=self._blocks)
+
+    def _split_block(self, block: nn.Module) -> None:
+        if self._plan:
+            self._plan.apply(block)
+        if self.experts:
+            self.experts.keep_own(block)
 
     def shard(self, model: Model) -> None:
         if self.stages:
@@ -132,8 +139,9 @@ class MeshPlacement:
         if self.context.dims.fsdp:
             from samerun.parallel.fsdp import shard_units
 
-            split = self._plan.apply if self._plan else lambda _block: None
-            self.units = shard_units(model, self._roots, self._blocks, split, self.context, self._devices, self.experts)
+            self.units = shard_units(
+                model, self._roots, self._blocks, self._split_block, self.context, self._devices, self.experts
+            )
         else:
             for root in self._roots.values():
                 root.to(self.context.world.device)
