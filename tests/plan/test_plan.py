@@ -32,11 +32,9 @@ def planned(task, **settings):
         return estimate(dry_run, trace(dry_run))
 
 
-@pytest.mark.parametrize("layout", ["single", "zero=2", "fsdp=2,tp=2", "pp=2"])
-@pytest.mark.slow
-def test_state_is_what_real_ranks_hold(layout, gpt):
+def assert_state_is_planned(task, layout):
     def measure():
-        trainer = make_trainer(gpt, layout=layout, **SETTINGS)
+        trainer = make_trainer(task, layout=layout, **SETTINGS)
         trainer.fit()
         state, updater = trainer._placed, trainer._run.phases[0].updater
         kinds = (
@@ -47,10 +45,16 @@ def test_state_is_what_real_ranks_hold(layout, gpt):
         )
         return [sum(tensor.nbytes for tensor in kind) for kind in kinds]
 
-    measured, plans = on_layout(layout, measure), planned(gpt, layout=layout)
+    measured, plans = on_layout(layout, measure), planned(task, layout=layout)
     for rank, memory in enumerate(plans):
         expected = pytest.approx(measured[rank], rel=0.05)  # rows and whole tensors do not divide evenly
         assert [memory.weights, memory.gradients, memory.optimizer, memory.ema] == expected
+
+
+@pytest.mark.parametrize("layout", ["single", "zero=2", "fsdp=2,tp=2", "pp=2"])
+@pytest.mark.slow
+def test_state_is_what_real_ranks_hold(layout, gpt):
+    assert_state_is_planned(gpt, layout)
 
 
 @pytest.mark.parametrize("settings", [{}, {"parallel": {"activation_checkpointing": True}}, {"precision": "bf16"}])

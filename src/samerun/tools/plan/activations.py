@@ -50,7 +50,7 @@ def _trace_phase(dry_run: DryRun, phase: StepPhase) -> Activations | None:
         kept.append(meter.live)
         total.backward()
 
-    placed = dry_run.run.placed
+    placed, dims = dry_run.run.placed, dry_run.run.runtime.dims
     try:
         with (
             dry_run.fakes,
@@ -59,9 +59,7 @@ def _trace_phase(dry_run: DryRun, phase: StepPhase) -> Activations | None:
             torch.enable_grad(),
             ExitStack() as hooks,
         ):
-            if (
-                dims := dry_run.run.runtime.dims
-            ).tp or dims.ep:  # on first meeting an operation, DTensor tries it at its full size
+            if dims.tp or dims.ep:  # on first meeting an operation, DTensor tries it at its full size
                 dry_run.forward(micro, phase).backward()
                 placed.layout.ownership.clear_gradients()
             for block in placed.model.blocks:

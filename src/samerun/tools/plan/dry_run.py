@@ -95,7 +95,7 @@ class DryStrategy:
         if dims.ep:
             self.expert_names = (experts := Experts(model, self._devices)).names
             with self._fakes:
-                experts.keep_own([model.module])
+                experts.keep_own(model.module)
         if dims.tp:
             with self._fakes:
                 tp.Plan(self._task.tensor_plan, model, self._devices["tp"], is_compiled=False).apply(model.module)

@@ -39,6 +39,10 @@ def describe_plan(task: Task, config: Config) -> str:
     sections[-1].append("Exchange is for gathering and summing. The host copy is what a save writes from.")
     if config.parallel.cpu_offload and (dims.fsdp or dims.deepspeed):
         sections[-1].append("With parallel.cpu_offload, the shards in the first four columns are on the host.")
+    if dims.ep:
+        sections[-1].append(
+            "Activations assume evenly loaded experts. A rank whose experts get more tokens needs more."
+        )
     if config.batch.is_auto:
         sections[-1].append(f"Activations are those of batch.micro {config.batch.micro_size}. auto fills what is left.")
     if task.embed:
