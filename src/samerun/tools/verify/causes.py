@@ -1,5 +1,6 @@
 """Puts the first difference between two runs in words, with its likely cause."""
 
+from samerun.config.layout import ParallelDims
 from samerun.errors import listing
 from samerun.tools.verify.trace import Difference, Kind, Trace
 
@@ -58,7 +59,7 @@ def of_repeat(faults: list[Difference]) -> str:
     )
 
 
-def of_layout(faults: list[Difference], trace: Trace, depends_on_order: bool) -> str:
+def of_layout(faults: list[Difference], trace: Trace, dims: ParallelDims, depends_on_order: bool) -> str:
     """A task that repeats in one process gives another run on a layout."""
     key = faults[0].key
     if key.step == 0:
@@ -73,13 +74,13 @@ def of_layout(faults: list[Difference], trace: Trace, depends_on_order: bool) ->
     if key.kind <= Kind.METRIC:
         return (
             f"the model, the loss or a hook {_ON_RANKS}, or calls a collective.{_blame_ranks(faults, trace)} "
-            "Return this micro-batch's own loss: samerun sums over ranks."
+            f"Return this micro-batch's own loss: samerun sums over ranks.{_partial_views(dims)}"
         )
     if key.kind <= Kind.GRADIENT_NORM:
         return (
             f"the loss is the same but its gradient is not{_factor(faults)}. Look for a gradient hook or backward "
             f"that calls all_reduce, or that {_ON_RANKS}: samerun sums gradients itself. "
-            "Adam and clipping hide such a fault in the weights."
+            f"Adam and clipping hide such a fault in the weights.{_partial_views(dims)}"
         )
     if faults[0].has_not_moved and key.kind is Kind.WEIGHT:
         return (
@@ -167,6 +168,13 @@ def _describe(fault: Difference) -> str:
         found, wanted = next((pair for pair in pairs if pair[0] != pair[1]), (actual.number, expected.number))
         return f"{subject} is {found}, not {wanted} (off by {fault.gap:.1e}{bound})"
     return f"{subject} differs (by {fault.gap:.1e}{bound})"
+
+
+def _partial_views(dims: ParallelDims) -> str:
+    """What code inside the model sees on this layout, and not in one process."""
+    rows = " Under cp, a layer or a hook on one sees only a part of each row, and must treat each token by itself."
+    experts = " Under ep, code inside a layer of experts sees only this rank's experts, with other ranks' tokens too."
+    return rows * bool(dims.cp) + experts * bool(dims.ep)
 
 
 def _blame_ranks(faults: list[Difference], trace: Trace) -> str:

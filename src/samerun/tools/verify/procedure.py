@@ -194,7 +194,7 @@ class Verification:
         for caveat in tolerance.caveats(trace) if tolerance and layout != "single" else ():
             self._report.note(caveat)
         if faults := first_faults(checked):
-            cause = causes.of_layout(faults, trace, baseline.depends_on_order)
+            cause = causes.of_layout(faults, trace, ParallelDims.parse(layout), baseline.depends_on_order)
             if any(layout == passed for passed, _ in self._checked):
                 cause = causes.of_precision(str(types), has_param_dtype=bool(types.param_dtype))
             self._fault(layout, f"{layout} does not give the single-process run in {types}.", faults, cause)
