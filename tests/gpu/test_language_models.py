@@ -41,6 +41,10 @@ def assert_near(actual, expected):
         ("pp=2", {"parallel": {"pipeline_schedule": "zero-bubble", "pipeline_chunks": 1}}),
         ("fsdp=2", {"parallel": {"param_dtype": "bf16", "activation_checkpointing": True}}),
         ("tp=2", {}),
+        ("cp=2", {}),
+        pytest.param("fsdp=2,cp=2", {"parallel": {"activation_checkpointing": True}}, marks=pytest.mark.lengthy),
+        pytest.param("cp=2,pp=2", {}, marks=pytest.mark.lengthy),
+        pytest.param("cp=2", {"compile": True}, marks=pytest.mark.lengthy),
     ],
 )
 @pytest.mark.slow
@@ -95,7 +99,7 @@ def test_packed_row_has_the_models_own_loss_without_a_square_mask_or_a_read(kind
     assert (1024, 1024) not in seen.shapes and not seen.reads
 
 
-@pytest.mark.parametrize("layout", ["single", "fsdp=2"])
+@pytest.mark.parametrize("layout", ["single", "fsdp=2", "ddp=2,ep=2", "fsdp=2,ep=2", "fsdp=2,cp=2,ep=2"])
 @pytest.mark.lengthy
 def test_experts_run_in_bf16(layout, tmp_path, data):
     """With all experts chosen, so that rounding cannot choose others."""
