@@ -111,7 +111,7 @@ class Experts:
         own = torch.from_numpy(np.tile(np.arange(counts.shape[1]), self._count).repeat(counts.flatten()))
         rows = self._compute(number, forward, rows, own.to(hidden.device, non_blocking=True))
         rows = _Travel.apply(rows, sizes, sent_sizes, self._mesh.get_group())
-        rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
+        rows = rows.index_select(0, order.argsort()).view(tokens, top_k, rows.shape[-1])
         return (rows * weights[..., None]).sum(1).to(rows.dtype).to(hidden.dtype)
 
     def _compute(self, number: int, forward: Forward, rows: Tensor, experts: Tensor) -> Tensor:
