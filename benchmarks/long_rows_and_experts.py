@@ -54,7 +54,7 @@ def compare(title: str, make_task: Callable[[], samerun.Task], rows: int, layout
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=6)
     rounds, table = parser.parse_args().rounds, []
     with tempfile.TemporaryDirectory() as folder:
         dense, mixture = Path(folder, "dense"), Path(folder, "mixture")

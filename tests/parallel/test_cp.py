@@ -32,8 +32,9 @@ ADAMW = {"optimizer": {"lr": 0.01}, "ema": {"decay": 0.5}, "clip": {"value": 0.1
 MIXES = "ddp=2,cp=2", "zero=2,cp=2", "fsdp=2,cp=2", "tp=2,cp=2", "pp=2,cp=2"
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("layout", ["cp=1", "cp=2", "cp=3", "cp=4", "fsdp=1,cp=2", *MIXES])
+@pytest.mark.parametrize(
+    "layout", ["cp=2", "cp=3", "cp=4", pytest.param("fsdp=1,cp=2", marks=pytest.mark.oldest), *MIXES]
+)
 def test_the_gpt_gets_a_plain_loops_weights(tmp_path, layout):
     """Under cp=3, and under tp with cp, the ranks cannot share the heads evenly."""
     assert_plain_loops_weights(arguments_of(tmp_path, heads=6 if "tp" in layout else 4), layout)

@@ -110,7 +110,7 @@ def test_bf16_rounds_as_under_fsdp(tmp_path, layout, parallel):
         assert (weight - expected[name]).norm() < (expected[name] - start[name]).norm() / 32, name
 
 
-@pytest.mark.oldest
+@pytest.mark.lengthy
 def test_compiled_blocks_need_no_new_graph_for_another_load(tmp_path):
     task = make_task(**mixture(tmp_path, lora={"rank": 2}))
     settings = settings_for(task, precision="fp32", duration="4 steps", **RECOMPUTING)
@@ -262,6 +262,13 @@ def refusal(task, layout, **settings):
     return str(caught.value)
 
 
+@pytest.mark.parametrize(("layout", "micro"), [("fsdp=2,ep=2", None), ("ddp=2", None), ("single", "auto")])
+def test_a_router_loss_needs_micro_batches_of_a_given_size(tmp_path, layout, micro):
+    assert "router loss is taken over a micro-batch" in refusal(
+        make_task(**mixture(tmp_path)), layout, batch={"size": 2, "micro": micro}
+    )
+
+
 def test_a_model_without_experts_is_refused():
     assert "has no experts" in refusal(toys.tied_task(), "ep=1")
 
@@ -271,7 +278,7 @@ def test_experts_that_do_not_divide_are_refused_with_the_sizes_that_would():
 
 
 @pytest.mark.parametrize("layout", ["ddp=2,ep=2", "fsdp=2,ep=2"])
-@pytest.mark.parametrize("skipped", [0, 1])
+@pytest.mark.parametrize("skipped", [pytest.param(0, marks=pytest.mark.lengthy), 1])
 def test_ranks_that_call_different_layers_are_refused(layout, skipped):
     def loss(model, batch):
         hidden = model.model.embed_tokens(batch["input_ids"])

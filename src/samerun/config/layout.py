@@ -59,8 +59,8 @@ class ParallelDims:
             dims = replace(dims, **{auto: 0 if auto == "ddp" and count == 1 else count})
         if dims.data_ranks % ep:
             raise ValueError(
-                f"is {text!r}, but ep={ep} must divide the number of data ranks, which is {dims.data_ranks}. It adds "
-                f"no processes: give it with ddp, zero or fsdp, as in fsdp={ep},ep={ep}."
+                f"is {text!r}, but ep={ep} must divide the number of data ranks, which is {dims.data_ranks}. Those "
+                f"are the ranks of ddp, zero and fsdp, and not of cp, tp or pp. It adds none: write fsdp={ep},ep={ep}."
             )
         return dims
 

@@ -30,7 +30,7 @@ _BY_SETTING = {
         "fsdp2 zero3 full_shard dp_shard": "layout: fsdp=2",
         "hsdp hybrid_shard": 'layout: "ddp=2,fsdp=2"',
         "tensor tensor_parallel": "layout: tp=2",
-        "context context_parallel sp sequence_parallel ulysses": "layout: cp=2",
+        "context context_parallel ulysses": "layout: cp=2",
         "expert expert_parallel": 'layout: "fsdp=2,ep=2"',
         "pipe pipeline pipeline_parallel": "layout: pp=2",
         "zero2 deepspeed_stage_2": "layout: deepspeed=2",
@@ -62,6 +62,8 @@ _BY_SETTING = {
         "logging_steps log_every_n_steps": "log: {every: 10 steps}",
         "num_workers dataloader_num_workers": "data: {workers: 4}",
         "strategy devices": "layout: ddp=2",
+        "context_parallel_degree context_parallel_size": "layout: cp=2",
+        "expert_parallel_degree expert_model_parallel_size": 'layout: "fsdp=2,ep=2"',
         "report_to logger": "log: {wandb: {project: mine}}",
     },
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
@@ -17,6 +18,7 @@ from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
 from samerun.config.defaults import settled
 from samerun.config.duration import Clock
+from samerun.config.layout import ParallelDims
 from samerun.data.batches import Position
 from samerun.data.loading import Loader
 from samerun.data.mixture import Source, is_same_stream, start_after_change
@@ -34,6 +36,7 @@ from samerun.engine.recording import files_of, files_of_task, require_same_on_al
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.runner import Instrument
 from samerun.errors import InputError
+from samerun.hf.describing import has_router_loss
 from samerun.log.blow_up import BlowUp
 from samerun.log.lines import Log
 from samerun.log.speed import Speed
@@ -178,16 +181,7 @@ def build_run(
         require_named_metrics(config, task.val_data, hooks_may_log)
         reads_marks = Record.of(coming).has_marked_blocks if coming else not config.has_old_defaults
         placed = PlacedModel(task, config, runtime, choose, reads_marks)
-        coupling = batchnorm.in_training(placed.model.module)
-        if coupling and batch.is_auto:
-            raise InputError(
-                f"batch.micro is auto, but {coupling[0]} is a BatchNorm in training mode, whose statistics are those "
-                "of a micro-batch.\nGive a number.",
-                "batch.micro",
-            )
-        spans_the_batch = config.parallel.sync_batchnorm and batch.micro_batches == runtime.dims.data_ranks
-        if coupling and batch.follows_layout and not spans_the_batch:
-            raise batch.refusal_to_split(f"{coupling[0]} is a BatchNorm, whose statistics are those of a micro-batch")
+        _require_same_micro_batches(placed.model.module, config, runtime.dims)
 
         runtime.generators.seed("optimizer")
         teachers = [Teacher(entry, placed.weights, str(runtime.dims), world.cpu_group) for entry in config.teachers]
@@ -261,3 +255,20 @@ def _register(phase: StepPhase, state: Registry, rank: int) -> None:
     if updater.eval_point:
         state.add(f"training_point/{phase.name}", TrainingPoint(updater.eval_point), of_optimizer=True)
         state.views.append(updater.eval_point.entered)
+
+
+def _require_same_micro_batches(model: nn.Module, config: Config, dims: ParallelDims) -> None:
+    """Where the model couples a micro-batch's samples, their number must not follow the layout or the memory."""
+    batch, causes = config.batch, {}
+    if norms := batchnorm.in_training(model):
+        spans_the_batch = config.parallel.sync_batchnorm and batch.micro_batches == dims.data_ranks
+        causes[f"{norms[0]} is a BatchNorm in training mode, whose statistics are those of a micro-batch"] = (
+            spans_the_batch
+        )
+    if has_router_loss(model) and not config.has_old_defaults:
+        causes["the model's router loss is taken over a micro-batch"] = False
+    for cause, spans_the_batch in causes.items():
+        if batch.is_auto:
+            raise InputError(f"batch.micro is auto, but {cause}.\nGive a number.", "batch.micro")
+        if batch.follows_layout and not spans_the_batch:
+            raise batch.refusal_to_split(cause)

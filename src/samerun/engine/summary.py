@@ -9,6 +9,7 @@ from samerun.data.sources import DataSource
 from samerun.engine.phases import StepPhase
 from samerun.engine.run import Run
 from samerun.errors import listing
+from samerun.hf.describing import has_router_loss
 from samerun.log.printing import table
 from samerun.optim.optimizers import describe, innermost
 from samerun.optim.updater import Updater
@@ -42,7 +43,8 @@ def padding_notes(run: Run) -> Iterator[str]:
     batch, schedule, dims = run.config.batch, run.config.parallel.pipeline_schedule, run.runtime.dims
     best = micro_sizes(batch, schedule, dims)[-1]
     if not fills(count := batch.size // best if batch.is_auto else batch.micro_batches, schedule, dims):
-        remedy = f"batch.micro={best}" if fills(batch.size // best, schedule, dims) else "A larger batch.size"
+        remedy = f"batch.micro={best}" + ", with another router loss," * has_router_loss(run.placed.model.module)
+        remedy = remedy if fills(batch.size // best, schedule, dims) else "A larger batch.size"
         yield (
             f"With {count:,} micro-batch{'es' * (count > 1)} a step, {dims} runs some passes as padding, which costs "
             f"time but changes no result. {remedy} would avoid that."

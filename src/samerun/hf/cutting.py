@@ -33,6 +33,12 @@ def draw_for_whole_rows(model: nn.Module, forwards: Forwards) -> None:
         forwards.wrap(module, _drawing_for_whole_rows)
 
 
+def attention_dropout_setting(model: Any) -> str | None:
+    """The name of the one in its config that is above 0, if the model trains with it."""
+    settings = model.config.get_text_config(decoder=True).to_dict() if model.training else {}
+    return next((key for key in settings if re.match(r"att(n|ention)_.*drop", key) and settings[key]), None)
+
+
 def _has_rate(module: nn.Module) -> bool:
     return any(
         isinstance(value, float) and value > 0 and _RATE.search(key if key != "p" else type(module).__name__.lower())

@@ -67,3 +67,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key[:1] != "_" and key not in ("auto_map", "attn_implementation")
     }
+
+
+def has_router_loss(model: nn.Module) -> bool:
+    """Whether a Transformers model in it is set to compute one."""
+    return any(getattr(vars(module).get("config"), "output_router_logits", False) is True for module in model.modules())

@@ -51,7 +51,10 @@ def broadcast(log: Log, world: World) -> None:
 
 def _as_scalar(name: str, value: Any, device: torch.device) -> scalars.Scalar:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return scalars.on(device, value.detach().reshape(()).to(torch.float64, copy=True))
+        whole = getattr(
+            value.detach(), "full_tensor", value.detach
+        )()  # a sum over a split weight is only a rank's part
+        return scalars.on(device, whole.reshape(()).to(torch.float64, copy=True))
     if isinstance(value, Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
     kind = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"

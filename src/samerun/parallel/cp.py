@@ -10,7 +10,7 @@ from typing import Any
 
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.errors import InputError, listing
-from samerun.hf.cutting import draw_for_whole_rows
+from samerun.hf.cutting import attention_dropout_setting, draw_for_whole_rows
 from samerun.model.build import Model
 from samerun.text.row_parts import Cut, cutting
 
@@ -33,6 +33,11 @@ class RowCutting:
             draw_for_whole_rows(module, model.forwards)
             if kinds := abilities.packing.restarted_kinds:
                 text = f"Under cp every rank runs {listing(kinds)} on whole rows, so those layers are no faster."
+                self.caveats.append(Caveat(CaveatKind.COST, text))
+            if rate := attention_dropout_setting(module):
+                text = (
+                    f"With attention dropout, each rank of cp computes all of attention. Set model_config.{rate} to 0."
+                )
                 self.caveats.append(Caveat(CaveatKind.COST, text))
 
     def gathered(self) -> AbstractContextManager[None]:

@@ -73,14 +73,17 @@ class Experts:
         total = torch.cat(self._loads)
         dist.all_reduce(total, group=ranks.group)
         loads = [load.double() for load in total.split([len(load) for load in self._loads]) if load.any()]
-        for load in self._loads:
-            load.zero_()
+        self.forget_load()
         shares = {"expert": loads, "expert_rank": [load.view(self._count, -1).sum(1) for load in loads]}
         return {
             f"speed/{name}_imbalance": math.fsum(float(load.max() / load.mean()) for load in own) / len(own)
             for name, own in shares.items()
             if own
         }
+
+    def forget_load(self) -> None:
+        for load in self._loads:
+            load.zero_()
 
     def backend(self) -> Backend:
         return _CheckedBackend(self)

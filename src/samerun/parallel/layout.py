@@ -17,7 +17,7 @@ from samerun.model.build import Model
 from samerun.model.weights import Ownership
 from samerun.optim.trainable import Trainable
 from samerun.parallel import agreement
-from samerun.parallel.editing import AssigningInPlace
+from samerun.parallel.editing import AsIfWhole
 from samerun.parallel.exact import ExactReducer
 from samerun.parallel.owners import choose_owners
 from samerun.parallel.placement import MeshPlacement, is_split
@@ -58,7 +58,7 @@ class MeshLayout:
         buffers = {name: placement.copy_number(name) for name in here if name not in shards}
         replica = self._replica = mesh.replica()
         self.ownership = Ownership(shards, buffers, placement.is_whole, copied=self._backend.sharded, replica=replica)
-        self._split: dict[Any, Any] = {tensor: shards[name] for name, tensor in parameters.items() if is_split(tensor)}
+        self._split = set(filter(is_split, parameters.values()))
 
         # How its gradient is summed
         shapes = catalog.trainable
@@ -107,6 +107,8 @@ class MeshLayout:
                     backend.run(passes, micro, is_last=micro is micro_batches[-1])
                     reducer.end_pass()
         if passes.is_dry_run:
+            if self._experts:
+                self._experts.forget_load()
             self._context.world.error_sync.check()
             return
         if self._rows and not self._pipeline:
@@ -156,7 +158,7 @@ class MeshLayout:
             yield
 
     def editing(self) -> AbstractContextManager[object]:
-        return AssigningInPlace(self._split) if self._split else nullcontext()
+        return AsIfWhole(self._split) if self._split else nullcontext()
 
     def _choose_backend(self, model: Model, placement: MeshPlacement) -> Backend:
         context = self._context
