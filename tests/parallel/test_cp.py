@@ -25,7 +25,7 @@ from tests.ranks import on_ranks
 from tests.runs import allocated_peak, assert_same_run, counting_graphs, make_trainer, on_layout, train
 from tests.tasks.test_every_model import TEXTS
 from tests.tasks.test_hugging_face import write_records
-from tests.tasks.tiny_models import KINDS, can_be_tiny
+from tests.tasks.tiny_models import KINDS, can_be_tiny, tiny_config
 
 RECOMPUTING = {"parallel": {"activation_checkpointing": 0.5}}
 ADAMW = {"optimizer": {"lr": 0.01}, "ema": {"decay": 0.5}, "clip": {"value": 0.1}}
@@ -219,15 +219,49 @@ def test_a_model_whose_rows_cannot_be_cut_is_refused(tmp_path, kind, cause):
     assert cause in refusal(make_task(**arguments_of(tmp_path, kind)))
 
 
+REFUSED = [
+    *("big_bird", "bigbird_pegasus", "blenderbot", "blenderbot-small", "bloom", "deepseek_v4", "doge"),
+    *("git", "gpt_neo", "gpt_neox_japanese", "inkling2_loop_text", "inkling2_text", "inkling_text", "marian"),
+    *("megatron-bert", "mpt", "mvp", "openai-gpt", "pegasus", "phimoe", "rembert"),
+    *("roformer", "trocr", "xglm", "xlstm"),
+]
+
+
 @pytest.mark.lengthy
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if can_be_tiny(kind)])
 def test_any_model_gives_one_processes_run_or_is_refused(tmp_path, kind):
     try:
-        task = make_task(**(arguments := arguments_of(tmp_path, kind)))
+        assert_one_processes_run(arguments_of(tmp_path, kind), "cp=2", duration="1 steps", **RECOMPUTING)
     except InputError as error:
-        assert error.setting == "task_args.model"
-        return
-    if obstacle := task.model().samerun_obstacles["cp"]:
-        assert obstacle in refusal(task)
+        assert kind in REFUSED or error.setting == "task_args.model"
     else:
-        assert_one_processes_run(arguments, "cp=2", duration="1 steps", **RECOMPUTING)
+        assert kind not in REFUSED
+
+
+WITH_ROUTER_LOSS = (
+    "mixtral",
+    "gpt_oss",
+    "qwen2_moe",
+    "qwen3_next",
+    "qwen3_5_moe_text",
+    "olmoe",
+    "granitemoe",
+    "granitemoehybrid",
+    "jamba",
+    "minimax",
+)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=pytest.mark.slow if kind == "qwen3_next" else pytest.mark.lengthy)
+        for kind in WITH_ROUTER_LOSS
+        if kind in KINDS
+    ],
+)
+def test_other_router_losses_are_one_processes(tmp_path, kind):
+    """Only some parts of a row have padding, which the mask of a hybrid's layers would show."""
+    layout = "pp=2,cp=2" if tiny_config(kind).get_text_config(decoder=True).base_model_pp_plan else "cp=2"
+    arguments = arguments_of(tmp_path, kind, {"output_router_logits": True, "router_aux_loss_coef": 0.5})
+    assert_one_processes_run(arguments, layout, 1e-5, **RECOMPUTING)

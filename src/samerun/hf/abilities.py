@@ -67,8 +67,6 @@ class Abilities:
     router_loss_factor: float | None = None
     routers: Routers | None = None
     """None if only the model can compute its router loss, from all routers and whole rows."""
-    obstacle_to_cutting: str = ""
-    """Why cp cannot cut its packed rows."""
     chain: Chain | None = None
     unsplittable: tuple[str, ...] | None = None
     """The modules for which Transformers' plan for tp is wrong. None if it could not be checked."""
@@ -78,6 +76,8 @@ class Abilities:
     """The linear layers whose weight is read only by their own product, under autocast."""
     longest_shared_row: float = math.inf
     """In a longer row, the longest document would change the rotary frequencies of the others."""
+    keeps_heads: bool = False
+    """Whether its miniature needs heads of their full width."""
     cause: str = ""
     """Why it has no `packing`."""
 
@@ -99,7 +99,7 @@ class Abilities:
 
     def obstacles(self, model: nn.Module, context: int, is_packed: bool) -> dict[str, str]:
         """By factor of the layout: what keeps it from running this model, and what to do."""
-        found = {"cp": self.obstacle_to_cutting and f"this model's rows cannot be cut: {self.obstacle_to_cutting}"}
+        found = {}
         if self.router_loss_factor is not None and not self.routers:
             found["cp"] = "this model's router loss needs whole rows. Set model_config.output_router_logits to false"
         restarted = map(model.get_submodule, self.packing.restarts if self.packing and is_packed else ())

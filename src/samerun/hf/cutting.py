@@ -120,7 +120,9 @@ def obstacle_to_cutting(model: Any, batch: dict[str, Tensor]) -> str:
             if differs():
                 return "its tokens see each other in a way that samerun cannot follow. Use fsdp or tp"
             if any(map(_has_rate, model.train().modules())) and differs():
-                return "its dropout would differ from one process's. Set that to 0 in model_config, or use fsdp"
+                return (
+                    "its dropout or noise would differ from one process's. Set that to 0 in model_config, or use fsdp"
+                )
         except Exception:  # the model's code, on arguments that it was not made for
             return "its layers cannot be run on parts of a row. Use fsdp or tp"
     return ""

@@ -79,8 +79,12 @@ def inputs_of(abilities: Abilities, batch: Batch, documents: Documents) -> dict[
     tokens = part.cut(batch["tokens"])
     # With any mask, Transformers does not look for packed documents itself, which would need a GPU sync.
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
-    if abilities.router_loss_factor is not None:  # that leaves out what the mask does
-        inputs |= {"attention_mask": routed_tokens(batch, documents), "output_router_logits": True}
+    if abilities.router_loss_factor is not None:
+        inputs["output_router_logits"] = True
+        # The model's router loss leaves out what the mask does. Under cp that loss is not used, and all ranks need the
+        # same mask, as a decoder drops one that hides nothing.
+        if not isinstance(part, RowPart):
+            inputs["attention_mask"] = routed_tokens(batch, documents)
     if (documents.is_packed or isinstance(part, RowPart)) and packing and packing.takes_positions:
         inputs["position_ids"] = part.cut(documents.positions)
     return inputs
@@ -120,10 +124,11 @@ def _call(model: Any, batch: Batch, documents: Documents) -> _Pass:
 
     layer, abilities = model.get_output_embeddings(), model.samerun_abilities
     with running_on(documents), computing(layer, keep if head_of(model) else None):
-        outputs = model(**(inputs := inputs_of(abilities, batch, documents)), return_dict=True)
+        outputs = model(**inputs_of(abilities, batch, documents), return_dict=True)
     router_loss, routers = getattr(outputs, "aux_loss", None), abilities.routers
     if routers and isinstance(documents.part, RowPart):
-        router_loss = routers.loss(documents.part.sum(routers.sums(outputs.router_logits, inputs["attention_mask"])))
+        sums = routers.sums(outputs.router_logits, routed_tokens(batch, documents))
+        router_loss = routers.loss(documents.part.sum(sums))
     return _Pass(features[0] if features else outputs.logits, batch["targets"], router_loss)
 
 

@@ -42,6 +42,15 @@ def probe(model: Any, name: str, keeps_attention: bool = False) -> Abilities:
     return _FOUND[key]
 
 
+def probe_cutting(model: Any) -> str:
+    """What keeps cp from cutting the packed rows of a model that has been probed. It is left until a run needs it."""
+    abilities: Abilities = model.samerun_abilities
+    usual = "eager" if model.config.get_text_config(decoder=True)._attn_implementation.endswith("eager") else None
+    with _isolated(), planning(False):
+        abilities.install(small := _seeded_miniature(type(model), model.config, abilities.keeps_heads, usual))
+        return obstacle_to_cutting(small, packed_batch())
+
+
 def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abilities:
     for keeps_heads in False, True:
         build = partial(_seeded_miniature, kind, config, keeps_heads)
@@ -69,13 +78,17 @@ def _probe(kind: type, config: Any, name: str, keeps_attention: bool) -> Abiliti
     numbers = _constants(model.config)
     head, factor = _head(model, numbers), _router_loss_factor(model, numbers, name)
     routers = None if factor is None else find_routers(model, DOCUMENTS[0][None])
-    found = Abilities(head=head, router_loss_factor=factor, routers=routers, wide_blocks=reference.wide_blocks())
+    found = Abilities(
+        head=head,
+        router_loss_factor=factor,
+        routers=routers,
+        keeps_heads=keeps_heads,
+        wide_blocks=reference.wide_blocks(),
+    )
     may_attend = attention.can_install(config) and not keeps_attention
     # A tower may have no sdpa, so that is left to be the default.
     usual = "eager" if config.get_text_config(decoder=True)._attn_implementation == "eager" else None
     found, packing_model = reference.find_packing(found, partial(build, usual), may_attend)
-    if packing_model is not None:
-        found = replace(found, obstacle_to_cutting=obstacle_to_cutting(packing_model, packed_batch()))
     chain = _chain(packing_model, reference)
     return replace(found, cast_only=_cast_only(model, found), chain=chain, unsplittable=unsplittable(model))
 

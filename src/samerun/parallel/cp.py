@@ -11,6 +11,7 @@ from typing import Any
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.errors import InputError, listing
 from samerun.hf.cutting import attention_dropout_setting, draw_for_whole_rows
+from samerun.hf.probing import probe_cutting
 from samerun.model.build import Model
 from samerun.text.row_parts import Cut, cutting
 
@@ -30,6 +31,8 @@ class RowCutting:
         model.forwards.scope = partial(cutting, self._cut)
         self.caveats: list[Caveat] = []
         if abilities := getattr(module, "samerun_abilities", None):
+            if obstacle := probe_cutting(module):
+                raise InputError(f"layout has cp, but this model's rows cannot be cut: {obstacle}.", "layout")
             draw_for_whole_rows(module, model.forwards)
             if kinds := abilities.packing.restarted_kinds:
                 text = f"Under cp every rank runs {listing(kinds)} on whole rows, so those layers are no faster."
