@@ -21,6 +21,7 @@ from tests.checkpoint.cases import steps_in
 from tests.engine.faults import Fault, die, on_new_ranks
 from tests.parallel.language_models import (
     MIXTURE,
+    SGD,
     TWO_LAYERS,
     arguments_of,
     assert_one_processes_run,
@@ -89,6 +90,17 @@ def test_recomputation_evaluation_clipping_and_the_ema_are_one_processes(tmp_pat
 @pytest.mark.parametrize("layout", ["ddp=2,ep=2", "fsdp=4,ep=2"])
 def test_adapters_on_experts_are_one_processes(tmp_path, layout):
     assert_one_processes_run(mixture(tmp_path, lora={"rank": 2, "dropout": 0.1}), layout)
+
+
+@pytest.mark.parametrize("parallel", [{"reshard_after_forward": False}, {"cpu_offload": True}])
+def test_fsdp_keeps_a_block_with_sharded_experts_whole_for_a_loss_that_reads_it(parallel):
+    def loss(model, batch):
+        total = model(**batch).loss + model.model.layers[1].self_attn.q_proj.weight.square().sum()
+        return samerun.Mean(total, 1)
+
+    task = replace(own_model(), loss=loss)
+    settings = {"duration": "2 steps", "batch": {"size": 8, "micro": 1}, "optimizer": SGD, "parallel": parallel}
+    assert_same_run(train(task, "fsdp=4,ep=2", **settings), train(task, **settings), 1e-6)
 
 
 @pytest.mark.parametrize("layout", ["ddp=2,pp=2,ep=2"])

@@ -18,6 +18,7 @@ from samerun.tasks.language_model import GPT, generate, next_token_loss
 from samerun.tasks.language_model.model import BlockArguments, layers, tensor_plan
 from samerun.text.attention import block_mask, first_keys
 from samerun.text.loss import head_loss
+from samerun.text.row_parts import WHOLE
 
 EXACT = {"atol": 1e-12, "rtol": 0}
 VOCABULARIES = [257, 3000]
@@ -190,7 +191,7 @@ def test_flex_attention_sees_what_the_mask_sees():
     # On a CPU flex attention has no backward pass.
     block, positions = make_model().double().blocks[0], make_batch()["positions"]
     hidden = torch.randn(*positions.shape, 16, dtype=torch.float64)
-    rotation, mask = BlockArguments(hidden, positions, 8).for_call()
+    rotation, mask = BlockArguments(hidden, positions, positions, WHOLE, 8).for_call()
     with torch.no_grad():
         assert_close(block(hidden, rotation, block_mask(first_keys(positions))), block(hidden, rotation, mask), **EXACT)
 
@@ -225,7 +226,7 @@ def test_the_tensor_plan_splits_each_branch_into_parts_that_add_up():
             for module in modules:
                 module.weight.data = module.weight.chunk(2, dimension)[rank]
     hidden = model.embedding(batch["tokens"])
-    arguments = BlockArguments(hidden, batch["positions"], 8).for_call()
+    arguments = BlockArguments(hidden, batch["tokens"], batch["positions"], WHOLE, 8).for_call()
     whole, halves = model.blocks[0], [part.blocks[0] for part in parts]
     assert whole.attention.num_heads == 2
     assert_close(sum(h.attention(hidden, *arguments) for h in halves), whole.attention(hidden, *arguments), **EXACT)

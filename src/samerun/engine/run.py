@@ -259,16 +259,15 @@ def _register(phase: StepPhase, state: Registry, rank: int) -> None:
 
 def _require_same_micro_batches(model: nn.Module, config: Config, dims: ParallelDims) -> None:
     """Where the model couples a micro-batch's samples, their number must not follow the layout or the memory."""
-    batch, causes = config.batch, {}
-    if norms := batchnorm.in_training(model):
-        spans_the_batch = config.parallel.sync_batchnorm and batch.micro_batches == dims.data_ranks
-        causes[f"{norms[0]} is a BatchNorm in training mode, whose statistics are those of a micro-batch"] = (
-            spans_the_batch
-        )
+    batch, norms = config.batch, batchnorm.in_training(model)
     if has_router_loss(model) and not config.has_old_defaults:
-        causes["the model's router loss is taken over a micro-batch"] = False
-    for cause, spans_the_batch in causes.items():
-        if batch.is_auto:
-            raise InputError(f"batch.micro is auto, but {cause}.\nGive a number.", "batch.micro")
-        if batch.follows_layout and not spans_the_batch:
-            raise batch.refusal_to_split(cause)
+        cause, may_split = "the model's router loss is taken over a micro-batch", False
+    elif norms:
+        cause = f"{norms[0]} is a BatchNorm in training mode, whose statistics are those of a micro-batch"
+        may_split = config.parallel.sync_batchnorm and batch.micro_batches == dims.data_ranks
+    else:
+        return
+    if batch.is_auto:
+        raise InputError(f"batch.micro is auto, but {cause}.\nGive a number.", "batch.micro")
+    if batch.follows_layout and not may_split:
+        raise batch.refusal_to_split(cause)

@@ -56,8 +56,9 @@ class Builder:
         if 0 < longest < context:
             problem = f"is {context}, but {self.source.name} has {longest} positions. Set it to {longest} or less."
             raise bad_argument("context", problem)
+        abilities = self._abilities  # which refuses a model that cannot be trained
         asked = self.source.changes.get("text_config", self.source.changes).get("output_router_logits")
-        if asked and self._abilities.router_loss_factor is None and not self.has_old_defaults:
+        if asked and abilities.router_loss_factor is None and not self.has_old_defaults:
             problem = (
                 f"has output_router_logits, but Transformers has no router loss for {self.source.name}. Remove it."
             )

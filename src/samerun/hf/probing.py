@@ -36,7 +36,7 @@ def probe(model: Any, name: str, keeps_attention: bool = False) -> Abilities:
     kind, config = type(model), model.config
     key = kind, json.dumps([config.to_dict(), config._attn_implementation, keeps_attention], default=str)
     if key not in _FOUND:
-        with _isolated(), planning(False):  # a plan's parameters hold no values, but the miniature's must
+        with _isolated():
             found = _probe(kind, config, name, keeps_attention)
         _FOUND[key] = replace(found, longest_shared_row=_longest_shared_row(config.get_text_config(decoder=True)))
     return _FOUND[key]
@@ -46,7 +46,7 @@ def probe_cutting(model: Any) -> str:
     """What keeps cp from cutting the packed rows of a model that has been probed. It is left until a run needs it."""
     abilities: Abilities = model.samerun_abilities
     usual = "eager" if model.config.get_text_config(decoder=True)._attn_implementation.endswith("eager") else None
-    with _isolated(), planning(False):
+    with _isolated(), planning(False):  # a plan's parameters hold no values, but the miniature's must
         abilities.install(small := _seeded_miniature(type(model), model.config, abilities.keeps_heads, usual))
         return obstacle_to_cutting(small, packed_batch())
 
