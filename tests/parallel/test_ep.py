@@ -289,17 +289,30 @@ def test_experts_that_do_not_divide_are_refused_with_the_sizes_that_would():
     assert "Set ep to one of 1, 3, 9." in refusal(own_model(num_local_experts=9), "ddp=2,ep=2")
 
 
-@pytest.mark.parametrize("layout", ["ddp=2,ep=2", "fsdp=2,ep=2"])
-@pytest.mark.parametrize("skipped", [pytest.param(0, marks=pytest.mark.lengthy), 1])
-def test_ranks_that_call_different_layers_are_refused(layout, skipped):
+def skipping(skips):
     def loss(model, batch):
         hidden = model.model.embed_tokens(batch["input_ids"])
         for number, layer in enumerate(model.model.layers):
-            if not (number == skipped and dist.get_rank()):
+            if not skips(number, samerun.current().step):
                 hidden = layer(hidden, position_embeddings=model.model.rotary_emb(hidden, torch.arange(9)[None]))
         return samerun.Mean(hidden.sum(), 1)
 
-    assert "do not all call the same layers" in refusal(replace(own_model(), loss=loss), layout)
+    return replace(own_model(), loss=loss)
+
+
+@pytest.mark.parametrize("layout", ["ddp=2,ep=2", "fsdp=2,ep=2"])
+@pytest.mark.parametrize(
+    "place", [*(pytest.param(p, marks=pytest.mark.lengthy) for p in [(0, 1), (0, 2), (1, 1)]), (1, 2)]
+)
+def test_ranks_that_call_different_layers_are_refused(layout, place):
+    task = skipping(lambda layer, step: (layer, step) == place and dist.get_rank())
+    assert "do not all call the same layers" in refusal(task, layout)
+
+
+def test_all_ranks_may_skip_a_layer_together():
+    task = skipping(lambda layer, step: layer == step % 3)
+    settings = {"duration": "4 steps", "batch": {"size": 4, "micro": 1}, "optimizer": SGD | {"lr": 1e-4}}
+    assert_same_run(train(task, "fsdp=2,ep=2", **settings), train(task, **settings), 1e-6)
 
 
 @pytest.mark.parametrize(

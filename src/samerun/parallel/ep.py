@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,8 +29,7 @@ from samerun.parallel.protocol import Pass, Work
 from samerun.parallel.reducer import Backend
 from samerun.text.attention import product_dtype
 
-_END = -1
-"""In place of a layer's number: the forward is over."""
+_NO_LAYER = -1
 _Place = tuple[dict[str, Any], str]
 
 
@@ -88,9 +87,9 @@ class Experts:
     def backend(self) -> Backend:
         return _CheckedBackend(self)
 
-    def end_forward(self) -> None:
-        """A rank that still waits in a layer learns here that this one will not come."""
-        self._trade_counts(_END, torch.zeros(0, dtype=torch.int64, device=self._mesh.device_type))
+    def require_none_waiting(self) -> None:
+        """Where this rank skips a block or ends its forward. One that waits in a layer learns that it will not come."""
+        self._trade_counts(_NO_LAYER, torch.zeros(0, dtype=torch.int64, device=self._mesh.device_type))
 
     def _travelling(self, number: int, forward: Forward) -> Forward:
         def travelling_forward(*args: Any, **kwargs: Any) -> Any:
@@ -98,7 +97,7 @@ class Experts:
                 return forward(*args, **kwargs)
             return self._run(number, forward, *args, *kwargs.values())
 
-        # How many tokens arrive depends on the data, which no compiled graph can.
+        # How many tokens arrive depends on the data, so no compiled graph would fit.
         return torch.compiler.disable(travelling_forward)
 
     def _run(self, number: int, forward: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -149,12 +148,16 @@ class Experts:
         both[0, :, 1 : 1 + width] = counts.view(self._count, width)
         dist.all_to_all_single(both[1], both[0], group=self._mesh.get_group())
         if ((both := both.cpu())[1, :, 0] != number).any():
-            refuse_uneven_calls()
+            raise InputError(
+                "layout has ep, but the ranks do not all call the same layers of experts, as happens under LayerDrop. "
+                "Use fsdp without ep.",
+                "layout",
+            )
         return both[0, :, 1 : 1 + width], both[1, :, 1 : 1 + width]
 
 
 class _CheckedBackend(Backend, Pass):
-    """Without fsdp, which sees for itself whether all ranks call the same blocks."""
+    """Without fsdp, which makes this check where a rank skips a block."""
 
     def __init__(self, experts: Experts) -> None:
         self._experts = experts
@@ -164,16 +167,8 @@ class _CheckedBackend(Backend, Pass):
 
     def forward(self, work: Work) -> Tensor:
         total = work()
-        self._experts.end_forward()
+        self._experts.require_none_waiting()
         return total
-
-
-def refuse_uneven_calls() -> NoReturn:
-    raise InputError(
-        "layout has ep, but the ranks do not all call the same layers of experts, as happens under LayerDrop. "
-        "Use fsdp without ep.",
-        "layout",
-    )
 
 
 class _Travel(torch.autograd.Function):

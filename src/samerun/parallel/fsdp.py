@@ -28,7 +28,7 @@ from samerun.model.batchnorm import batchnorms
 from samerun.model.build import Model
 from samerun.model.casts import cast_again_in_backward, cast_around, casting
 from samerun.model.forwards import Forwards
-from samerun.parallel.ep import Experts, refuse_uneven_calls
+from samerun.parallel.ep import Experts
 from samerun.parallel.gathering import Gathering
 from samerun.parallel.half_gather import HalfGather
 from samerun.parallel.protocol import Context, Passes, Roots, backward_from
@@ -76,7 +76,7 @@ class FsdpUnit(Unit):
             holder.set_gradient_divide_factor(1.0)
             holder.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
             self.holders.append(holder)
-        self.mesh, self.has_experts = options["mesh"], False
+        self.mesh = options["mesh"]
         for (member, key, _), sharded in zip(found, self._current(), strict=True):
             parameter_slots(member)[key] = sharded
         super().__init__(name, module, [(names[tensor], parameter_slots(m), key) for m, key, tensor in found])
@@ -100,10 +100,6 @@ class FsdpUnit(Unit):
     def reshard(self) -> None:
         for holder in self.holders:
             holder.reshard()
-
-    def require_skippable(self) -> None:
-        if self.has_experts:
-            refuse_uneven_calls()
 
     def open(self, token: Tensor) -> Tensor:
         self.is_held, tokens = False, [token]
@@ -211,7 +207,8 @@ def shard_units(
                 tensor.data = tensor.data.contiguous()
         meshes = {tensor: expert_mesh if names[tensor] in expert_names else mesh for tensor in own - whole}
         unit = FsdpUnit(module_names.get(module, ""), module, members, names, meshes, options)
-        unit.has_experts = any(name in expert_names for name in names.values())
+        if experts and not experts.names.isdisjoint(names.values()):
+            unit.on_skip = experts.require_none_waiting
         return unit
 
     units = []

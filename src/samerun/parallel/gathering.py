@@ -313,8 +313,8 @@ class Gathering(Backend, ABC):
             self._begin(graph, call)
 
     def _serve(self, graph: _Graph, call: int) -> None:
-        self._blocks[_unpack(call)[0]].require_skippable()
         self._begin(graph, call)
+        self._blocks[_unpack(call)[0]].on_skip()
         self._close(graph)
 
     def _begin(self, graph: _Graph, call: int) -> None:

@@ -24,6 +24,8 @@ class Unit(ABC):
         """In a forward, while it is not."""
         self.is_autocast = True
         """Whether all its calls so far have run under the run's autocast."""
+        self.on_skip: Callable[[], None] = lambda: None
+        """Is called in place of the block, where this rank only takes part in the collectives of a call."""
 
     def show(self, tensors: Sequence[Tensor]) -> None:
         """A tensor that the user has put in a parameter's place, as `functional_call` does, stays there."""
@@ -38,9 +40,6 @@ class Unit(ABC):
         for sharded, whole in zip(self.sharded, self.whole, strict=True):
             if sharded.requires_grad != whole.requires_grad:
                 sharded.requires_grad_(whole.requires_grad)
-
-    def require_skippable(self) -> None:  # noqa: B027
-        """Before this rank takes part in a call that only others make."""
 
     @abstractmethod
     def gather(self) -> None: ...
