@@ -53,7 +53,7 @@ test-oldest-pretrained: $(OLDEST_VENV)/.installed
 
 test-oldest-offline: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/$(PYTEST) -m '(not slow or oldest) and $(OFFLINE)' \
-		$(patsubst %,tests/parallel/test_%.py,fsdp uneven_calls exact tp pp meta model operations) \
+		$(patsubst %,tests/parallel/test_%.py,fsdp uneven_calls exact tp cp ep pp editing meta model operations) \
 		tests/gpu/test_matrix.py tests/gpu/test_half_gather.py tests/test_internals.py tests/test_releases.py \
 		tests/checkpoint/test_resume.py tests/checkpoint/test_stored_run.py tests/randomness/test_operators.py \
 		tests/data/test_batches.py tests/tasks/test_hugging_face.py tests/tasks/test_chats.py tests/tasks/test_large_models.py \
