@@ -1,6 +1,7 @@
 """What samerun raises. An error in the user's own code is never wrapped in one of these."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from signal import Signals
 
@@ -82,3 +83,9 @@ def out_of_memory(error: BaseException) -> str | None:
         return None
     cause = str(error).rpartition("DefaultCPUAllocator: ")[2].partition("\n")[0]
     return f"The memory ran out{f': {cause}' if cause else '.'}\n{MEMORY_ADVICE}"
+
+
+def common_divisors(sizes: Iterable[int]) -> str:
+    """For a message: the numbers of ranks that could share each of these sizes evenly."""
+    common = math.gcd(*sizes)
+    return ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)

@@ -4,8 +4,7 @@ attention.py and restarts.py join a row's parts where a layer needs them.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -102,7 +101,7 @@ class AllParts(RowPart):
 
 
 def obstacle_to_cutting(model: Any, batch: dict[str, Tensor]) -> str:
-    """What keeps a miniature from giving the same logits on parts of its rows, if anything."""
+    """What keeps a miniature from giving the same logits on parts of its rows, if anything. It changes the model."""
     tokens, forwards = batch["tokens"], Forwards()
     part = AllParts(len(tokens), tokens.shape[1], 0, 2)
 
@@ -115,24 +114,12 @@ def obstacle_to_cutting(model: Any, batch: dict[str, Tensor]) -> str:
         return not torch.allclose(part.join(logits(part)), logits(WHOLE), rtol=1e-4, atol=1e-4)
 
     draw_for_whole_rows(model, forwards)
-    with _in_float64(model):
-        try:
-            if differs():
-                return "its tokens see each other in a way that samerun cannot follow. Use fsdp or tp"
-            if any(map(_has_rate, model.train().modules())) and differs():
-                return (
-                    "its dropout or noise would differ from one process's. Set that to 0 in model_config, or use fsdp"
-                )
-        except Exception:  # the model's code, on arguments that it was not made for
-            return "its layers cannot be run on parts of a row. Use fsdp or tp"
-    return ""
-
-
-@contextmanager
-def _in_float64(model: nn.Module) -> Iterator[None]:
-    """In float32, rounding may send a token to another expert."""
+    model.double()  # in float32, rounding may send a token to another expert
     try:
-        model.double()
-        yield
-    finally:
-        model.float().eval()
+        if differs():
+            return "its tokens see each other in a way that samerun cannot follow. Use fsdp or tp"
+        if any(map(_has_rate, model.train().modules())) and differs():
+            return "its dropout or noise would differ from one process's. Set that to 0 in model_config, or use fsdp"
+    except Exception:  # the model's code, on arguments that it was not made for
+        return "its layers cannot be run on parts of a row. Use fsdp or tp"
+    return ""

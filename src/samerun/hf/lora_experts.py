@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from samerun.device.precision import is_cast_only
 from samerun.internals.core import base_of, may_hook_saved_tensors, parameter_slots
+from samerun.tensors.shards import is_split
 from samerun.text.attention import product_dtype
 
 
@@ -51,9 +52,8 @@ class ParameterLora(ParamWrapper):
         key, scale = self.parameter_name, self.scaling[adapter]
         weight = getattr(module, key)
         part = 0, 1
-        if (
-            mesh := getattr(weight, "device_mesh", None)
-        ) is not None:  # under ep, where the factors still have all experts
+        if is_split(weight):  # under ep, where the factors still have all experts
+            mesh = weight.device_mesh
             weight, part = weight.to_local(), (mesh.get_local_rank(), mesh.size())
         down, up = (cast(Tensor, factor[adapter].weight) for factor in (self.lora_A, self.lora_B))
         # fsdp may have gathered such a weight in 16 bits, so every layout rounds it first.

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from samerun.errors import InputError, listing
+from samerun.internals.core import tree_leaves
 from samerun.tensors.lazy import LazyTensor, as_dtype, concatenated, write_shards
 
 _SHARD_BYTES = 5 * 10**9
@@ -145,8 +146,8 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func not in _QUERIES and any(meta in self.lazy for meta in _tensors_in([*args, *kwargs.values()])):
-            results = list(_tensors_in([result]))
+        if func not in _QUERIES and any(meta in self.lazy for meta in _tensors_in((args, kwargs))):
+            results = _tensors_in(result)
             if views := self._views(func, results, args, kwargs):
                 self.lazy |= zip(results, views, strict=True)
             else:
@@ -157,7 +158,7 @@ class _Tracer(TorchFunctionMode):
         self, func: Any, results: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[LazyTensor]:
         """One for each result, or none."""
-        inputs = list(_tensors_in(args[:1]))
+        inputs = _tensors_in(args[:1])
         if not (inputs and results) or "out" in kwargs or "axis" in kwargs:
             return []
         first = results[0]
@@ -191,12 +192,8 @@ class _Tracer(TorchFunctionMode):
         return []
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
 def write_model(

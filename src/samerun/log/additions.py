@@ -13,6 +13,7 @@ from samerun.device import scalars
 from samerun.distributed.world import World
 from samerun.errors import InputError, listing
 from samerun.log.lines import Log
+from samerun.tensors.shards import whole_of
 
 
 @contextmanager
@@ -51,9 +52,7 @@ def broadcast(log: Log, world: World) -> None:
 
 def _as_scalar(name: str, value: Any, device: torch.device) -> scalars.Scalar:
     if isinstance(value, Tensor) and value.numel() == 1:
-        whole = getattr(
-            value.detach(), "full_tensor", value.detach
-        )()  # a sum over a split weight is only a rank's part
+        whole = whole_of(value.detach())  # a sum over a split weight is only a rank's part
         return scalars.on(device, whole.reshape(()).to(torch.float64, copy=True))
     if isinstance(value, Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())

@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from samerun.errors import InputError
 from samerun.internals.core import base_of, offset_of, tree_leaves, tree_map_only, without_function_mode
-from samerun.parallel.placement import is_split
 from samerun.tensors.proxies import FREEZING, NEED_NO_VALUES
-from samerun.tensors.shards import Shard
+from samerun.tensors.shards import Shard, is_split, whole_of
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _READS = Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__format__
@@ -57,7 +56,7 @@ class AsIfWhole(TorchFunctionMode):
                 first.copy_(args[1]) if is_split(args[1]) else _shard(first).fill_from(args[1])
             return None
         if func is Tensor.__setitem__ and is_weight:
-            return self._edit(first, lambda whole: func(whole, *tree_map_only(Tensor, _whole, args[1:])))
+            return self._edit(first, lambda whole: func(whole, *tree_map_only(Tensor, whole_of, args[1:])))
         with implicit_replication():  # a plain tensor counts as the same on all ranks
             result = func(*args, **kwargs)
         if is_weight and _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
@@ -117,10 +116,6 @@ def _storage(tensor: Any) -> Any:
 
 def _shard(tensor: Any) -> Shard:
     return Shard(tensor.to_local(), tuple(tensor.shape), offset_of(tensor))
-
-
-def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_split(tensor) else tensor
 
 
 def _require_whole(value: Any) -> None:

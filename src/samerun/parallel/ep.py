@@ -20,13 +20,14 @@ from torch.distributed.tensor import DTensor, Shard
 
 from samerun.device.precision import is_cast_only
 from samerun.distributed.cpu_group import CpuGroup
-from samerun.errors import InputError
+from samerun.errors import InputError, common_divisors
 from samerun.internals.core import holds_values, is_backward, parameter_slots
 from samerun.model.build import Model
 from samerun.model.forwards import Forward
 from samerun.model.layers import is_experts
 from samerun.parallel.protocol import Pass, Work
 from samerun.parallel.reducer import Backend
+from samerun.tensors.shards import whole_of
 from samerun.text.attention import product_dtype
 
 _NO_LAYER = -1
@@ -214,8 +215,8 @@ def _local(stack: Tensor) -> Tensor:
     return stack.to_local() if isinstance(stack, DTensor) else stack
 
 
-def _whole(stack: Any) -> Tensor:
-    return nn.Parameter(stack.detach().full_tensor(), stack.requires_grad) if hasattr(stack, "full_tensor") else stack
+def _whole(stack: Tensor) -> Tensor:
+    return nn.Parameter(whole_of(stack.detach()), stack.requires_grad) if isinstance(stack, DTensor) else stack
 
 
 def _require_divisible(model: nn.Module, layers: Sequence[Any], ranks: int) -> None:
@@ -228,8 +229,7 @@ def _require_divisible(model: nn.Module, layers: Sequence[Any], ranks: int) -> N
     if obstacle := getattr(model, "samerun_obstacles", {}).get("ep"):
         raise InputError(f"layout has ep, but {obstacle}.", "layout")
     if uneven := [layer.num_experts for layer in layers if layer.num_experts % ranks]:
-        common = math.gcd(*(layer.num_experts for layer in layers))
-        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        fitting = common_divisors(layer.num_experts for layer in layers)
         raise InputError(
             f"layout has ep={ranks}, which does not divide a layer's {uneven[0]} experts.\nSet ep to one of {fitting}.",
             "layout",

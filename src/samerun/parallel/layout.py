@@ -20,10 +20,11 @@ from samerun.parallel import agreement
 from samerun.parallel.editing import AsIfWhole
 from samerun.parallel.exact import ExactReducer
 from samerun.parallel.owners import choose_owners
-from samerun.parallel.placement import MeshPlacement, is_split
+from samerun.parallel.placement import MeshPlacement
 from samerun.parallel.protocol import Context, Layout, Passes, Strategy
 from samerun.parallel.reducer import Backend, Reducer
 from samerun.task import Task
+from samerun.tensors.shards import is_split
 
 if TYPE_CHECKING:
     from samerun.parallel.pipeline.schedule import Pipeline

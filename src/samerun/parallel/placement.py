@@ -21,7 +21,7 @@ from samerun.parallel import agreement
 from samerun.parallel.protocol import Context
 from samerun.task import Task
 from samerun.tensors.meta import LazyModel
-from samerun.tensors.shards import Shard
+from samerun.tensors.shards import Shard, is_split
 
 if TYPE_CHECKING:
     from samerun.parallel.cp import RowCutting
@@ -167,11 +167,6 @@ class MeshPlacement:
         with torch.no_grad():
             local = parameter.to_local().detach().requires_grad_(parameter.requires_grad)
         return Shard(local, tuple(parameter.shape), offset_of(parameter), *self.copy_number(name, parameter))
-
-
-def is_split(tensor: object) -> bool:
-    """Whether it is a DTensor, without the slow import."""
-    return hasattr(tensor, "device_mesh")
 
 
 def _raise(error: Exception) -> None:

@@ -1,6 +1,5 @@
 """`tp=N`: single layers are split over ranks that all run the same micro-batches."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -14,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from samerun.distributed.mesh import Mesh
 from samerun.distributed.world import World
-from samerun.errors import InputError, listing, suggest
+from samerun.errors import InputError, common_divisors, listing, suggest
 from samerun.internals.core import tree_leaves
 from samerun.model.build import Model
 from samerun.model.catalog import place_of
@@ -133,8 +132,7 @@ def _require_divisible(model: nn.Module, styles: Mapping[str, ParallelStyle], ra
         if not (isinstance(style, ColwiseParallel) and style.output_layouts[0].is_replicate()):
             sizes[f"the {size} features of {name}"] = size
     if uneven := [what for what, size in sizes.items() if size % ranks]:
-        common = math.gcd(*sizes.values())
-        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        fitting = common_divisors(sizes.values())
         raise InputError(
             f"layout has tp={ranks}, which does not divide {uneven[0]}.\nSet tp to one of {fitting}.", "layout"
         )

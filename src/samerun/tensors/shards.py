@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -48,6 +49,16 @@ class Shard:
     def fill_from(self, whole: Tensor) -> None:
         for offset, values in self.boxes():
             values.copy_(whole[region(offset, values.shape)])
+
+
+def is_split(tensor: object) -> bool:
+    """Whether it is a DTensor, without the slow import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def whole_of(tensor: Any) -> Tensor:
+    """A DTensor's whole value, which all its ranks must ask for together, or else the tensor itself."""
+    return tensor.full_tensor() if is_split(tensor) else tensor
 
 
 def region(offset: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:

@@ -57,14 +57,9 @@ def attend(
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if isinstance(mask, PartMask):
         part = mask.part
-        own = (
-            *part.to_heads(query, key, value),
-            mask.whole,
-            scale,
-            cap,
-            None if sinks is None else part.own_heads(sinks),
-        )
-        return part.to_tokens(attend(*own), query.shape[1])
+        own_sinks = None if sinks is None else part.own_heads(sinks)
+        output = attend(*part.to_heads(query, key, value), mask.whole, scale, cap, own_sinks)
+        return part.to_tokens(output, query.shape[1])
     if isinstance(mask, Tensor):
         parts = _padded(query, key, value, max(query.shape[-1], value.shape[-1]))
         return _as_wide_as(value, attend_by_document(*parts, mask, scale, cap, sinks)[0])

@@ -21,6 +21,7 @@ from samerun.model.build import Model
 from samerun.model.step_context import in_eval_mode
 from samerun.model.weights import Weights
 from samerun.parallel.protocol import Layout
+from samerun.tensors.shards import whole_of
 
 T = TypeVar("T")
 Instrument = Callable[[StepPhase, Sequence[MicroBatch]], AbstractContextManager[Sequence[MicroBatch]]]
@@ -210,4 +211,4 @@ class StepRunner:
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A copy, as it may be a view of a weight."""
-    return getattr(tensor, "full_tensor", tensor.detach)().to("cpu", copy=True)
+    return whole_of(tensor.detach()).to("cpu", copy=True)
