@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from samerun.checkpoint.format import Checkpoint, Damaged, Vanished
-from samerun.checkpoint.log_file import METRICS
+from samerun.checkpoint.log_file import METRICS, stored_lines
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import Store
 from samerun.config.changes import has_plateau
 from samerun.config.defaults import with_defaults
 from samerun.data.batches import Position
 from samerun.errors import InputError
-from samerun.storage import disk, storage_of
+from samerun.storage import disk
 from samerun.storage.run_folder import LAUNCH
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "tfloat32", "fp32": "float32", "fp64": "float64"}
@@ -161,16 +161,7 @@ class History:
         return max((line["step"] for line in self.lines()), default=0)
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """Those of the log, but for any that is garbled or still being written."""
-        storage, path = storage_of(self.run_dir), self.run_dir / METRICS
-        with disk.reading(path), suppress(FileNotFoundError), storage.local_copy(path) as copy, copy.open("rb") as file:
-            for text in file:
-                try:
-                    line = json.loads(text)
-                except ValueError:
-                    continue
-                if isinstance(line, dict) and isinstance(line.get("step"), int):
-                    yield line
+        return stored_lines(self.run_dir / METRICS)
 
 
 def _newest_header(store: Store) -> dict[str, Any]:

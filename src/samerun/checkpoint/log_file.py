@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from samerun.storage import disk, storage_of
 
@@ -79,8 +79,7 @@ class LogFile:
         inherited, self.inherited = self.inherited, None
         with disk.writing(self._path):
             if not (self._storage.is_file_system or self._temporary):
-                self._temporary = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._temporary.close)
+                self._open_temporary()
                 self._copy_from(self._path)
             if inherited and inherited.resolve() != self._path.resolve() and storage_of(inherited).exists(inherited):
                 self._truncate((-1, True))
@@ -137,6 +136,17 @@ class LogFile:
         elif self._storage.exists(self._path):
             self._storage.flush(self._path)
 
+    def lines(self) -> list[dict[str, Any]]:
+        """Until `rewind` is called, they may go past the step that this launch starts from."""
+        if self.inherited or not self._temporary:
+            return [*stored_lines(self.inherited or self._path)]
+        with self._opened() as file:
+            return [*_parsed(file.read().splitlines())]
+
+    def _open_temporary(self) -> None:
+        self._temporary = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._temporary.close)
+
     def _copy_from(self, source: Path) -> None:
         with (
             suppress(FileNotFoundError),
@@ -181,9 +191,48 @@ class LogFile:
                 yield file
 
 
+class TemporaryLog(LogFile):
+    """For a run without a folder. Its file has no name, and goes when it does."""
+
+    def __init__(self, parent_dir: Path | None, first_step: int) -> None:
+        """It goes on from the log of the run in `parent_dir`, after `first_step`."""
+        super().__init__(Path(tempfile.gettempdir()), lambda: None)
+        self._parent_dir, self._first_step = parent_dir, first_step
+        self._open_temporary()
+
+    def flush(self) -> None:
+        pass
+
+    def lines(self) -> list[dict[str, Any]]:
+        own, earlier = super().lines(), stored_lines(self._parent_dir / METRICS) if self._parent_dir else ()
+        # The evaluation of `first_step` may have been pending, and is then among its own lines.
+        end = min([(self._first_step + 1, False), *map(_position, own[:1])])
+        return [line for line in earlier if _position(line) < end] + own
+
+
+def stored_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A log's lines, but for any that is garbled or still being written."""
+    storage = storage_of(path)
+    with disk.reading(path), suppress(FileNotFoundError), storage.local_copy(path) as copy, copy.open("rb") as file:
+        yield from _parsed(file)
+
+
+def _parsed(texts: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for text in texts:
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            yield line
+
+
+def _position(line: dict[str, Any]) -> _Position:
+    return float(line["step"]), "samples" not in line
+
+
 def _position_of(text: bytes) -> _Position:
     try:
-        line = json.loads(text)
-        return float(line["step"]), "samples" not in line
+        return _position(json.loads(text))
     except (ValueError, KeyError, TypeError):
         return math.inf, False

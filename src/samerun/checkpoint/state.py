@@ -25,6 +25,7 @@ from samerun.model.spectral import SpectralNorm
 from samerun.model.weights import Weights
 from samerun.optim.eval_point import EvalPoint
 
+ATTRIBUTES = "attributes"
 _RESHAPED = "reshaped_buffers"
 
 
@@ -137,10 +138,14 @@ class AttributesState:
             snapshot.add_value(name, {"layout": self.layout, "by_rank": writers, "merged": merged})
 
     def load(self, name: str, checkpoint: Checkpoint) -> None:
-        if saved := checkpoint.value(name):
-            writers = saved["by_rank"][self.world.rank] if saved["layout"] == self.layout else saved["merged"]
-            entries = {key: checkpoint.value(f"{name}/{writer}/{key}") for key, writer in writers.items()}
-            self.attributes.load(entries, self.world.device)
+        self.attributes.load(self.entries(name, checkpoint), self.world.device)
+
+    def entries(self, name: str, checkpoint: Checkpoint) -> dict[str, Any]:
+        """This rank's."""
+        if not (saved := checkpoint.value(name)):
+            return {}
+        writers = saved["by_rank"][self.world.rank] if saved["layout"] == self.layout else saved["merged"]
+        return {key: checkpoint.value(f"{name}/{writer}/{key}") for key, writer in writers.items()}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import typer
 
 from samerun import tasks
 from samerun.cli import options
-from samerun.errors import InputError
 
 
 def export(
@@ -33,30 +32,19 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint's weights under the model's own names. The task's code is not needed."""
-    import torch
-
     from samerun.checkpoint.choice import Choice
-    from samerun.checkpoint.export import export_weights
+    from samerun.checkpoint.export import DTYPES, Contents, Export
     from samerun.checkpoint.store import retrying_if_vanished
     from samerun.distributed.cpu_group import CpuGroup
 
     choice = Choice(run, best, step, average)
-    kind = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, None: None}[dtype]
-    if out.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".gguf"):
-        raise InputError(f"The output is {out}, but must be a file that ends in .safetensors, or a folder.")
+    wanted = Export(out=out, ema=ema, dtype=DTYPES[dtype] if dtype else None, adapter=adapter, overwrite=overwrite)
 
     def write() -> str:
         checkpoints = choice.checkpoints(CpuGroup())
-        has_model = tasks.info_of(checkpoints[0].manifest["settings"].get("task")).has_hugging_face_model
-        export_weights(
-            checkpoints,
-            out,
-            ema=ema,
-            dtype=kind,
-            adapter=adapter,
-            overwrite=overwrite,
-            has_hugging_face_model=has_model,
-        )
+        settings = checkpoints[0].manifest["settings"]
+        has_model = tasks.info_of(settings.get("task")).has_hugging_face_model
+        wanted.write(Contents.of(checkpoints, ema), settings["task_args"] if has_model else {})
         return ", ".join(checkpoint.path.name for checkpoint in checkpoints)
 
     print(f"Wrote {out} from {retrying_if_vanished(write)}.")

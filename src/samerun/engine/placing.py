@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from samerun.checkpoint.state import AttributesState, model_state
+from samerun.checkpoint.state import ATTRIBUTES, AttributesState, model_state
 from samerun.config import Config
 from samerun.data.batches import BatchSizes
 from samerun.data.loading import Loader
@@ -85,7 +85,8 @@ class PlacedModel:
         self.runner = StepRunner(model, weights, layout, reducer, buffers, guards, losses.values())
 
         self.state = model_state(weights, self.ema, [entry.teacher for entry in config.teachers])
-        self.state.add("attributes", AttributesState(model.attributes, world, str(dims)))
+        self.attributes = AttributesState(model.attributes, world, str(dims))
+        self.state.add(ATTRIBUTES, self.attributes)
         self.state.views.append(buffers.checked)
         self.skips = Skips(world.cpu_group, self._data_rank.rank) if config.data.on_error == "skip" else None
         self.evaluator = self._evaluator(val) if val else None
@@ -95,15 +96,19 @@ class PlacedModel:
         rank = replace(self._data_rank, lockstep=True) if in_lockstep else self._data_rank
         return Loader(source, self.batch_sizes, rank, pin_memory=self._world.device.type == "cuda")
 
-    def evaluator_of(self, data: Any) -> Evaluator:
-        """None stands for `Task.val_data`. Other data is checked, and seeded, as that is."""
+    def evaluator_of(self, data: Any, collate: Callable[[list[Any]], Any] | None = None) -> Evaluator:
+        """None stands for `Task.val_data`. Other data is checked, and seeded, as that is.
+
+        `collate` takes the place of the task's, and of a DataLoader's own.
+        """
         if data is None:
             if self.evaluator is None:
                 raise InputError("There is nothing to evaluate on, as the task has no val_data.")
             return self.evaluator
         try:
             check_named_sets(data)
-            return self._evaluator(self._sources_of(data))
+            sources = self._sources_of(data).items()
+            return self._evaluator({name: replace(one, collate=collate or one.collate) for name, one in sources})
         except InputError as error:
             text = str(error).replace("Task.val_data", "data").replace("val_data", "data")
             raise InputError(text.replace(", or leave it out", ""), error.setting) from None

@@ -1,12 +1,16 @@
 """The public API. engine/run.py builds a run, and engine/loop.py trains it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from samerun.checkpoint.export import DTYPES, Export
 from samerun.checkpoint.history import History
 from samerun.config import Config
 from samerun.device.threads import sharing_cores
@@ -17,6 +21,7 @@ from samerun.engine.replay.branching import branch_point
 from samerun.engine.replay.rerun import Rerun
 from samerun.engine.replay.spare import Spare
 from samerun.engine.replay.text import text_of
+from samerun.engine.results import Results, flags_as_arguments
 from samerun.engine.run import Run, build_run
 from samerun.engine.runtime import Runtime
 from samerun.errors import InputError
@@ -26,7 +31,9 @@ from samerun.internals.releases import naming_missing_names
 from samerun.model import step_context
 from samerun.model.ema import Ema
 from samerun.parallel.editing import unguarded
+from samerun.paths import is_url
 from samerun.task import Task
+from samerun.tensors.shards import Shard
 
 
 class Trainer:
@@ -49,6 +56,7 @@ class Trainer:
                 self._spare.keep()
             run = build_run(task, config, runtime, hooks_may_log=checked.has_user_hook("after_eval"), branch_point=path)
             self._attach(run, checked)
+            self._results.keep_log_without_folder()
 
     @property
     def config(self) -> Config:
@@ -81,35 +89,85 @@ class Trainer:
         """Save and end the loop once this step is done. Calling it on one rank stops them all."""
         self._loop.stop.is_asked = True
 
-    def evaluate(self, data: Any = None) -> dict[str, float]:
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of the log up to this step, those from before a resume too. Every rank gets rank 0's."""
+        self._require_no_passes("history()", unless=self._runtime.world.size == 1)
+        with self._runtime.explaining_errors():
+            return self._results.lines()
+
+    def evaluate(self, data: Any = None, best: bool = False) -> dict[str, float]:
         """`val/<name>` for the loss and each metric, and `val_ema/<name>` with EMA. It logs nothing.
 
-        `data` is anything that `Task.val_data` may be, which is its default.
+        `data` is anything that `Task.val_data` may be, which is its default. `best` scores the best checkpoint, and
+        holds a copy of this rank's weights on the host meanwhile.
         """
         self._require_no_passes("evaluate()")
         evaluator = self._placed.evaluator_of(data)
-        with self._evaluating():
+        with self._evaluating(best):
             return evaluator.evaluate()
 
-    def predict(self, data: Any, function: Callable[[Any, Any], Any], ema: bool = False) -> list[Any]:
-        """`function(model, batch)` of each micro-batch of `data`, on the CPU and in order. Only rank 0 gets any."""
+    def predict(
+        self,
+        data: Any,
+        function: Callable[[Any, Any], Any],
+        collate: Callable[[list[Any]], Any] | None = None,
+        best: bool = False,
+        ema: bool = False,
+    ) -> list[Any]:
+        """`function(model, batch)` of each micro-batch of `data`, on the CPU and in order. Only rank 0 gets any.
+
+        `collate` makes those micro-batches in place of the task's collator. `best` is as in `evaluate`.
+        """
         self._require_no_passes("predict()")
+        if isinstance(collate, int):  # release 0.1 has `ema` as the third argument
+            collate, ema = None, bool(collate)
         if data is None or isinstance(data, Mapping) or not callable(function):
             raise InputError(
                 f"predict takes a dataset and a function(model, batch), but got a {type(data).__name__} "
                 f"and a {type(function).__name__}."
             )
-        evaluator = self._placed.evaluator_of(data)
-        with self._evaluating(), self._averaged(ema):
+        if not (collate is None or callable(collate)):
+            raise InputError(f"collate must be a function of a list of samples, but is a {type(collate).__name__}.")
+        evaluator = self._placed.evaluator_of(data, collate)
+        with self._evaluating(best), self._averaged(ema):
             return evaluator.predict(function)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        best: bool = False,
+        step: int | None = None,
+        ema: bool = False,
+        dtype: str | torch.dtype | None = None,
+        adapter: bool = False,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """As `samerun export`: write a .safetensors file or, for a Hugging Face model, a folder.
+
+        Without `best` or `step` it takes the weights as they are now. It returns once the files are there.
+        """
+        self._require_no_passes("export()")
+        kind = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+        if not (kind is None or kind in (*DTYPES.values(), torch.float64)):
+            raise InputError(f"dtype is {dtype!r}. Give {', '.join(map(repr, DTYPES))}, or such a torch.dtype.")
+        if step is not None and (best or type(step) is not int):
+            raise InputError(f"step is {step!r}. Give either a checkpoint's step or best=True.")
+        if not isinstance(path, str | os.PathLike) or is_url(path):
+            raise InputError("trainer.export takes a local path. To put the result at a URL, copy it afterwards.")
+        with flags_as_arguments(), self._runtime.in_control(), self._reading():
+            assert not isinstance(kind, str)
+            export = Export(out=Path(path).expanduser(), ema=ema, dtype=kind, adapter=adapter, overwrite=overwrite)
+            if best or step is not None:
+                self._results.export_saved(export, best, step)
+            else:
+                self._results.export_live(export, self._averages(ema))
 
     def weights(self, ema: bool = False) -> dict[str, Tensor]:
         """Whole CPU copies under the model's own names, ready for its `load_state_dict`."""
         self._require_no_passes("weights()", unless=self._placed.layout.ownership.is_whole)
         with self._runtime.world.naming_lost_ranks(), self._runtime.kernels.applied(), self._reading():
-            if ema:
-                self._require_ema().settle()
-            return self._placed.weights.state_dict(self._require_ema().shards if ema else {})
+            return self._placed.weights.state_dict(self._averages(ema))
 
     @contextmanager
     def inference(self, ema: bool = False) -> Iterator[nn.Module]:
@@ -141,15 +199,21 @@ class Trainer:
     def _rerun_of(self, world: World, history: History) -> Rerun:
         return Rerun(history, self._spare.load, trainer_for, world, self._is_quiet, lambda: self._spare.is_trained)
 
+    def _averages(self, ema: bool) -> dict[str, Shard]:
+        if not ema:
+            return {}
+        self._require_ema().settle()
+        return self._require_ema().shards
+
     def _averaged(self, ema: bool) -> AbstractContextManager[None]:
         return self._require_ema().swapped_in() if ema else nullcontext()
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, best: bool) -> Iterator[None]:
         with self._runtime.in_control(), sharing_cores(self._runtime.world.device):
             if self._loop.sizer and not self.config.eval.micro:
                 self._loop.sizer.find()
-            with self._reading():
+            with self._reading(), self._results.best_weights() if best else nullcontext():
                 yield
 
     @contextmanager
@@ -172,6 +236,7 @@ class Trainer:
 
     def _attach(self, run: Run, hooks: Hooks) -> None:
         self._run, self._runtime, self._placed, self._loop = run, run.runtime, run.placed, Loop(run, hooks)
+        self._results = Results(run)
 
     def _require_ema(self) -> Ema:
         if self._placed.ema is None:

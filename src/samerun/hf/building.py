@@ -65,7 +65,7 @@ class Builder:
             raise bad_argument("model_config", problem)
         rows = context, is_packed
         return {
-            "model": LazyModel(partial(self._loaded, rows), partial(self._unloaded, rows), self.is_pretrained),
+            "model": BuiltModel(partial(self._loaded, rows), partial(self._unloaded, rows), self.is_pretrained, self),
             "loss": self.dpo or causal_loss,
             "layers": _refuse_pipeline if self.dpo else partial(pipeline.layers, context=context, is_packed=is_packed),
             "tensor_plan": tensor_plan,
@@ -125,6 +125,12 @@ class Builder:
     def _stored(self, names: list[str]) -> dict[str, LazyTensor]:
         weights = self.source.weights()
         return self.lora.stored(weights, names) if self.lora else {name: weights[name] for name in names}
+
+
+@dataclass(frozen=True)
+class BuiltModel(LazyModel):
+    builder: Builder
+    """For `trainer.export`, as a run that is started from Python has no `task_args` to make one from."""
 
 
 def _refuse_pipeline(_model: object) -> NoReturn:

@@ -39,9 +39,30 @@ class RunningTrainer(Protocol):
 
     def stop(self) -> None: ...
 
-    def evaluate(self, data: Any = None) -> dict[str, float]: ...
+    def history(self) -> list[dict[str, Any]]: ...
 
-    def predict(self, data: Any, function: Callable[[Any, Any], Any], ema: bool = False) -> list[Any]: ...
+    def evaluate(self, data: Any = None, best: bool = False) -> dict[str, float]: ...
+
+    def predict(
+        self,
+        data: Any,
+        function: Callable[[Any, Any], Any],
+        collate: Callable[[list[Any]], Any] | None = None,
+        best: bool = False,
+        ema: bool = False,
+    ) -> list[Any]: ...
+
+    def export(
+        self,
+        path: Any,
+        best: bool = False,
+        step: int | None = None,
+        ema: bool = False,
+        dtype: Any = None,
+        adapter: bool = False,
+        *,
+        overwrite: bool = False,
+    ) -> None: ...
 
     def weights(self, ema: bool = False) -> dict[str, Tensor]: ...
 

@@ -161,6 +161,13 @@ class Log:
         self._write(lines, added)
         return longest
 
+    def waiting_lines(self) -> list[Line]:
+        """As `flush` would write them now. It leaves them waiting, as the time of a flush can decide a skip."""
+        other = Log(self._speed, BlowUp(warns=False))
+        other._pending = self._pending
+        other.flush()
+        return other.fresh
+
     def take_fresh(self) -> list[Line]:
         fresh, self.fresh = self.fresh, []
         return fresh

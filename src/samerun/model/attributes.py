@@ -40,10 +40,14 @@ class Slot(NamedTuple):
         return self.holder.get(self.key, ABSENT)
 
     def assign(self, value: Any) -> None:
-        if value is ABSENT:
-            self.holder.pop(self.key, None)
-        else:
-            self.holder[self.key] = value
+        _put(self.holder, self.key, value)
+
+
+def _put(holder: dict[str, Any], key: str, value: Any) -> None:
+    if value is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
 
 
 @dataclass
@@ -214,6 +218,25 @@ class Attributes:
                 slot.assign(value)
             self._loaded[slot] = self._latest[slot] = values.copy_of(value, "cpu")
             self._histories[slot] = _History()
+
+    @contextmanager
+    def replaced(self, entries: Mapping[str, Mapping[str, Any]], device: torch.device) -> Iterator[None]:
+        """As a new model after `load`, for a while. The present objects are only set aside, and stay as they are."""
+        modules = {name: module for module, name in self._names.items()}
+        # What a checkpoint lacks was still as it was built.
+        wanted = self.state() | {name: {**entry, "is_saved": True} for name, entry in entries.items()}
+        with ExitStack() as stack:
+            for name, entry in wanted.items():
+                prefix, _, key = name.rpartition(".")
+                if prefix not in modules or "excerpt" in entry:
+                    continue
+                slot = Slot(modules[prefix], key)
+                value = entry.get("value", ABSENT) if "is_saved" in entry else self._built.get(slot, ABSENT)
+                if value is not OPAQUE and not getattr(slot.value, "is_meta", False):
+                    stack.callback(_put, slot.holder, key, slot.value)
+                    place = device if entry["on_device"] else None
+                    slot.assign(value if value is ABSENT else values.copy_of(value, place))
+            yield
 
     def _slots(self, modules: Iterable[nn.Module]) -> Iterator[Slot]:
         for module in modules:

@@ -50,26 +50,17 @@ class Ema:
     def swapped_in(self) -> Iterator[None]:
         """Put the average in the model's place for a while."""
         self.settle()
-        self._swap()
+        with self._weights.swapped_with(self.shards):
+            yield
+
+    @contextmanager
+    def replaced(self, shards: dict[str, Shard]) -> Iterator[None]:
+        """Let another average, such as a checkpoint's, stand for this one for a while."""
+        own, self.shards = self.shards, shards
         try:
-            self._weights.changed()
             yield
         finally:
-            self._swap()
-            self._weights.changed()
-
-    def _swap(self) -> None:
-        """Exchange the average with the weights, one tensor at a time to need no room for a third copy.
-
-        It goes through `data`, so that a graph which has saved the weights still serves once they are back.
-        """
-        weights = self._weights.shards()
-        for name, shard in self.shards.items():
-            live = weights[name].local.data
-            kept = live.clone()
-            live.copy_(shard.local)
-            shard.local.copy_(kept)
-        torch.clear_autocast_cache()
+            self.shards = own
 
     def _copy_reshaped(self) -> None:
         if names := self._weights.reshaped:

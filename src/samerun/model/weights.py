@@ -1,6 +1,7 @@
 """A model's parameters and buffers by name, as far as this rank holds them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -63,6 +64,30 @@ class Weights:
 
     def changed(self) -> None:
         self._ownership.on_change()
+
+    @contextmanager
+    def swapped_with(self, others: Mapping[str, Shard]) -> Iterator[None]:
+        """Put these values in the model's place for a while. They hold the model's own meanwhile. All ranks call it."""
+        self._swap(others)
+        try:
+            self.changed()
+            yield
+        finally:
+            self._swap(others)
+            self.changed()
+
+    def _swap(self, others: Mapping[str, Shard]) -> None:
+        """One tensor at a time, to need no room for a third copy.
+
+        It goes through `data`, so that a graph which has saved the weights still serves once they are back.
+        """
+        shards = self.shards()
+        for name, other in others.items():
+            live = shards[name].local.data
+            kept = live.clone()
+            live.copy_(other.local)
+            other.local.copy_(kept)
+        torch.clear_autocast_cache()
 
     def state_dict(self, replacements: dict[str, Shard]) -> dict[str, Tensor]:
         """Whole CPU copies under each of the model's names. `replacements`, such as an EMA, take precedence."""
