@@ -19,12 +19,13 @@ from samerun.checkpoint.init import require_same_meaning, start_weights
 from samerun.checkpoint.log_file import METRICS, LogCopy
 from samerun.checkpoint.meeting import Meeting
 from samerun.checkpoint.record import Record
-from samerun.checkpoint.resume import BatchChanges, Numerics, accepted_changes, batch_changes_after
+from samerun.checkpoint.resume import Numerics, accepted_changes, batch_changes_after
 from samerun.checkpoint.retention import Retention, Scores
 from samerun.checkpoint.state import Counters, Registry, require_same_model
 from samerun.checkpoint.store import checkpoint_at, find_checkpoint
 from samerun.checkpoint.team import Team
 from samerun.config import Config
+from samerun.config.duration import Clock
 from samerun.config.files import as_data, as_yaml
 from samerun.config.schema import Resume
 from samerun.data.batches import Position
@@ -62,6 +63,11 @@ class Origin:
     loaded: frozenset[str] = frozenset()
     """The tensors that `init` has filled."""
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a checkpoint in the run's own folder."""
+        return self.manifest is not None and not self.is_branch
+
 
 class Checkpointer:
     """It takes the whole config, which each checkpoint records. Without a `run_dir`, it saves nothing."""
@@ -75,8 +81,8 @@ class Checkpointer:
         weights: Weights,
         meta_parameters: MetaParameters,
         numerics: Numerics,
-        batch_changes: BatchChanges,
-        last_step: int,
+        clock: Clock,
+        is_milestone: Callable[[int], bool],
     ) -> None:
         self._config, self._world, self._state, self._weights = config, world, state, weights
         self._record, self._numerics, self._counters = Record(), numerics, counters
@@ -92,7 +98,8 @@ class Checkpointer:
         self._first_step = self._saved_step = 0
         self._before_save: tuple[int | None, int, Retention] = None, 0, self._retention
         self._history: list[dict[str, Any]] = []
-        self._batch_changes, self._meta_parameters, self._last_step = batch_changes, meta_parameters, last_step
+        self._clock, self._batch_changes, self._last_step = clock, clock.changes, clock.total_steps
+        self._meta_parameters, self._is_milestone, self._has_launched = meta_parameters, is_milestone, False
         self._working_dir = str(Path.cwd()) if is_url(config.run_dir) else None
 
     @property
@@ -202,6 +209,7 @@ class Checkpointer:
         if not connections.is_cut:
             self._world.error_sync.check()
         self._before_save = self._newest_step, self._saved_step, copy.deepcopy(self._retention)
+        self._retention.pin(filter(self._is_milestone, [*self._retention.scores, step]))
         header = self._header(step, scores)
         obsolete = self._retention.add(step, dict(scores), calm_steps, keeps_all)
         # The last step is saved before its evaluation, and again after it. The second save gets the plain file names.
@@ -294,7 +302,7 @@ class Checkpointer:
     def _resume(self, checkpoint: Checkpoint, run_dir: Path | None, with_optimizer: bool) -> Origin:
         saved = checkpoint.manifest
         require_same_model(self._weights, checkpoint)
-        differing = accepted_changes(saved, run_dir, checkpoint.path, self._config, self._record)
+        differing = accepted_changes(saved, run_dir, checkpoint.path, self._config, self._record, self._clock)
         changes = [*differing.values()]
         if batch_changes_after(saved, self._config.batch.size) != self._batch_changes:
             raise CheckpointError(
@@ -327,7 +335,10 @@ class Checkpointer:
             folder.storage.replace(path, text.encode())
         if self._model_files:
             model_copy.write(self._model_files, folder.path)
-        folder.log.rewind(step, has_pending_evaluation)
+        # Without a checkpoint, an evaluation of step 0 in the log is that of a launch which has left nothing else.
+        starts_anew = step == 0 and self._newest_step is None and not self._has_launched
+        folder.log.rewind(step, has_pending_evaluation or starts_anew)
+        self._has_launched = True
         return self.launch()
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from samerun.checkpoint import cooling
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
 from samerun.checkpoint.store import checkpoint_at
 from samerun.config import Config
 from samerun.config.changes import differences, is_accepted
 from samerun.config.defaults import with_defaults
+from samerun.config.duration import Clock
 from samerun.config.files import as_data
 from samerun.config.layout import ParallelDims
 from samerun.config.parallel import Parallel
@@ -24,9 +26,12 @@ BatchChanges = tuple[tuple[int, int], ...]
 
 
 def accepted_changes(
-    saved: Mapping[str, Any], run_dir: Path | None, shown: Path, config: Config, record: Record
+    saved: Mapping[str, Any], run_dir: Path | None, shown: Path, config: Config, record: Record, clock: Clock | None
 ) -> dict[str, str]:
-    """A line for each change, by its key. Raises unless `resume.accept_changes` covers all but `val_data`."""
+    """A line for each change, by its key. Raises unless `resume.accept_changes` covers all that need it.
+
+    `val_data` does not, and nor does a cooldown that leaves the past as it was. Only with the `clock` is that checked.
+    """
     accepted = config.resume.accept_changes
     changes = differences(saved["settings"], as_data(config), run_dir, saved.get("working_dir"), step=saved["step"])
     of_record = Record.of(saved).differences(record)
@@ -34,12 +39,17 @@ def accepted_changes(
         of_record.pop("model", None)  # the settings say why it differs
     changes |= of_record
     keys = [key for key in changes if key != "val_data"]
+    timing, reasons = cooling.keys_among(keys, saved, config), []
+    if clock and not all(is_accepted(key, accepted) for key in timing):
+        reasons = cooling.rewritten_past(saved, config, clock)
+    keys = [key for key in keys if reasons or key not in timing]
     if refused := [changes[key] for key in keys if not is_accepted(key, accepted)]:
         advice = ""
         if config.has_old_defaults and "train_data" in changes and "task" not in as_data(config):
             advice = '\nThe run is from release 0.1. If it has a built-in task, give make_task defaults="v0.1".'
         raise InputError(
             "\n  ".join([f"This run differs from the one in {shown}:", *refused])
+            + "".join(f"\n{reason}" for reason in reasons)
             + f"\nSet resume.accept_changes=true, or to [{','.join(keys)}], to go on with the changes. "
             f"Or use another run_dir to start anew.{advice}"
         )

@@ -1,6 +1,6 @@
 """Which checkpoints may be deleted: all but the newest, the best, the pinned, and the last from before a divergence."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,8 @@ class Retention:
     scores: dict[int, Scores] = field(default_factory=dict)
     """Of the checkpoints on disk, by step."""
     pinned: list[int] = field(default_factory=list)
-    """Those that were the best when a resume changed what "best" means. They are never deleted."""
+    """Those that are never deleted, whatever a resume changes: the steps of `checkpoint.keep_every`, and those that
+    were the best when a resume changed what "best" means."""
     scored_after: int = -1
     """Up to this step, the metric was measured on other data."""
 
@@ -29,6 +30,9 @@ class Retention:
     def saved(self) -> dict[str, Any]:
         return {"pinned": self.pinned, "scored_after": self.scored_after}
 
+    def pin(self, steps: Iterable[int]) -> None:
+        self.pinned = sorted({*self.pinned, *steps})
+
     def resumed(self, settings: schema.Checkpoint, step: int, other_data: Collection[str]) -> "Retention":
         """After a resume at `step`, with these settings. `other_data` may hold "train_data" and "val_data"."""
         is_of_training = self.settings.best and not self.settings.best.metric.startswith(("val/", "val_ema/"))
@@ -38,12 +42,11 @@ class Retention:
         return Retention(settings, self.scores, pinned, step if has_other_data else self.scored_after)
 
     def ranked(self, scores: Mapping[int, Scores] | None = None) -> list[int]:
-        """The steps that have the metric, best first. A tie goes to the earlier one."""
+        """The trained steps that have the metric, best first. A tie goes to the earlier one."""
         if not (best := self.settings.best):
             return []
-        values = {
-            step: one.get(best.metric) for step, one in (scores or self.scores).items() if step > self.scored_after
-        }
+        after = max(self.scored_after, 0)
+        values = {step: one.get(best.metric) for step, one in (scores or self.scores).items() if step > after}
         sign = -1 if best.mode == "max" else 1
         return [step for _, step in sorted((sign * v, step) for step, v in values.items() if v is not None)]
 

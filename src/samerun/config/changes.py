@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 from samerun.config.defaults import with_defaults
 from samerun.config.duration import Duration
+from samerun.config.phases import PhaseSettings
+from samerun.config.recipe import USUAL_END
 from samerun.config.skip import first_difference
 from samerun.paths import is_url, without_secrets
 
@@ -19,7 +22,7 @@ _FREE = (
 )
 """These may differ, as they change the result by rounding at most. `_BOUND` has the exceptions."""
 _BOUND = "parallel.sync_batchnorm", "parallel.param_dtype", "parallel.reduce_dtype"
-_DURATIONS = "duration", "interval", "schedule.warmup"
+_DURATIONS = "duration", "interval", "schedule.warmup", "schedule.cooldown"
 _CODE = "task", "task_args*", "hooks"
 _UNSET = object()
 
@@ -55,16 +58,22 @@ def differences(
     if before["randomness"] == after["randomness"] == "sample":
         free = (*free, "batch.micro")
     bound, lines = (*_BOUND, "eval.every") if has_plateau(current) else _BOUND, {}
+    has_cooldown = any(value and key.endswith("schedule.cooldown") for key, value in (*before.items(), *after.items()))
     for key in before | after:
         if key not in bound and any(fnmatchcase(key, pattern) for pattern in free):
             continue
         absent: Any = _UNSET if "args." in key else None  # an argument's default need not be null
+        if of_phase := re.fullmatch(r"phases\.[^.]+\.(start|every)", key):  # one side may not name that phase
+            absent = getattr(PhaseSettings(), of_phase[1])
         old, new = before.get(key, absent), after.get(key, absent)
         if key == "ema.warmup" and not (old or new):
             continue  # off, or the whole section is
         if key.endswith("plateau.mode") and (old, new) == (None, "min"):
             continue  # release 0.1 did not write out the default of a phase's plateau
-        if not (Duration.parse(old) == Duration.parse(new) if key in _DURATIONS else is_same(old, new)):
+        if key == "schedule.end" and {old, new} == {None, USUAL_END} and not has_cooldown:
+            continue  # earlier releases wrote out that default
+        are_durations = key in _DURATIONS and old and new
+        if not (Duration.parse(old) == Duration.parse(new) if are_durations else is_same(old, new)):
             lines[key] = f"{key}: {_show(old)} -> {_show(new)}"
     if "skip.steps" in lines:
         first = first_difference(before["skip.steps"], after.get("skip.steps", ()))

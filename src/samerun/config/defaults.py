@@ -43,8 +43,9 @@ def settled(config: C, saved: Mapping[str, Any] | None = None, is_branch: bool =
         saved = with_defaults(saved)
         config = config.updated(**_not_given(config, defaults=saved["defaults"]))
     if saved and not is_branch:
-        keep, best = saved["checkpoint"]["keep"], saved["checkpoint"]["best"]
-        config = config.updated(checkpoint=_not_given(config.checkpoint, keep=keep, best=best and Best(**best)))
+        keep, keep_every, best = (saved["checkpoint"][key] for key in ("keep", "keep_every", "best"))
+        kept = _not_given(config.checkpoint, keep=keep, keep_every=keep_every, best=best and Best(**best))
+        config = config.updated(checkpoint=kept)
 
     def mode(section: Best | Plateau, key: str) -> dict[str, Mode]:
         if found := section.mode or mode_of(section.metric, config):

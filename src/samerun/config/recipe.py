@@ -33,6 +33,9 @@ VAR_SCHEDULES = {
 }
 """VAR's names, as one of our shapes and its hold."""
 
+USUAL_END = 0.001
+"""Where a falling schedule ends, unless `schedule.end` is given. Earlier releases wrote it into every config.yaml."""
+
 _SHAPES = "cosine", "linear", "exponential"
 
 
@@ -115,8 +118,11 @@ class Schedule(Section):
     """How long the lr rises. A duration, or a fraction of the run such as 5%."""
     start: Amount = 0.005
     """The lr of step 1 as a fraction of the peak, when there is a warm-up."""
-    end: Amount = 0.001
-    """The lr of the last step as a fraction of the peak."""
+    cooldown: Warmup | None = None
+    """Over this last part of the run, such as 10%, the lr falls in equal steps from its value before that to `end`.
+    A resume or a branch may add it and change `duration`, if the steps that are done keep their lr."""
+    end: Amount | None = None
+    """The lr of the last step as a fraction of the peak. Default: 0 for a cooldown, 0.001 for a falling schedule."""
     hold: Decay = 0.0
     """The fraction of the time after the warm-up that is spent at the peak."""
     args: Options = Field(default_factory=dict)
@@ -152,9 +158,9 @@ class Schedule(Section):
             self.refuse_unused(("args",), on_this)
         if self.name not in _SHAPES:
             self.refuse_unused(("hold",), on_this)
-        if is_timm or self.name == "constant":
-            self.refuse_unused(("end",), on_this)
-        if self.name in ("exponential", "exp") and not self.end:
+        if (is_timm or self.name == "constant") and self.cooldown is None and self.end != USUAL_END:
+            self.refuse_unused(("end",), f"{on_this} without schedule.cooldown")
+        if self.name in ("exponential", "exp") and self.end == 0:
             raise Conflict("end", "is 0, which an exponential never reaches. Give a small fraction, such as 0.001.")
         # A start is allowed without a warm-up, so that a sweep over warm-ups may include 0 steps.
         if "warmup" not in self.model_fields_set and not Duration.parse(self.warmup).amount:

@@ -47,6 +47,9 @@ class Data(Section):
 class Eval(Section):
     every: Cadence | None = None
     """How often to evaluate, besides at the end."""
+    at_start: Flag = False
+    """Also evaluate before the first step. It is logged as step 0, which `checkpoint.best`, `schedule.plateau` and
+    `EarlyStopping` leave out."""
     micro: Count | None = None
     """Samples a forward pass in evaluation and `predict`. It need not divide anything. Default: `batch.micro`."""
 
@@ -89,6 +92,8 @@ class Checkpoint(Section):
     """How often to save, besides at the end, at `stop_after` and on a signal."""
     keep: Count = 3
     """How many of the newest checkpoints to keep. A resume that leaves it out keeps the run's."""
+    keep_every: Cadence | None = None
+    """Also save these steps, and never delete them. A resume that leaves it out keeps the run's."""
     best: Best | None = None
     """Also save and keep the steps with the best value of a metric. A resume that leaves it out keeps the run's."""
 

@@ -4,7 +4,7 @@ import re
 
 _BY_SETTING = {
     "schedule.name": {
-        "wsd warmup_stable_decay trapezoid trapezoidal": "schedule: {name: linear, warmup: 5%, hold: 0.8}",
+        "wsd warmup_stable_decay trapezoid trapezoidal": "schedule: {name: constant, warmup: 5%, cooldown: 20%}",
         "constant_with_warmup warmup none flat": "schedule: {name: constant, warmup: 5%}",
         "cosine_with_warmup warmup_cosine cosine_annealing cosine_with_min_lr one_cycle": (
             "schedule: {name: cosine, warmup: 5%, end: 0.1}"
@@ -44,7 +44,7 @@ _BY_SETTING = {
         "steps max_steps num_steps total_steps": "duration: 1000 steps",
         "learning_rate": "optimizer: {lr: 1.0e-3}",
         "warmup_steps": "schedule: {warmup: 100 steps}",
-        "decay decay_ratio decay_steps stable_ratio": "schedule: {name: linear, hold: 0.8}",
+        "decay decay_ratio decay_steps stable_ratio": "schedule: {cooldown: 20%}",
         "callbacks": "hooks: [my_hooks.py:make_hook]",
         "warmup_ratio": "schedule: {warmup: 5%}",
         "scheduler lr_scheduler lr_scheduler_type": "schedule: {name: cosine}",
@@ -58,6 +58,8 @@ _BY_SETTING = {
         "fp16": "precision: fp16",
         "output_dir default_root_dir": "run_dir: runs/a",
         "eval_steps val_check_interval": "eval: {every: 500 steps}",
+        "eval_on_start": "eval: {at_start: true}",
+        "keep_period": "checkpoint: {keep_every: 5000 steps}",
         "save_steps": "checkpoint: {every: 500 steps}",
         "logging_steps log_every_n_steps": "log: {every: 10 steps}",
         "num_workers dataloader_num_workers": "data: {workers: 4}",

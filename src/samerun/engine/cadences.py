@@ -30,9 +30,10 @@ class Cadences:
             self.log_steps = 1  # any step may be the best, and only the host can tell
         self.eval_steps, _ = _resolve(config.eval.every, "eval.every", clock.every)
         self._save_steps, self._save_seconds = _resolve(config.checkpoint.every, "checkpoint.every", clock.every)
+        self._keep_steps, _ = _resolve(config.checkpoint.keep_every, "checkpoint.keep_every", clock.every)
         stop_steps, self._stop_seconds = _resolve(config.stop_after, "stop_after", clock.steps)
         self.last_step = min(self.total_steps, stop_steps or self.total_steps)
-        self._has_val_data = has_val_data
+        self._has_val_data, self._evaluates_at_start = has_val_data, config.eval.at_start
         self._started_at = self._saved_at = time.monotonic()
         self._is_running = False
 
@@ -45,6 +46,8 @@ class Cadences:
         return -step % self._update_norm_steps < phase_every or self.total_steps - step < phase_every
 
     def evaluates_at(self, step: int) -> bool:
+        if step == 0:
+            return self._evaluates_at_start
         return self._has_val_data and (step == self.total_steps or _is_multiple(step, self.eval_steps))
 
     def watches_plateau_at(self, step: int) -> bool:
@@ -52,7 +55,10 @@ class Cadences:
         return _is_multiple(step, self.eval_steps)
 
     def saves_at(self, step: int) -> bool:
-        return step == self.last_step or _is_multiple(step, self._save_steps)
+        return step == self.last_step or _is_multiple(step, self._save_steps) or self.keeps_at(step)
+
+    def keeps_at(self, step: int) -> bool:
+        return _is_multiple(step, self._keep_steps)
 
     # By this rank's wall clock. Ranks must agree before they act on these.
 
@@ -82,13 +88,14 @@ def _resolve(text: str | None, setting: str, in_steps: Callable[[str, str], int]
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+    return every is not None and step > 0 and step % every == 0
 
 
 def _refuse_unused(config: Config, has_val_data: bool) -> None:
     best = config.checkpoint.best
-    if not has_val_data and config.eval.every:
-        raise InputError("eval.every is set, but the task has no val_data. Remove one, or add the other.", "eval.every")
+    for key, is_set in ("eval.every", config.eval.every), ("eval.at_start", config.eval.at_start):
+        if is_set and not has_val_data:
+            raise InputError(f"{key} is set, but the task has no val_data. Remove one, or add the other.", key)
     if not has_val_data and best and best.metric.startswith(("val/", "val_ema/")):
         raise InputError(
             f"checkpoint.best.metric is {best.metric}, but the task has no val_data.",

@@ -16,7 +16,7 @@ from samerun.device.threads import sharing_cores
 from samerun.engine.batches import BatchIterator
 from samerun.engine.hook_calls import HookCalls
 from samerun.engine.hook_mirror import HookMirror
-from samerun.engine.pending import Pending
+from samerun.engine.pending import Pending, Stage
 from samerun.engine.post_step import PostStep
 from samerun.engine.rescue import Rescue
 from samerun.engine.retries import Retries
@@ -44,6 +44,9 @@ class Loop:
             self._origin = run.restore()
         if "val_data" in self._origin.other_data:
             hooks.forget_scores()
+        # A run's own checkpoint of step 0, which only a branch has, is from after that evaluation.
+        if run.counters.step == 0 and run.cadences.evaluates_at(0) and not self._origin.is_own:
+            self._pending.stage = Stage.EVALUATION
 
         self.stop, self.sizer = StopRequests(), Sizer(run) if run.config.batch.is_auto else None
         self._batches = BatchIterator(run.loader, run.counters, run.placed.skips, run.runtime.world)

@@ -26,11 +26,12 @@ class PostStep:
         self._run, self._calls, self._pending, self._mirror, self._sizer = run, calls, pending, mirror, sizer
 
     def run(self, is_time_to_save: bool) -> None:
-        """Do the actions that are pending."""
+        """Do the actions that are pending. Step 0 has only the evaluation of `eval.at_start`, and nothing to save."""
         run, pending, step = self._run, self._pending, self._run.counters.step
         cadences, log, checkpointer = run.cadences, run.log, run.checkpointer
         logs, saves = cadences.logs_at(step), is_time_to_save or cadences.saves_at(step)
-        checkpointer.allow_resave()
+        if step:
+            checkpointer.allow_resave()
         if pending.stage == Stage.AFTER_STEP:
             if logs or saves:  # the hooks must have had all lines that a checkpoint has
                 self._flush()
@@ -49,12 +50,11 @@ class PostStep:
             self._call_with_line("after_eval", MappingProxyType(pending.scores))
             run.runtime.world.error_sync.check()  # so that the schedules move on all ranks or on none
             self._mirror.follow("after_eval")
-            for phase in run.phases:
-                if phase.updater.schedule.plateau and cadences.watches_plateau_at(step):
-                    phase.updater.schedule.plateau.observe(log.scores)
+            for phase in run.phases if cadences.watches_plateau_at(step) else ():
+                phase.updater.schedule.observe(step, log.scores)
         pending.stage = Stage.DONE
         checkpointer.check_savable(step)
-        is_best = logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
+        is_best = step > 0 and logs and checkpointer.enters_best(step, log.scores, self._calls.hooks.may_log)
         if is_best or saves:
             self.save()
 

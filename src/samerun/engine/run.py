@@ -209,8 +209,8 @@ def build_run(
         placed.weights,
         placed.model.meta_parameters,
         numerics,
-        changes,
-        cadences.total_steps,
+        clock,
+        cadences.keeps_at,
     )
     loader = placed.load(train)
     return Run(

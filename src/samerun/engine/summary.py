@@ -60,7 +60,8 @@ def _lr_jumps(run: Run, origin: Origin) -> Iterator[str]:
         name = "/".join(filter(None, [phase.objective.phase, "lr"]))
         with phase.updater.schedule.at(step + 1) as values:
             before, after = saved["scores"].get(name), values["lr"]
-        if before is not None and not math.isclose(before, after, rel_tol=0.1):
+        begins_cooldown = step == phase.updater.schedule.cooldown.after
+        if before is not None and not begins_cooldown and not math.isclose(before, after, rel_tol=0.1):
             yield f"With these changes, {name} jumps from {before:.3g} at step {step:,} to {after:.3g} at the next."
 
 
@@ -104,6 +105,9 @@ def _describe_phase(phase: StepPhase, task: Task) -> str:
     parts.append("the task's scheduler" if task.scheduler else f"{settings.schedule.name} schedule")
     if plateau := settings.schedule.plateau:
         parts.append(f"lowered when {plateau.metric} stalls")
+    if (cooldown := phase.updater.schedule.cooldown).steps:
+        end = f"{cooldown.end:g} of the peak" if cooldown.end else "0"
+        parts.append(f"cooldown to {end} after step {cooldown.after:,}")
     if task.clip:
         parts.append("clipped by the task")
     if settings.clip.value is not None:

@@ -72,6 +72,8 @@ class EarlyStopping(Hook):
     def after_eval(self, event: Event) -> None:
         if event.trainer.rank != 0:  # rank 0's values and state are those that count, and its stop reaches the others
             return
+        if event.step == 0:  # or eval.at_start would change where the run stops
+            return
         if self._metric not in event.metrics:
             names, hint = listing(event.metrics, 30), suggest(self._metric, event.metrics)
             raise InputError(f"EarlyStopping watches {self._metric}, but evaluation gives {names}.{hint}", "hooks")

@@ -48,8 +48,8 @@ class TensorBoard(Hook):
 
                 self._wait_for_a_later_name()
                 # The purge hides what a killed run logged past the checkpoint that this one resumes from.
-                is_evaluation = "samples" not in line  # then the step's own line is there, and must stay
-                self._writer = SummaryWriter(str(self._folder), purge_step=line["step"] + is_evaluation)
+                follows_own_line = "samples" not in line and line["step"] > 0  # which is there, and must stay
+                self._writer = SummaryWriter(str(self._folder), purge_step=line["step"] + follows_own_line)
             for name, value in line.items():
                 if name != "step" and value is not None:
                     self._writer.add_scalar(name, float(value), line["step"])

@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Schedule:
             )
         self._own = _Replayed(own, optimizer, self._settings) if own else None
         self._curve = make_curve(self._settings, clock, max(self.peak_lrs))
+        self.cooldown = Cooldown.of(settings, clock)
         self.plateau = Plateau(settings.plateau) if settings.plateau else None
         self._left = self._scheduled_options()
 
@@ -54,13 +56,16 @@ class Schedule:
                 "A hook has changed the optimizer's lr or weight decay, but the schedule sets them at each step.\n"
                 "Use schedule, schedule.plateau, optimizer.groups or Task.scheduler."
             )
-        fraction, factor = self._curve(t), self.plateau.factor if self.plateau else 1.0
-        unscaled = self._own.at(t) if self._own else [peak * fraction for peak in self.peak_lrs]
+        held = self.cooldown.held_time(step)
+        fraction, factor = self._curve(held), self.plateau.factor if self.plateau else 1.0
+        unscaled = self._own.at(held) if self._own else [peak * fraction for peak in self.peak_lrs]
         lrs, decays, beta2s = [], [], []
-        for group, lr, decay, beta2 in zip(groups, unscaled, self.first_decays, self._first_beta2s, strict=True):
+        firsts = self.peak_lrs, self.first_decays, self._first_beta2s
+        for group, lr, peak, decay, beta2 in zip(groups, unscaled, *firsts, strict=True):
             if (end := settings.weight_decay_end) is not None:
                 decay = end + (decay - end) * half_cosine(t / max(1, self._total_steps - 1))
-            group["lr"] = lr * group.get("lr_scale", 1.0) * factor
+            scale = group.get("lr_scale", 1.0)
+            group["lr"] = self.cooldown.lowered(step, lr * scale * factor, peak * scale)
             group["weight_decay"] = decay * group.get("weight_decay_scale", 1.0)
             lrs.append(group["lr"])
             decays.append(group["weight_decay"])
@@ -83,8 +88,46 @@ class Schedule:
                 group["lr"] = lr
             self._left = self._scheduled_options()
 
+    def observe(self, step: int, scores: Mapping[str, float | None]) -> None:
+        """An evaluation's scores. Once the cooldown has begun, it alone lowers the lr."""
+        if self.plateau and step <= self.cooldown.after:
+            self.plateau.observe(scores)
+
     def _scheduled_options(self) -> list[tuple[float, float]]:
         return [(float(group["lr"]), float(group.get("weight_decay", 0.0))) for group in self._optimizer.param_groups]
+
+
+@dataclass(frozen=True)
+class Cooldown:
+    """`schedule.cooldown`: the schedule is held at the step `after`, and its lr falls linearly from there."""
+
+    after: int
+    steps: int
+    """0 in a run that has none."""
+    end: float
+
+    @classmethod
+    def of(cls, settings: recipe.Schedule, clock: Clock) -> "Cooldown":
+        total, warmup = clock.total_steps, clock.steps(settings.warmup, "schedule.warmup")
+        steps = clock.last(settings.cooldown, "schedule.cooldown") if settings.cooldown else 0
+        if steps and warmup + steps > total:
+            room = f"only {total - warmup} after its warm-up of {warmup}" if steps <= total else total
+            raise InputError(
+                f"schedule.cooldown is {steps} steps, but the whole run has {room}.\nShorten it, or lengthen duration.",
+                "schedule.cooldown",
+            )
+        return cls(total - steps, steps, settings.end or 0.0)
+
+    def held_time(self, step: int) -> int:
+        """The t at which this step reads the schedule."""
+        return max(0, min(step, self.after) - 1) if self.steps else step - 1
+
+    def lowered(self, step: int, lr: float, peak: float) -> float:
+        """An lr that is below the end already stays as it is."""
+        if step <= self.after or not self.steps:
+            return lr
+        end = min(lr, self.end * peak)
+        return end + (lr - end) * max(0, self.after + self.steps - step) / self.steps
 
 
 def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve:
@@ -110,7 +153,7 @@ def make_curve(settings: recipe.Schedule, clock: Clock, peak_lr: float) -> Curve
 
 def _after_warmup(settings: recipe.Schedule, knee: float | None, p: float) -> float:
     """The fraction of the peak as p goes from 0 to 1."""
-    end = settings.end
+    end = recipe.USUAL_END if settings.end is None else settings.end
     if knee:
         height = 1 - (1 - end) * knee / 2
         return 1 + (height - 1) * p / knee if p < knee else end + (height - end) * (1 - p) / (1 - knee)

@@ -36,7 +36,8 @@ def branch_point(config: Config, world: World, rerun_of: Callable[[History], Rer
         return
     stretch = history.at(step)
     branch = settled(config, stretch.settings, is_branch=True)  # refused now, and not after all those steps
-    accepted_changes({**stretch.header, "step": step}, history.run_dir.resolve(), history.run_dir, branch, Record())
+    saved = {**stretch.header, "step": step}
+    accepted_changes(saved, history.run_dir.resolve(), history.run_dir, branch, Record(), clock=None)
     own = run_dir and run_dir.absolute() / BRANCH_POINT / stretch.record.run_id
     with scratch_folder(world, own) as folder:
         with RunFolder(run_dir.absolute(), world).locked() if run_dir else nullcontext():

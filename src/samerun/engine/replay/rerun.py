@@ -144,7 +144,10 @@ def _for_rerun(config: Config, leg: _Leg, evaluates: bool, processes: int) -> Co
         resume=resume,
         checkpoint=Checkpoint(),
         log=Log(every=config.log.every),
-        eval={"every": config.eval.every if evaluates else None},
+        eval={
+            "every": config.eval.every if evaluates else None,
+            "at_start": config.eval.at_start and evaluates and not leg.checkpoint,
+        },
     )
     try:
         config.on_layout(ParallelDims.parse(config.layout, processes))

@@ -5,15 +5,17 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from statistics import median
 from typing import Any
 
 from samerun.engine.replay.account import Account, nested
 from samerun.engine.replay.measuring import Measure
-from samerun.engine.replay.suspects import NAMES, largest_first, usual
+from samerun.engine.replay.suspects import NAMES, largest_first
 from samerun.log.spikes import spikes_in
 
 _SHOWN = 3
 _RECENT_STEPS = 32
+_STEPS_IN_MEDIAN = 5
 _RAISED_LR = 1.5
 
 
@@ -46,7 +48,8 @@ def _reproduction(account: Account) -> Iterator[str]:
     phase = f"In the phase {findings.phase}: " if findings.phase else ""
     yield f"{phase}{_values(findings.step)}"
     if all(findings.earlier.values()):
-        yield f"The steps before had about {_values(Measure(*(usual(findings.earlier[name]) for name in NAMES)))}"
+        medians = Measure(*(median(findings.earlier[name][-_STEPS_IN_MEDIAN:]) for name in NAMES))
+        yield f"The steps before had about {_values(medians)}"
 
 
 def _causes(account: Account) -> Iterator[str]:

@@ -110,7 +110,7 @@ class Mlflow:
         now, metrics = round(1000 * time.time()), []
         for line in lines:
             for name, value in line.items():
-                if name != "step" and line["step"] > self._last_steps.get(key := _name(name), 0):
+                if name != "step" and line["step"] > self._last_steps.get(key := _name(name), -1):
                     self._last_steps[key] = line["step"]
                     metrics.append(Metric(key, math.nan if value is None else float(value), now, line["step"]))
         if metrics:

@@ -66,12 +66,7 @@ class Account:
                 yield "These two runs compute to the same bits, so any gap has a cause, however small."
             elif found.gap.name.endswith("loss") and not found.is_promised and _is_small(found.gap):
                 yield "Rarely, rounding does that too, by tipping a choice in the model such as a top-k or an argmin."
-            yield "To see what happened in that step:"
-            for history in self.histories:
-                if "task" in history.stretches[-1].settings:
-                    yield f"  samerun replay {shlex.quote(_name(history))} --step {found.gap.step}"
-                else:
-                    yield f"  trainer.replay({found.gap.step}), with the Trainer that made {_name(history)}"
+            yield from self._way_on(found.gap.step)
         elif not found.compared_steps:
             yield "The logs have no step in common."
         elif not drift.first_unequal:
@@ -84,6 +79,17 @@ class Account:
             if not found.is_promised:
                 percent = 100 * math.expm1(drift.allowed)
                 yield f"At the end, a gap of up to {float(f'{percent:.1g}'):g}% in the loss would pass for rounding."
+
+    def _way_on(self, step: int) -> Iterator[str]:
+        if step == 0:
+            yield "That is before any training, so look at the initial weights, the validation data and the loss."
+            return
+        yield "To see what happened in that step:"
+        for history in self.histories:
+            if "task" in history.stretches[-1].settings:
+                yield f"  samerun replay {shlex.quote(_name(history))} --step {step}"
+            else:
+                yield f"  trainer.replay({step}), with the Trainer that made {_name(history)}"
 
 
 def _is_small(gap: Gap) -> bool:

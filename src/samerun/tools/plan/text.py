@@ -71,7 +71,9 @@ def _samples(dry_run: DryRun) -> list[str]:
 
 def _schedule(phase: StepPhase) -> list[str]:
     total, rows = phase.total_steps, [("step", "lr", "decay")]
-    for step in sorted({max(1, math.ceil(total * share)) for share in (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)}):
+    shown = [math.ceil(total * share) for share in (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)]
+    cooldown = phase.updater.schedule.cooldown
+    for step in sorted({max(1, step) for step in (*shown, cooldown.after, cooldown.after + cooldown.steps // 2)}):
         with phase.updater.schedule.at(step) as values:
             rows.append((f"{step:,}", f"{values['lr']:.3g}", f"{values['weight_decay']:.3g}"))
     return table([9, 11, 11], rows)
