@@ -312,7 +312,7 @@ class Split(data.DistributedSampler): ...
     ("make", "message"),
     [
         (lambda: data.DataLoader(Indexed(), batch_size=3), "batch_size=3"),
-        (lambda: data.DataLoader(Indexed(), batch_sampler=[[0, 1]]), "makes its own batches"),
+        (lambda: data.DataLoader(Indexed(), batch_size=None), "has batch_size=None"),
         (lambda: loader(Indexed(), sampler=Split(Indexed(), 2, 0)), "splits the data between ranks"),
         (lambda: Indexed(0), "is empty"),
         (lambda: iter(Stream()), "only once"),

@@ -22,6 +22,7 @@ class Position:
     """How far the training stream has been consumed."""
 
     samples: int = 0
+    """A batch of a batch sampler counts as one."""
     # The rest is for iterable datasets, whose epochs cannot be worked out from `samples`.
     epoch: int = 0
     place: int = 0
@@ -30,10 +31,17 @@ class Position:
     """Of the first samples that were read in this epoch, for ranks and a resume to compare."""
     start: Start | None = None
     """Only for a map-style dataset that a resume has changed."""
+    more_samples: int = 0
+    """Those that the batches of a batch sampler have had beyond one each."""
+
+    @property
+    def real_samples(self) -> int:
+        return self.samples + self.more_samples
 
     def saved(self) -> dict[str, Any]:
         saved = {"samples": self.samples, "epoch": self.epoch, "place": self.place, "stream_state": self.stream_state}
         saved |= {"start": self.start} if self.start else {}
+        saved |= {"more_samples": self.more_samples} if self.more_samples else {}
         return saved if self.checksum is None or self.stream_state else saved | {"checksum": self.checksum}
 
 
@@ -49,6 +57,8 @@ class MicroBatch:
     """A repeat that is run only for its collectives: it adds no gradient and reaches no buffer, hook or metric."""
     has_used_rng: bool = False
     """Whether `collate` was seen to use random numbers."""
+    first: int | None = None
+    """In an evaluation on a batch sampler's batches, how many samples come before it."""
 
     def copy(self) -> "MicroBatch":
         """A forward may change its input, so all but the last forward on these samples get a copy."""
@@ -105,10 +115,12 @@ class StepBatch:
     position: Position
     """After this step."""
     failures: tuple[LoadFailure, ...] = ()
+    bounds: tuple[int, ...] = ()
+    """As in `BatchSizes`."""
 
     def pin_memory(self) -> "StepBatch":
         copies = [dataclasses.replace(micro, data=map_tensors(pinned, micro.data)) for micro in self.micro_batches]
-        return StepBatch(copies, self.position, self.failures)
+        return dataclasses.replace(self, micro_batches=copies)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], data: Any, other: Callable[[Any], Any] | None = None) -> Any:
@@ -161,6 +173,21 @@ class BatchSizes:
     size: int
     micro_size: int
     eval_micro: int | None = None
+    has_batch_sampler: bool = False
+    """Whether the training data has one. `size` then counts its batches, and `micro_size` is 1."""
+    bounds: tuple[int, ...] = ()
+    """Under a batch sampler: where in the current step each micro-batch starts, and where the last ends."""
+
+    @property
+    def samples(self) -> int:
+        """Of the current step."""
+        return self.bounds[-1] if self.bounds else self.size
+
+    def start_of(self, micro: MicroBatch) -> int:
+        """The place of its first sample in the step or the evaluation."""
+        if micro.step is None:
+            return micro.index * self.evaluation_size if micro.first is None else micro.first
+        return self.bounds[micro.index] if self.bounds else micro.index * self.micro_size
 
     @property
     def evaluation_size(self) -> int:

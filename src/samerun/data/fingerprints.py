@@ -35,6 +35,7 @@ _SECONDS_FOR_THE_FEWEST = 2.0
 _MOST_OF_A_SAMPLE = 2**10
 _MOST_OF_AN_ARRAY = 2**18
 """Larger tensors are read with a stride. Labels and indices, at one number a sample, are read whole."""
+_MOST_OF_AN_ORDER = 2**14
 _ROUNDING = 1e-5
 
 
@@ -49,6 +50,10 @@ def sums_of(source: DataSource) -> Sums:
         for array in arrays:
             total.add(array, _MOST_OF_AN_ARRAY * (1 if getattr(array, "ndim", 1) > 1 else 16))
         sums["arrays"] = total.saved()
+    if source.batches:
+        first, total = source.batches.first, _Sum()
+        total.add([len(first), first.bounds, first.indices], _MOST_OF_AN_ORDER)
+        sums["batches"] = total.saved()
     if has_fingerprint:
         return sums
     if not source.workers:

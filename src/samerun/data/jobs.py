@@ -25,6 +25,8 @@ class Job:
     is_padding: bool = False
     replacements: Sequence[Any] = ()
     """Indices to try, the same on every rank, in place of a sample that fails to load."""
+    bounds: tuple[int, ...] = ()
+    """Only under a batch sampler: those of the step's micro-batches, or in an evaluation those of this one."""
 
 
 @dataclass(frozen=True)

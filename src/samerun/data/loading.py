@@ -47,7 +47,7 @@ class Loader:
                 micro_batches = [micro for part in taken for micro in part.micro_batches]
                 failures = tuple(failure for part in taken for failure in part.failures)
                 padding = [micro_batches[0].as_padding() for _ in range(copies)]
-                yield StepBatch(padding + micro_batches[:kept], taken[-1].position, failures)
+                yield StepBatch(padding + micro_batches[:kept], taken[-1].position, failures, taken[-1].bounds)
 
     def _once(self) -> Generator[StepBatch]:
         start = self.source, self.batch, self.data_rank

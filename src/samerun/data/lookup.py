@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from samerun.data import indexed, streams
@@ -63,16 +64,19 @@ def samples_of(source: DataSource, batch_size: int, step: int, position: Positio
     """
     if source.is_stream:
         return next(stream_steps(source, batch_size, position))[0]
-    job = next(indexed.training_jobs(source, BatchSizes(batch_size, batch_size), DataRank(), step - 1, position))
+    sizes = BatchSizes(batch_size, 1 if source.batches else batch_size)
+    jobs = [*islice(indexed.training_jobs(source, sizes, DataRank(), step - 1, position), sizes.micro_batches)]
+    places = [place for job in jobs for place in job.samples]
     failures: list[LoadFailure] = []
-    loaded = [(index, None) for *_, index in job.samples]
+    loaded = [(index, None) for *_, index in places]
     if loads or source.skips_errors:
         with Generators(source.seed).forked():
-            loaded = indexed.JobLoader(source).load(job, failures)
+            loader = indexed.JobLoader(source)
+            loaded = [one for job in jobs for one in loader.load(job, failures)]
     failed = {(failure.epoch, failure.place): failure.index for failure in failures}
     return [
         _indexed(source.dataset, epoch, index, value, failed.get((epoch, place)))
-        for (epoch, place, _), (index, value) in zip(job.samples, loaded, strict=True)
+        for (epoch, place, _), (index, value) in zip(places, loaded, strict=True)
     ]
 
 

@@ -1,14 +1,11 @@
 """Where a sample comes from. A dataset tells through `samerun_origins`, given an index or, of a stream, a sample."""
 
 import json
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
-
-from samerun.data.mixture import Mixture
+from samerun.data.fetching import unwrapped
 
 _SHOWN_CHARACTERS = 60
 
@@ -46,15 +43,9 @@ def origins_of(dataset: Any, index: Any) -> list[Origin]:
     """The main one first. A subclass with a `__getitem__` of its own may give any sample for an index."""
     if hasattr(type(dataset), "samerun_origins"):
         return list(dataset.samerun_origins(index))
+    if inner := unwrapped(dataset, index):
+        return origins_of(*inner)
     get = getattr(type(dataset), "__getitem__", None)
-    if get is Subset.__getitem__:
-        return origins_of(dataset.dataset, dataset.indices[index])
-    if get is ConcatDataset.__getitem__:
-        part = bisect_right(dataset.cumulative_sizes, index := range(len(dataset))[index])
-        return origins_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
-    if get is Mixture.__getitem__:
-        source, _, sample = dataset.index_at(range(len(dataset))[index], None)
-        return origins_of(dataset.datasets[source], sample)
     if getattr(get, "__module__", None) == "torchvision.datasets.folder":
         path, label = dataset.samples[index]
         return [Origin(str(path), text={n: name for name, n in dataset.class_to_idx.items()}.get(label))]

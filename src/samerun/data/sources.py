@@ -12,7 +12,8 @@ from samerun.config.changes import is_accepted
 from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
-from samerun.device.randomness import Generators, digest, host_rng_state
+from samerun.data.samplers import Batches, drawing, refuse_split_by_rank
+from samerun.device.randomness import Generators, host_rng_state
 from samerun.errors import InputError
 
 
@@ -43,6 +44,11 @@ class DataSource:
         return isinstance(self.dataset, Shards) and self.name == "train_data"
 
     @property
+    def batches(self) -> Batches | None:
+        """Those of the DataLoader's `batch_sampler`."""
+        return self.sampler if isinstance(self.sampler, Batches) else None
+
+    @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch_data.IterableDataset) or not (
             hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
@@ -70,13 +76,9 @@ class DataSource:
         if self.sampler is None:
             key = start["sources"][0][0] if start else None
             return cast(Sequence[int], shuffled(length, self.seed, key, epoch)) if self.shuffle else range(length)
-        generators = Generators(self.seed)
-        with generators.forked():
-            generators.seed(self.name, "sampler", epoch)
-            if hasattr(self.sampler, "set_epoch"):
-                self.sampler.set_epoch(epoch)
-            if isinstance(own := getattr(self.sampler, "generator", None), torch.Generator):
-                own.manual_seed(digest(self.seed, self.name, "generator", epoch) % 2**64)
+        if self.batches:
+            return self.batches.epoch(epoch).indices
+        with drawing([self.sampler], self.seed, self.name, epoch):
             indices = list(self.sampler)
         if len(indices) != length:
             raise InputError(
@@ -124,6 +126,10 @@ def describe(name: str, data: Any, collate: Callable[[list[Any]], Any] | None, c
     return source
 
 
+def has_batch_sampler(data: Any) -> bool:
+    return isinstance(data, torch_data.DataLoader) and data.batch_size is None and data.batch_sampler is not None
+
+
 def named_sets(val_data: Any) -> dict[str, Any]:
     """The validation sets, by the prefix that their metrics get after `val/`."""
     if not isinstance(val_data, Mapping):
@@ -155,15 +161,24 @@ def _check(source: DataSource) -> None:
         raise InputError(f"The sampler of {name} has no length. Give it a __len__.")
 
 
-def _from_loader(source: DataSource, loader: torch_data.DataLoader[Any], config: Config) -> DataSource:
-    name, batch = source.name, config.batch
+def _check_batch_size(name: str, loader: torch_data.DataLoader[Any], config: Config) -> None:
+    batch = config.batch
+    if has_batch_sampler(loader):
+        if name == "train_data" and batch.micro not in (None, 1):
+            raise InputError(
+                f"batch.micro is {batch.micro}, but the DataLoader of train_data has a batch_sampler. Each of its "
+                "batches is one micro-batch, and batch.size is how many make a step.\nSet batch.micro to 1, which "
+                "is the default here.",
+                "batch.micro",
+            )
+        return
     eval_micro = config.eval.micro if name == "val_data" else None
     key = "eval.micro" if eval_micro else "batch.micro"
     micro = eval_micro or (batch.size if batch.is_whole else batch.micro_size)
     if loader.batch_size is None:
         raise InputError(
-            f"The DataLoader of {name} makes its own batches (batch_sampler, or batch_size=None), but samerun "
-            f"must split them among the ranks.\nGive it batch_size={micro}, with a sampler if you need one."
+            f"The DataLoader of {name} has batch_size=None, but samerun must know the samples of each batch.\n"
+            f"Give it batch_size={micro}, or a batch_sampler."
         )
     if loader.batch_size != micro and (eval_micro or not batch.is_auto):
         other_way = f", or set eval.micro to {loader.batch_size}" * (name == "val_data" and not eval_micro)
@@ -172,7 +187,11 @@ def _from_loader(source: DataSource, loader: torch_data.DataLoader[Any], config:
             f"Make them equal{other_way}.",
             key,
         )
-    collate = source.collate
+
+
+def _from_loader(source: DataSource, loader: torch_data.DataLoader[Any], config: Config) -> DataSource:
+    name, collate = source.name, source.collate
+    _check_batch_size(name, loader, config)
     if loader.collate_fn is not torch_data.default_collate:
         if collate not in (torch_data.default_collate, loader.collate_fn):
             raise InputError(f"Both Task.collate and the DataLoader of {name} give a collate function. Keep one.")
@@ -191,6 +210,10 @@ def _from_loader(source: DataSource, loader: torch_data.DataLoader[Any], config:
         worker_init=loader.worker_init_fn,
         worker_context=loader.multiprocessing_context,
     )
+    if has_batch_sampler(loader):
+        if source.is_stream:
+            raise InputError(f"The DataLoader of {name} has a batch_sampler, so its dataset needs a __len__.")
+        return replace(source, shuffle=False, sampler=Batches(loader.batch_sampler, loader.dataset, source.seed, name))
     if source.is_stream:
         return source
     source = _with_sampler(source, loader.sampler)
@@ -208,9 +231,5 @@ def _with_sampler(source: DataSource, sampler: Any) -> DataSource:
     is_permutation = type(sampler) is torch_data.RandomSampler and not sampler.replacement
     if is_permutation and len(sampler) == len(sampler.data_source) == source.length:
         return replace(source, shuffle=may_shuffle)
-    if getattr(sampler, "num_replicas", 1) != 1:
-        raise InputError(
-            f"The sampler of {source.name}, a {type(sampler).__name__}, splits the data between ranks, which "
-            "samerun does itself.\nBuild it with num_replicas=1 and rank=0."
-        )
+    refuse_split_by_rank(sampler, source.name)
     return replace(source, shuffle=False, sampler=sampler)

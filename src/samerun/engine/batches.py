@@ -51,17 +51,21 @@ class BatchIterator:
             position = replace(position, stream_state=self._world.cpu_group.largest(position.stream_state))
         elif most != -negative_least:
             require_same_stream(self._loader.source, position, self._world)
+        sizes = self._loader.batch
+        if more := self._counters.position.more_samples + sizes.samples - sizes.size:
+            position = replace(position, more_samples=more)
         self._position, self._skipped = position, 0
         if self._skips and has_skipped:
-            self._skipped = self._skips.count("train_data", self.current.failures, position.samples, self._skips.total)
+            failures, samples = self.current.failures, position.real_samples
+            self._skipped = self._skips.count("train_data", failures, samples, self._skips.total)
 
     def commit(self) -> dict[str, int]:
         """Count the step as done. Returns its counts for the log."""
         self._counters.step, self._counters.position = self._counters.step + 1, self._position
         if not self._skips:
-            return {"samples": self._position.samples}
+            return {"samples": self._position.real_samples}
         self._skips.total += self._skipped
-        return {"samples": self._position.samples, "skipped_samples": self._skipped}
+        return {"samples": self._position.real_samples, "skipped_samples": self._skipped}
 
     def reload(self) -> None:
         """Load the current batch again, cut as `batch.micro` now is."""
@@ -77,6 +81,7 @@ class BatchIterator:
     def _load(self) -> None:
         self._batches = self._batches or self._loader.after(self._counters.step, self._counters.position)
         self.current = next(self._batches)
+        self._loader.batch.bounds = self.current.bounds
 
 
 def require_same_stream(source: DataSource, position: Position, world: World) -> None:

@@ -17,6 +17,7 @@ import torch
 
 from samerun.data.batches import BatchSizes
 from samerun.data.order import DataRank
+from samerun.data.samplers import Batches
 from samerun.engine.run import Run
 from samerun.engine.step.counting import BOXES, SAMPLES
 from samerun.engine.step.objective import Objective, Reading
@@ -55,15 +56,30 @@ class Halving:
 
     def check(self, refuses: bool) -> None:
         """Even without `refuses` it runs two sizes, from which the objective learns of loops over samples."""
-        with suppress(_Inconclusive):
-            for group in self._groups():
-                size = len(group)
-                if (values := self._mismatch(group[: size // 2], group[size // 2 :])) and refuses:
-                    if self._is_scalar:
-                        raise InputError(self._refusal(size, *values))
-                    raise self._run.config.batch.refusal_to_split("the loss couples the samples of a micro-batch")
-                if not refuses:
-                    return
+        batches = self._run.loader.source.batches
+        for groups in self._from_batches(batches) if batches else [self._groups()]:
+            with suppress(_Inconclusive):
+                for group in groups:
+                    size = len(group)
+                    if (values := self._mismatch(group[: size // 2], group[size // 2 :])) and refuses:
+                        if self._is_scalar:
+                            raise InputError(self._refusal(size, *values))
+                        raise self._run.config.batch.refusal_to_split("the loss couples the samples of a micro-batch")
+                    if not refuses:
+                        return
+
+    def _from_batches(self, batches: Batches) -> Iterator[list[list[Any]]]:
+        """Groups from within batches, and then from across them, which `collate` may be unable to join.
+
+        It takes both: the samples of a batch are often equally long, which would hide a count of tokens.
+        """
+        epoch = batches.first
+        spread = [epoch[number] for number in range(0, len(epoch), -(-len(epoch) // _SAMPLES))]
+        within = [batch[:_LARGEST_GROUP] for batch in spread if len(batch) > 1][:2]
+        across = [[one[0], other[0]] for one, other in zip(spread, spread[len(spread) // 2 :], strict=False)]
+        for groups in within, across[: len(spread) // 2]:
+            loaded = [self._samples(len(group), [index for *_, index in group]) for group in groups]
+            yield [group for group in loaded if len(group) > 1]
 
     def _groups(self) -> Iterator[list[Any]]:
         batch_sizes, parameters = self._run.placed.batch_sizes, self._run.placed.model.catalog.parameter_count
@@ -117,11 +133,11 @@ class Halving:
         self._tolerance = max([self._tolerance, *roundings])
         return reading
 
-    def _samples(self, count: int) -> list[Any]:
+    def _samples(self, count: int, indices: list[Any] | None = None) -> list[Any]:
         """Not collated. An error in loading is left for the run itself to raise."""
         loader, samples = self._run.loader, []
         with suppress(Exception):
-            source = replace(loader.source, workers=0, collate=list, sampler=None, shuffle=True)
+            source = replace(loader.source, workers=0, collate=list, sampler=indices, shuffle=True)
             if source.is_stream:  # which reading might move on
                 source = replace(source, dataset=copy.deepcopy(source.dataset))
             own = replace(loader, source=source, batch=BatchSizes(count, count), data_rank=DataRank(), pin_memory=False)
@@ -147,9 +163,9 @@ class Halving:
                 "If only a small addend couples samples, as a MoE's balance loss does, set "
                 f"batch.micro={batch_sizes.micro_size}, which every layout then keeps to."
             )
+        first = "" if batch_sizes.has_batch_sampler else "give batch.micro and "
         lines.append(
-            "To have it for each micro-batch by itself, give batch.micro and return samerun.Mean(loss * n, n) for "
-            "n samples."
+            f"To have it for each micro-batch by itself, {first}return samerun.Mean(loss * n, n) for n samples."
         )
         return "\n".join(lines)
 

@@ -53,11 +53,12 @@ def make_phases(
     objectives: Sequence[Objective],
     model: tuple[Catalog, Trainable, Sequence[Teacher]],
     scales_loss: bool,
+    step_samples: int,
 ) -> list[StepPhase]:
     (catalog, trainable, teachers), phases = model, []
     trained = {phase: {name for group in groups for name in group.names} for phase, groups in catalog.groups.items()}
     for objective, (name, groups) in zip(objectives, catalog.groups.items(), strict=True):
-        nominal_count = round(config.batch.size * (task.tokens_per_sample or 1))
+        nominal_count = round(step_samples * (task.tokens_per_sample or 1))
         loss_scale = LossScale(nominal_count, trainable.device) if scales_loss else None
         with _naming(objective.phase, config):
             recipe, final_layer = config.recipe_of(objective.phase), catalog.final_layer(name)

@@ -11,7 +11,7 @@ from samerun.checkpoint.state import ATTRIBUTES, AttributesState, model_state
 from samerun.config import Config
 from samerun.data.batches import BatchSizes
 from samerun.data.loading import Loader
-from samerun.data.sources import DataSource, describe, named_sets
+from samerun.data.sources import DataSource, describe, has_batch_sampler, named_sets
 from samerun.engine.evaluation import Evaluator
 from samerun.engine.runtime import Runtime
 from samerun.engine.skips import Skips
@@ -50,7 +50,8 @@ class PlacedModel:
             )
         val = self._sources_of(task.val_data)
         eval_micro = config.eval.micro or (batch.size if batch.follows_layout else None)
-        batch_sizes = self.batch_sizes = BatchSizes(batch.size, batch.micro_size, eval_micro)
+        batch_sizes = BatchSizes(batch.size, batch.micro_size, eval_micro, has_batch_sampler(task.train_data))
+        self.batch_sizes = batch_sizes
 
         context = Context(
             world, dims, config.parallel, precision, batch.micro_batches, config.compile, config.exact, batch.is_auto

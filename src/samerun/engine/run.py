@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from samerun.checkpoint.checkpointer import Checkpointer, Origin
 from samerun.checkpoint.optimizer_state import OptimizerState
@@ -16,13 +18,15 @@ from samerun.checkpoint.record import Record
 from samerun.checkpoint.resume import BatchChanges, Numerics, batch_changes_after, coming_header
 from samerun.checkpoint.state import Counters, Registry, Small, TrainingPoint
 from samerun.config import Config
+from samerun.config.batch import Batch
 from samerun.config.defaults import settled
 from samerun.config.duration import Clock
 from samerun.config.layout import ParallelDims
 from samerun.data.batches import Position
 from samerun.data.loading import Loader
 from samerun.data.mixture import Source, is_same_stream, start_after_change
-from samerun.data.sources import DataSource
+from samerun.data.samplers import BatchClock
+from samerun.data.sources import DataSource, named_sets
 from samerun.device.caveats import Caveat, CaveatKind
 from samerun.distributed.background import BackgroundCall
 from samerun.distributed.connections import connections
@@ -45,6 +49,8 @@ from samerun.model.teachers import Teacher
 from samerun.optim.groups import MAIN
 from samerun.parallel.layout import choose_strategy
 from samerun.task import Task
+
+C = TypeVar("C", bound=Config)
 
 _SECONDS_BETWEEN_HEARTBEATS = 0.25
 
@@ -85,11 +91,12 @@ class Run:
             if "train_data" in origin.other_data:
                 old, new = (sources_of(one) for one in (Record.of(origin.manifest), record))
                 position = self.counters.position
+                anew = Position(position.samples, more_samples=position.more_samples)
                 if not self.loader.source.is_stream:
                     start = start_after_change(position.start, position.samples, old, new)
-                    self.counters.position = Position(position.samples, start=start)
+                    self.counters.position = replace(anew, start=start)
                 elif not is_same_stream(old[0], new[0]):
-                    self.counters.position = Position(position.samples)
+                    self.counters.position = anew
         elif self.config.init.path or self.placed.model.meta_parameters.names:
             for teacher in self.teachers:
                 teacher.copy_student(origin.loaded)
@@ -174,9 +181,9 @@ def build_run(
         runtime.generators.seed("set-up")
         coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config, branch_point))
         config = settled(config, coming and coming["settings"], is_branch)
-        batch = config.batch
-        changes = batch_changes_after(coming, batch.size) if coming else ()
+        changes = batch_changes_after(coming, config.batch.size) if coming else ()
         train, clock = time_run(task, config, changes)
+        config = for_batch_sampler(config, train, task.val_data)
         cadences = Cadences(config, clock, task.val_data is not None, list(task.phases or [None]))
         require_named_metrics(config, task.val_data, hooks_may_log)
         reads_marks = Record.of(coming).has_marked_blocks if coming else not config.has_old_defaults
@@ -186,9 +193,10 @@ def build_run(
         runtime.generators.seed("optimizer")
         teachers = [Teacher(entry, placed.weights, str(runtime.dims), world.cpu_group) for entry in config.teachers]
         parts = placed.model.catalog, placed.layout.trainable, teachers
-        phases = make_phases(task, config, clock, placed.objectives, parts, runtime.precision.scales_loss)
+        samples = config.batch.size * (train.batches.usual_size if train.batches else 1)
+        phases = make_phases(task, config, clock, placed.objectives, parts, runtime.precision.scales_loss, samples)
 
-    speed = Speed(world, runtime.dims.tp or 1, batch.size, task.tokens_per_sample, placed.layout.measure_load)
+    speed = Speed(world, runtime.dims.tp or 1, placed.batch_sizes, task.tokens_per_sample, placed.layout.measure_load)
     counters = Counters()
     log, state = Log(speed, BlowUp(warns=world.rank == 0)), placed.state
     for phase in phases:
@@ -233,9 +241,19 @@ def build_run(
 
 def time_run(task: Task, config: Config, changes: BatchChanges = ()) -> tuple[DataSource, Clock]:
     train = source_of("train_data", task.train_data, task, config)
-    return train, Clock(
+    clock = partial(BatchClock, batches=train.batches) if train.batches else Clock
+    return train, clock(
         config.duration, config.interval, config.batch.size, train.length, task.tokens_per_sample, changes
     )
+
+
+def for_batch_sampler(config: C, train: DataSource, val_data: Any) -> C:
+    """Under one, `batch.micro` is 1 and says nothing of samples, so `eval.micro` needs another default."""
+    if not (batches := train.batches):
+        return config
+    given = (data.batch_size for data in named_sets(val_data).values() if isinstance(data, DataLoader))
+    eval_micro = config.eval.micro or next(filter(None, given), batches.usual_size)
+    return config.updated(batch=Batch(size=config.batch.size, micro=1), eval={"micro": eval_micro})
 
 
 def sources_of(record: Record) -> Sequence[Source]:

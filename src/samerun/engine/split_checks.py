@@ -24,7 +24,7 @@ class SplitChecks:
     def __init__(self, run: Run, origin: Origin, batches: BatchIterator) -> None:
         self._run, self._batches, self._batch, self._seeder = run, batches, run.config.batch, run.placed.model.seeder
         self._follows_layout = self._batch.follows_layout
-        self._watches = self._follows_layout or self._seeder.is_per_sample
+        self._watches = self._follows_layout or (self._seeder.is_per_sample and not run.loader.source.batches)
         stored = origin.manifest["settings"]["batch"] if origin.manifest else {}
         self._was_checked = not origin.has_changes and stored.get("micro") not in (None, stored.get("size"))
         """A loss is checked once in a run. Late in training, an auxiliary loss may have become most of the whole."""

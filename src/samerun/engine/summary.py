@@ -71,6 +71,10 @@ def describe_run(run: Run) -> dict[str, str]:
     samples = run.counters.position.samples + (total - run.counters.step) * batch.size
     epochs = f" ({samples / train.length:.3g} epochs)" if train.length else ""
     cut = "micro-batches that fit in memory" if batch.is_auto else f"{batch.micro_batches} x {batch.micro_size}"
+    each = f"{batch.size} samples in {cut}"
+    if train.batches:
+        epochs = f" (about {samples / len(train.batches.first):.3g} epochs)"
+        each = f"{batch.size} of the sampler's batches, of about {train.batches.usual_size:,} samples"
     data = [_describe(train, "to train on")]
     for name, loader in run.placed.evaluator.loaders.items() if run.placed.evaluator else ():
         data.append(_describe(loader.source, f"to evaluate {name[:-1]} on" if name else "to evaluate on"))
@@ -79,7 +83,7 @@ def describe_run(run: Run) -> dict[str, str]:
         f"{_count(model.catalog.trainable.values()):,} trainable, {len(model.blocks)} blocks",
         **({"rows": rows} if (rows := getattr(model.module, "samerun_summary", None)) else {}),
         "data": "; ".join(data),
-        "steps": f"{total:,}{epochs}, each {batch.size} samples in {cut}",
+        "steps": f"{total:,}{epochs}, each {each}",
         "update": f"\n{' ' * 7}".join(_describe_update(run)),
     }
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from samerun.data.batches import MicroBatch
+from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.device import flops, memory
 from samerun.distributed.world import World
 
@@ -15,13 +15,15 @@ class Speed:
         self,
         world: World,
         tp: int,
-        batch_size: int,
+        batch_sizes: BatchSizes,
         tokens_per_sample: float | None,
         measure_load: Callable[[], dict[str, float]],
     ) -> None:
         self.flops_per_sample: dict[str, float] = {}
         """Counted once for each phase and then saved, as PyTorch picks a few other kernels under the counter."""
-        self._world, self._tp, self._batch_size, self._tokens_per_sample = world, tp, batch_size, tokens_per_sample
+        self._world, self._tp, self._sizes, self._tokens_per_sample = world, tp, batch_sizes, tokens_per_sample
+        self._samples = 0
+        """Of the steps since the last call of `of`."""
         is_gpu = world.device.type == "cuda"
         self._peak_flops = flops.peak_flops(torch.cuda.get_device_name(world.device)) if is_gpu else None
         self._peak_bytes, self._measure_load = 0, measure_load
@@ -34,7 +36,10 @@ class Speed:
             yield micro_batches
         real_fraction = sum(not micro.is_padding for micro in micro_batches) / len(micro_batches)
         mine = (counter.unsplit / self._tp + counter.local) * real_fraction
-        self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._batch_size
+        self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._sizes.samples
+
+    def count_step(self) -> None:
+        self._samples += self._sizes.samples
 
     def sync(self) -> None:
         """All ranks call it. The log has the last values that were synced, so that it is the same on every rank."""
@@ -44,7 +49,7 @@ class Speed:
 
     def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:
         """Means over several steps: the host runs ahead of the device, so one step's time says little."""
-        samples_per_second = self._batch_size * steps / seconds
+        samples_per_second, self._samples = self._samples / seconds, 0
         speed = {"speed/step_seconds": seconds / steps, "speed/samples_per_second": samples_per_second}
         if self._tokens_per_sample:
             speed["speed/tokens_per_second"] = samples_per_second * self._tokens_per_sample

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -59,6 +60,8 @@ class Bench:
         self._run, self._rollback, self._micro_batches = run, Rollback(run, hooks), micro_batches
         self._phase = replace(phase, objective=copy.copy(phase.objective))
         self._step, self._repeats = run.counters.step + 1, 0
+        sizes = run.placed.batch_sizes
+        self._bounds = sizes.bounds or range(0, sizes.size + 1, sizes.micro_size)
         norms = batchnorms(run.placed.model.module)
         self._norms = [norm for norm in norms if norm.training and norm.running_mean is not None]
         self._statistics: dict[nn.Module, Tensor] = {}
@@ -67,10 +70,9 @@ class Bench:
 
     def whole(self, values: Sequence[Any] | None = None) -> Measure:
         """The step as it is, or with these samples for its own."""
-        size = self._run.placed.batch_sizes.micro_size
         if values is None:
             return self._measure(self._micro_batches)
-        shares = [(one, values[one.index * size : (one.index + 1) * size]) for one in self._micro_batches]
+        shares = [(one, values[slice(*self._bounds[one.index : one.index + 2])]) for one in self._micro_batches]
         return self._measure([self._collated(one.index, own, one.is_padding) for one, own in shares])
 
     def by_embeddings(self) -> list[Measure] | None:
@@ -83,22 +85,26 @@ class Bench:
 
         BatchNorm has the statistics of that place's micro-batch, as constants, so that the loss is the one it had.
         """
-        size = self._run.placed.batch_sizes.micro_size
-        self._repeats = self._repeats or (1 if self._takes_one(value) else size)
-        if self._norms and self._statistics_of != (index := place // size):
+        index = bisect_right(self._bounds, place) - 1
+        start, end = self._bounds[index : index + 2]
+        self._repeats = self._repeats or (1 if self._takes_one(value) else max(2, end - start))
+        if self._norms and self._statistics_of != index:
             self._statistics, self._statistics_of = {}, index
-            self._on_first_rank(index, values[index * size : (index + 1) * size], size)
+            self._on_first_rank(index, values[start:end], {})
         # With a micro-batch for each place, `randomness: sample` gives a sample the draws that it had.
-        measure = self._on_first_rank(place, [value] * self._repeats, 1)
+        measure = self._on_first_rank(
+            place, [value] * self._repeats, {"size": len(values), "micro_size": 1, "bounds": ()}
+        )
         return measure._replace(divisor=measure.divisor / self._repeats)
 
-    def _on_first_rank(self, index: int, values: Sequence[Any], micro_size: int) -> Measure:
+    def _on_first_rank(self, index: int, values: Sequence[Any], sizes: Mapping[str, Any]) -> Measure:
         """The other data ranks only take part in the collectives. A pipeline needs a micro-batch for each stage."""
         run, is_first = self._run, self._run.loader.data_rank.rank == 0
         slots = range(min(len(self._micro_batches), run.runtime.dims.pp or 1))
         with ExitStack() as undo:
             changes: list[tuple[Any, str, Any]] = [(norm, "training", False) for norm in self._norms]
-            for owner, name, value in (*changes, (run.placed.batch_sizes, "micro_size", micro_size)):
+            changes += [(run.placed.batch_sizes, name, value) for name, value in sizes.items()]
+            for owner, name, value in changes:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
             for norm in self._norms:

@@ -160,7 +160,7 @@ def start_dry_run(task: Task, config: Config) -> Iterator[DryRun]:
         runtime = Runtime.of(config, World(torch.device("cpu"), timedelta()), dims)
         plain = {"compile": False, "ema": None, "randomness": "micro-batch"}
         run = build_run(task, config.model_copy(update=plain), runtime, choose)
-        yield DryRun(replace(run, config=config), chosen[0], fakes)
+        yield DryRun(replace(run, config=config.updated(batch=run.config.batch)), chosen[0], fakes)
 
 
 def _compute_in(dtype: torch.dtype, model: Model) -> None:

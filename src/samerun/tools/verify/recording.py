@@ -15,10 +15,12 @@ from samerun.checkpoint.checkpointer import Origin
 from samerun.config import FileConfig
 from samerun.config.schema import Eval
 from samerun.data.batches import MicroBatch, map_tensors
+from samerun.data.sources import has_batch_sampler
 from samerun.device.kernels import uses_tf32
 from samerun.device.randomness import Generators
 from samerun.engine.phases import StepPhase
-from samerun.engine.run import Run, build_run
+from samerun.engine.placing import source_of
+from samerun.engine.run import Run, build_run, for_batch_sampler
 from samerun.engine.runtime import Runtime
 from samerun.engine.trainer import trainer_for
 from samerun.hooks import Event, Hook, Progress
@@ -36,11 +38,15 @@ def record(trial: Trial, load: Load, spare_run_dir: Path) -> Trace | None:
     """The trace, on rank 0."""
     runtime = Runtime.join(trial.config)
     task, config, hooks = load(trial.config)
+    if trial.only_loads:
+        return Trace(has_batch_sampler=has_batch_sampler(task.train_data))
     config, trace = config.updated(run_dir=config.run_dir or spare_run_dir), Trace()
     task = with_micro_size(task, config.batch.micro_size) if trial.has_other_micro else task
     if task.val_data is not None:
+        if has_batch_sampler(task.train_data):
+            config = for_batch_sampler(config, source_of("train_data", task.train_data, task, config), task.val_data)
         task, trace.evaluated_on = with_short_validation(task, config)
-        config = config.updated(eval=Eval(every=f"{trial.steps} steps"))
+        config = config.updated(eval=Eval(every=f"{trial.steps} steps", micro=config.eval.micro))
     run = build_run(task, config, runtime)
     recorder = _Recorder(run, trial, trace, hooks)
     # No hook point sees a step's micro-batches together, or its gradients before they are clipped.

@@ -24,6 +24,8 @@ class Trial:
     steps: int
     is_probe: bool = False
     """Whether to watch each operator, for the trace's `narrowest_dtype` and `uses_random_numbers`. That is slow."""
+    only_loads: bool = False
+    """Whether to end once the task is made, for the trace's `has_batch_sampler`."""
     is_reversed: bool = False
     """Whether each step runs and sums its micro-batches from the last to the first."""
     perturbation: float = 0.0
@@ -127,6 +129,7 @@ class Trace:
     """The buffers that are running statistics."""
     caveats: list[Caveat] = field(default_factory=list)
     """What the layout itself says that the run depends on."""
+    has_batch_sampler: bool = False
     narrowest_dtype: str = ""
     uses_random_numbers: bool = False
     """In the model or the loss, as dropout does."""

@@ -40,15 +40,24 @@ def _shortened(data: Any, task: Task, config: Config) -> tuple[Any, str]:
     # The odd sample leaves a short micro-batch and idle ranks, which is where evaluations go wrong.
     most = 2 * config.batch.size + 1
     source = source_of("val_data", data, task, config)
+    options: dict[str, Any] = {
+        "num_workers": source.workers,
+        "collate_fn": source.collate,
+        "worker_init_fn": source.worker_init,
+    }
+    if source.batches:
+        first = source.batches.first
+        batches = [first.indices[start:end] for start, end in itertools.pairwise(first.bounds[: most + 1])]
+        return DataLoader(
+            source.dataset, batch_sampler=batches, **options
+        ), f"{len(batches):,} of {len(first):,} batches"
     if source.length is not None and source.length <= most:
         return data, f"all {source.length:,} samples"
     loader = DataLoader(
         _FirstSamples(source.dataset, most) if source.is_stream else source.dataset,
         batch_size=config.eval.micro or config.batch.micro_size,
         sampler=None if source.is_stream else list(itertools.islice(source.order(0), most)),
-        num_workers=source.workers,
-        collate_fn=source.collate,
-        worker_init_fn=source.worker_init,
+        **options,
     )
     amount = f"at most {most:,}" if source.length is None else f"the first {most:,} of {source.length:,}"
     return loader, f"{amount} samples"
