@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from samerun.data.lanes import Shards
     from samerun.data.mixture import Mixture
     from samerun.data.packing import Packer
+    from samerun.engine.launching import launch
     from samerun.engine.trainer import Trainer
     from samerun.hooks import EarlyStopping, Event, Hook, Profiler, Progress, Step, TensorBoard
     from samerun.model.step_context import current
@@ -37,6 +38,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "current",
+    "launch",
 ]
 
 # Imported on first use, so that `samerun --help` and a settings error never wait for PyTorch.
@@ -57,6 +59,7 @@ _MODULES = {
     "TensorBoard": "hooks",
     "Trainer": "engine.trainer",
     "current": "model.step_context",
+    "launch": "engine.launching",
 }
 
 

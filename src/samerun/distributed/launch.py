@@ -8,7 +8,7 @@ from pathlib import Path
 from samerun.errors import InputError
 
 STORE_VARIABLE = "SAMERUN_STORE"
-"""Set by `samerun train`: a file through which its ranks meet, so that no port is opened for that."""
+"""Set for local ranks: a file through which they meet, so that no port is opened for that."""
 
 
 @dataclass(frozen=True)

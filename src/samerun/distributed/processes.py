@@ -30,6 +30,12 @@ def holding_stop_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def end_on_stop_signals() -> None:
+    """For a process that was started while they were held: they end it without a traceback, until it handles them."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
 def exit_with_parent(parent: int) -> None:
     _exit_unless(lambda: os.getppid() == parent)
 

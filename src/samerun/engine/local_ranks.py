@@ -9,20 +9,24 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass, field, replace
 from enum import IntEnum
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NamedTuple
 
 from samerun.config.layout import ParallelDims
 from samerun.distributed.launch import STORE_VARIABLE, Launch
 from samerun.distributed.processes import (
     STOP_SIGNALS,
     die_with_parent,
+    end_on_stop_signals,
     holding_stop_signals,
     signals_to_handle,
 )
@@ -32,7 +36,7 @@ from samerun.errors import AnotherRankFailed, InputError, SamerunError, Stopped,
 _GRACE_SECONDS = 0.5
 _SECONDS_TO_SAVE = 600.0
 _POLL_SECONDS = 0.1
-_MOST_LOCAL_RANKS = 256
+MOST_LOCAL_RANKS = 256
 
 
 class _Kind(IntEnum):
@@ -48,6 +52,7 @@ class _Kind(IntEnum):
 
 @dataclass(frozen=True)
 class _Report:
+    rank: int
     kind: _Kind
     message: str
     exit_code: int
@@ -56,17 +61,37 @@ class _Report:
     """Then the ranks that could save have done so, and any that is still silent hangs."""
 
 
+class Failure(NamedTuple):
+    """However many ranks fail, one error is shown: the first, or each rank that died."""
+
+    rank: int
+    message: str
+    exit_code: int
+
+
 def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
-    """`job` must pickle. However many ranks fail, one error is shown: the first, or each rank that died."""
+    """For a command, which exits if a rank fails. `job` must pickle."""
     processes = ParallelDims.parse(layout).processes
     if processes == 1 or Launch.find().is_external:
         job()
         return
-    if processes > _MOST_LOCAL_RANKS:
+    if processes > MOST_LOCAL_RANKS:
         raise InputError(
-            f"layout is {layout}, which needs {processes:,} processes, but samerun starts at most {_MOST_LOCAL_RANKS} "
+            f"layout is {layout}, which needs {processes:,} processes, but samerun starts at most {MOST_LOCAL_RANKS} "
             "on one host.\nLaunch on several with torchrun or srun."
         )
+    if failure := run_local_ranks(processes, job):
+        print(failure.message, end="", file=sys.stderr, flush=True)
+        sys.exit(failure.exit_code)
+
+
+def run_local_ranks(
+    processes: int, job: Callable[[], None], within: Path | None = None, counts_interrupts: bool = True
+) -> Failure | None:
+    """It forks, so this process must have run no user code and no kernel, and must not have touched CUDA.
+
+    The ranks meet in a temporary folder, which is made `within` another if that is given.
+    """
     import torch.multiprocessing
 
     import samerun.engine.trainer  # noqa: F401  (forked ranks share these imports, which take seconds)
@@ -76,8 +101,7 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
     gc.freeze()  # a rank's collector would copy every page that it shares with this process
     with ExitStack() as stack:
         with holding_stop_signals():
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samerun-")))
-            # Forking is safe, since this process has run no user code and no kernel, and has not touched CUDA.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samerun-", dir=within)))
             ranks = torch.multiprocessing.start_processes(
                 _run_rank,
                 (processes, os.getpid(), folder, job),
@@ -85,42 +109,51 @@ def run_on_ranks(layout: str, job: Callable[[], None]) -> None:
                 join=False,
                 start_method="fork" if sys.platform == "linux" else "spawn",
             ).processes
-            stack.enter_context(_supervising(ranks))
+            stack.enter_context(passing_on_signals(partial(_signal, ranks), counts_interrupts))
+            stack.callback(_kill, ranks)
         reports = _wait(ranks, folder)
-    if reports:
-        cause = min(reports, key=lambda report: (report.kind, report.at))
-        shown = [report for report in reports if report.kind == _Kind.DEATH] if cause.kind == _Kind.DEATH else [cause]
-        print(*sorted({report.message for report in shown}), sep="", end="", file=sys.stderr, flush=True)
-        sys.exit(cause.exit_code)
+    if not reports:
+        return None
+    cause = min(reports, key=lambda report: (report.kind, report.at))
+    shown = [report for report in reports if report.kind == _Kind.DEATH] if cause.kind == _Kind.DEATH else [cause]
+    return Failure(cause.rank, "".join(sorted({report.message for report in shown})), cause.exit_code)
 
 
 @contextmanager
-def _supervising(ranks: Sequence[BaseProcess]) -> Iterator[None]:
-    """Pass signals on to the ranks, and leave none alive."""
+def passing_on_signals(send: Callable[[int], None], counts_interrupts: bool = True) -> Iterator[None]:
+    """Give the stop signals to `send`, but raise at the second Ctrl-C. Only the main thread can."""
     is_interrupted = False
 
     def pass_on(number: int, _frame: object) -> None:
         nonlocal is_interrupted
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and counts_interrupts:
             if is_interrupted:
                 raise KeyboardInterrupt
             is_interrupted = True
             announce_interrupt()
-        for process in ranks:
-            if process.pid and process.exitcode is None:
-                with suppress(ProcessLookupError):
-                    os.kill(process.pid, number)
+        send(number)
 
-    before = {number: signal.signal(number, pass_on) for number in signals_to_handle()}
+    numbers = signals_to_handle() if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         yield
     finally:
-        for process in ranks:
-            process.kill()
-        for process in ranks:
-            process.join()
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _signal(ranks: Sequence[BaseProcess], number: int) -> None:
+    for process in ranks:
+        if process.pid and process.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+
+def _kill(ranks: Sequence[BaseProcess]) -> None:
+    for process in ranks:
+        process.kill()
+    for process in ranks:
+        process.join()
 
 
 def _wait(ranks: Sequence[BaseProcess], folder: Path) -> list[_Report]:
@@ -157,10 +190,10 @@ def _report_on(rank: int, process: BaseProcess, folder: Path) -> _Report | None:
     if not code:
         return None
     if -code in STOP_SIGNALS:  # before training began or after it ended, so nothing is lost
-        return _Report(_Kind.DEATH, "", 128 - code)
+        return _Report(rank, _Kind.DEATH, "", 128 - code)
     names = {number.value: number.name for number in signal.Signals}
     how = f"exited with {code}" if code > 0 else f"was killed by {names.get(-code, f'signal {-code}')}"
-    return _Report(_Kind.DEATH, f"Rank {rank} {how}, so the other ranks were ended too.\n", 1)
+    return _Report(rank, _Kind.DEATH, f"Rank {rank} {how}, so the other ranks were ended too.\n", 1)
 
 
 def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[], None]) -> None:
@@ -170,8 +203,7 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
     from samerun.storage import disk
 
     die_with_parent(launcher)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    end_on_stop_signals()
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
@@ -184,8 +216,8 @@ def _run_rank(rank: int, size: int, launcher: int, folder: Path, job: Callable[[
         for stream in (sys.stdout, sys.stderr):  # the launcher may kill this process once it has the report
             with suppress(OSError, ValueError):
                 stream.flush()
-        with disk.replacing(folder / f"report-{rank}") as partial:
-            partial.write_text(json.dumps(astuple(replace(_describe(rank, error), is_after_cut=connections.is_cut))))
+        with disk.replacing(folder / f"report-{rank}") as file:
+            file.write_text(json.dumps(astuple(replace(_describe(rank, error), is_after_cut=connections.is_cut))))
 
     try:
         job()
@@ -197,14 +229,14 @@ def _describe(rank: int, error: BaseException) -> _Report:
     from samerun.distributed.connections import is_lost_connection
 
     if isinstance(error, Stopped):
-        return _Report(_Kind.STOP, "", 128 + error.signal)
+        return _Report(rank, _Kind.STOP, "", 128 + error.signal)
     if isinstance(error, KeyboardInterrupt):
-        return _Report(_Kind.ERROR, "", 128 + signal.SIGINT)
+        return _Report(rank, _Kind.ERROR, "", 128 + signal.SIGINT)
     kind = _Kind.LOST_CONNECTION if is_lost_connection(error) else _Kind.ERROR
     if isinstance(error, AnotherRankFailed):
-        return _Report(_Kind.ANOTHER_FAILED, f"{error}\n", 1)
+        return _Report(rank, _Kind.ANOTHER_FAILED, f"{error}\n", 1)
     if message := out_of_memory(error):
-        return _Report(kind, f"Rank {rank}: {message}\n", 1)
+        return _Report(rank, kind, f"Rank {rank}: {message}\n", 1)
     if isinstance(error, SamerunError):
-        return _Report(kind, f"{error}\n", error.exit_code)
-    return _Report(kind, f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", 1)
+        return _Report(rank, kind, f"{error}\n", error.exit_code)
+    return _Report(rank, kind, f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}", 1)

@@ -53,7 +53,7 @@ class StopRequests:
 
     def _note(self, number: int) -> None:
         self.signal = self.signal or number
-        # A rank of `samerun train` gets each Ctrl-C twice, so its launcher does the counting.
+        # A local rank gets each Ctrl-C twice, so its launcher does the counting.
         self._interrupts += number == signal.SIGINT and STORE_VARIABLE not in os.environ
 
 
