@@ -29,7 +29,7 @@ class Mean:
 
 Loss = Tensor | Mean | Mapping[str, Tensor | Mean | float | tuple[Any, ...]]
 """A scalar is the mean over the micro-batch's samples. In a dict, `loss` is the one to minimise, and a
-tuple is a torchmetrics metric with its inputs."""
+tuple is a torchmetrics metric, or a function of all predictions, with its inputs."""
 
 
 @dataclass(frozen=True)

@@ -34,11 +34,14 @@ class CpuGroup:
         return values
 
     def gather_to_first(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing on the others."""
+        return self.gather_to(0, value)
+
+    def gather_to(self, rank: int, value: T) -> list[T]:
+        """Every rank's value on that rank, and nothing on the others."""
         if self.group is None:
             return [value]
-        values: list[Any] | None = [None] * self.group.size() if self.group.rank() == 0 else None
-        dist.gather_object(value, values, dst=0, group=self.group)
+        values: list[Any] | None = [None] * self.group.size() if self.group.rank() == rank else None
+        dist.gather_object(value, values, group=self.group, group_dst=rank)
         return values or []
 
     def largest(self, values: Sequence[int]) -> list[int]:

@@ -14,7 +14,7 @@ from samerun.data.batches import MicroBatch
 from samerun.device import scalars
 from samerun.device.compiling import compiled_with_run
 from samerun.engine.step.counting import BOXES, SAMPLES, Addend, count_of, divisor_of, total_of_addend
-from samerun.engine.step.measures import Measure
+from samerun.engine.step.measures import Measure, is_measure
 from samerun.errors import InputError, listing
 from samerun.task import Loss, Mean
 
@@ -126,10 +126,10 @@ def as_terms(
     for name, value in values.items():
         if is_lazy and name == "loss" and (lazy := _lazy_total(value, addends.get(name), micro.size)):
             terms[name] = lazy
-        elif not (isinstance(value, tuple) and (measure := Measure.parse(value))):
+        elif not is_measure(value):
             terms[_check_name(name)] = _as_mean(name, value, micro.size, addends.get(name))
         elif micro.step is None:  # computing one takes the host, so only evaluation does
-            terms[_check_name(name)] = measure
+            terms[_check_name(name)] = Measure.of(value, micro.size)
     return terms
 
 
@@ -163,7 +163,7 @@ def _scalar(what: str, value: Any) -> Tensor | float:
     if not isinstance(value, Tensor):
         if isinstance(value, Real):
             return float(value)
-        hint = " Give it with its inputs, as in (metric, output, target)." * bool(Measure.parse((value,)))
+        hint = " Give it with its inputs, as in (metric, output, target)." * callable(value)
         raise InputError(f"{what} is a {type(value).__name__}, but must be a scalar tensor or a number.{hint}")
     if value.numel() != 1:
         raise InputError(

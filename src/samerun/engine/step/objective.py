@@ -111,6 +111,11 @@ class Objective:
     def prepare(self, run: ForwardOnly, micro_batches: Sequence[MicroBatch], loss_factor: Tensor | None) -> None:
         """For a subclass: called with a step's micro-batches, before their passes."""
 
+    @property
+    def rounds_per_loss(self) -> int:
+        """How many micro-batches of an evaluation each data rank runs for one call of the loss."""
+        return 1
+
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         run(self, micro_batches)
 

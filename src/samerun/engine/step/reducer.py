@@ -44,9 +44,9 @@ class LossReducer:
         """Of a step."""
         return self._batch_sizes.size
 
-    def clear(self) -> None:
+    def clear(self, is_dry_run: bool = False) -> None:
         self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
-        self._measures: measures.Measures | None = None
+        self._measures = measures.Measures(is_dry_run)
 
     def add(self, index: int, terms: Terms) -> None:
         """Take the terms of one micro-batch. Of the ranks that compute it, only one may add it."""
@@ -57,8 +57,7 @@ class LossReducer:
                 total = term.value.item() * term.count
                 row[_column(name, term.key)] = scalars.on(device, total), scalars.on(device, term.count)
             elif isinstance(term, measures.Measure):
-                self._measures = self._measures or measures.Measures()
-                self._measures.add(name, term, device)
+                self._measures.add(name, index, term, device)
             elif isinstance(term, Counted):
                 for key, part in term.parts.items():
                     row[_column(name, key)] = scalars.on(device, part.total), scalars.on(device, part.count)
@@ -123,7 +122,7 @@ class LossReducer:
             total, count = _sum_on_host(values[::2], values[1::2])
             count = divisor_of(name.partition(_PART)[2], count)
             columns[name] = total / count if count else math.nan, count
-        return _joined(columns) | (self._measures or measures.Measures()).compute(self.world.cpu_group)
+        return _joined(columns) | self._measures.compute(self.world.cpu_group)
 
     def _table_of_all_ranks(self, mine: Tensor, names: int) -> Tensor:
         """Micro-batches by names by total and count."""

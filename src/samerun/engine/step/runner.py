@@ -134,11 +134,14 @@ class StepRunner:
             self._layout.train(passes, micro_batches)
         self._layout.end_step()
 
-    def evaluate(self, objective: Objective, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        self._reducer.clear()
+    def evaluate(
+        self, objective: Objective, micro_batches: Iterable[MicroBatch], is_dry_run: bool = False
+    ) -> dict[str, float]:
+        self._reducer.clear(is_dry_run)
         with self._guards.watching_evaluation(), self._running(is_training=False), self._evaluating() as undo_buffers:
             # Else a score would depend on which micro-batches a rank has run before.
             objective.evaluate(partial(self._forward_only, after_each=undo_buffers), micro_batches)
+        self._model.seeder.begin(("metrics",), is_whole_batch=True)  # for one that samples, as a bootstrap does
         return self._reducer.finish_evaluation()
 
     @contextmanager

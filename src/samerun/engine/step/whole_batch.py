@@ -110,11 +110,15 @@ class WholeBatch(Objective):
         self.notify("after_loss", micro, batch=batch, output=nest, terms=terms)
         return terms
 
+    @property
+    def rounds_per_loss(self) -> int:
+        sizes = self._exchange.batch_sizes
+        return -(-sizes.size // (sizes.evaluation_size * self._exchange.data_rank.ranks))
+
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         """The ranks are in lockstep. They embed about a batch, and the first scores those that are complete."""
         exchange, micro_batches = self._exchange, iter(micro_batches)
-        size = exchange.batch_sizes.size
-        rounds = -(-size // (exchange.batch_sizes.evaluation_size * exchange.data_rank.ranks))
+        size, rounds = exchange.batch_sizes.size, self.rounds_per_loss
         waiting: list[Tensor] = []
         number, has_ended = 0, False
         while not has_ended:
