@@ -227,8 +227,43 @@ def test_a_metric_that_needs_more_samples_passes_without_a_warning_or_a_trace(la
 
 
 def test_a_metric_may_give_nan_until_the_model_is_trained():
-    task = task_with(lambda _, target: {"m": (lambda _: 1 if samerun.current().step else float("nan"), target)})
-    assert train(task, **SHORT).lines[-1]["val/m"] == 1
+    def once_trained(meanwhile):
+        start = toys.seeded(toys.batchnorm_model).eval()(VAL.tensors[0].double())
+        return task_with(lambda o, _: {"m": (lambda x: meanwhile if torch.allclose(x, start[: len(x)]) else 1, o)})
+
+    refusal(once_trained(None)).match(r'before training, on all of val_data\..*give float\("nan"\)')
+    assert train(once_trained(float("nan")), **SHORT).lines[-1]["val/m"] == 1
+
+
+def watching(metric):
+    """The hooks and the settings of each thing that watches one."""
+    section, every = {"metric": metric, "mode": "max"}, {"eval": {"every": "2 steps"}}
+    return {
+        "checkpoint.best.metric": ([], every | {"checkpoint": {"best": section}}),
+        "schedule.plateau.metric": ([], every | {"schedule": {"plateau": section}}),
+        "EarlyStopping's metric": ([samerun.EarlyStopping(**section)], every),
+    }
+
+
+@pytest.mark.parametrize("watcher", watching("val/loss"))
+def test_a_misspelt_metric_is_refused_before_the_first_step(watcher, tmp_path):
+    hooks, settings = watching("val_ema/b/order/row")[watcher]
+    task = task_with(of_scikit_learn, val_data={"a": VAL, "b": VAL})
+    caught = refusal(task, hooks, **settings, ema={"decay": 0.5}, run_dir=tmp_path)
+    caught.match(f"{watcher} is val_ema/b/order/row, .*Did you mean val_ema/b/order/rows")
+
+
+@pytest.mark.parametrize("metric", ["val/rare", "val/late", "val/added"])
+def test_a_metric_that_the_first_samples_lack_may_be_watched(metric):
+    class Adding(samerun.Hook):
+        def after_eval(self, event):
+            event.log({"val/added": 1.0})
+
+    def of(_, target):
+        return ({"rare": 1.0} if len(target) < 3 else {}) | ({"late": 1.0} if samerun.current().step > 1 else {})
+
+    hooks, settings = watching(metric)["EarlyStopping's metric"]
+    assert train(task_with(of), hooks=hooks + [Adding()] * (metric == "val/added"), **SHORT | settings).step == 2
 
 
 def test_a_whole_batchs_loss_is_checked_on_a_whole_batch():

@@ -17,6 +17,7 @@ from samerun.engine.step.measures import NotComputed
 from samerun.engine.step.objective import Objective
 from samerun.engine.step.runner import StepRunner
 from samerun.errors import InputError, listing, suggest
+from samerun.hooks.dispatch import Hooks
 from samerun.log.lines import joined
 from samerun.model import step_context
 from samerun.model.ema import Ema
@@ -61,7 +62,7 @@ class Evaluator:
         results = {index: result for part in world.cpu_group.gather_to_first(mine) for index, result in part.items()}
         return [results[index] for index in sorted(results)]
 
-    def dry_run(self, watched: Sequence[Watched] = (), first_step: int = 0) -> None:
+    def dry_run(self, watched: Sequence[Watched], first_step: int) -> None:
         """Evaluate a few samples, so that an evaluation that cannot work fails before any step is spent.
 
         `first_step` is that of the first evaluation. A stream is left alone, since reading a part of it may move it on.
@@ -142,6 +143,17 @@ def _first_rounds(loader: Loader, objective: Objective) -> Generator[StepBatch]:
     with closing(replace(loader, source=replace(loader.source, workers=0)).once()) as rounds:
         for batch in islice(rounds, objective.rounds_per_loss):
             yield replace(batch, micro_batches=[micro.copy() for micro in batch.micro_batches])
+
+
+def watched_metrics(config: Config, hooks: Hooks) -> list[Watched]:
+    """Those that no hook of the user's could log."""
+    sections = {"checkpoint.best": config.checkpoint.best, "schedule.plateau": config.schedule.plateau}
+    for phase in config.phases:
+        if (plateau := config.recipe_of(phase).schedule.plateau) != config.schedule.plateau:
+            sections[f"phases.{phase}.schedule.plateau"] = plateau
+    watched = [Watched(one.metric, f"{key}.metric", f"{key}.metric") for key, one in sections.items() if one]
+    watched += [Watched(stopper.metric, "EarlyStopping's metric", "hooks") for stopper in hooks.stoppers]
+    return [one for one in watched if not hooks.may_log(one.metric)]
 
 
 def require_named_metrics(config: Config, val_data: object, hooks_may_log: bool) -> None:

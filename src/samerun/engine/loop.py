@@ -14,6 +14,7 @@ from samerun.checkpoint.state import Small
 from samerun.device import memory
 from samerun.device.threads import sharing_cores
 from samerun.engine.batches import BatchIterator
+from samerun.engine.evaluation import watched_metrics
 from samerun.engine.hook_calls import HookCalls
 from samerun.engine.hook_mirror import HookMirror
 from samerun.engine.pending import Pending, Stage
@@ -124,8 +125,9 @@ class Loop:
             self.sizer.find()
             self.sizer.remember()
         if run.placed.evaluator and run.counters.step == 0:
+            first_step = min(cadences.eval_steps or cadences.total_steps, cadences.total_steps)
             with step_context.at(0, cadences.total_steps), explaining_evaluation_memory(self.sizer):
-                run.placed.evaluator.dry_run()
+                run.placed.evaluator.dry_run(watched_metrics(run.config, self._calls.hooks), first_step)
         if self._pending.has_any:
             self._post_step.run(is_time_to_save=False)
         if origin.is_branch and has_steps_left:

@@ -52,7 +52,7 @@ class Hooks:
                     "log.tensorboard",
                 )
             hooks.append(TensorBoard(run_dir / "tensorboard"))
-        self._stoppers = stoppers = [hook for hook in hooks if isinstance(hook, EarlyStopping)]
+        self.stoppers = stoppers = [hook for hook in hooks if isinstance(hook, EarlyStopping)]
         hooks += trackers_for(log, lambda: any(hook.has_run_out for hook in stoppers))
         hooks.sort(key=lambda hook: type(hook) in _CALLED_LAST)
         own = [hook for hook in hooks if not is_built_in(hook)]
@@ -113,7 +113,7 @@ class Hooks:
 
     def forget_scores(self) -> None:
         """For when later scores cannot be compared with the earlier ones."""
-        for stopper in self._stoppers:
+        for stopper in self.stoppers:
             stopper.forget_scores()
 
     def state_dict(self) -> dict[str, Any]:

@@ -38,6 +38,10 @@ class EarlyStopping(Hook):
         self._best, self._misses = math.inf, 0
 
     @property
+    def metric(self) -> str:
+        return self._metric
+
+    @property
     def has_run_out(self) -> bool:
         """Whether the patience is used up. Only rank 0 knows."""
         return self._misses >= self._patience
