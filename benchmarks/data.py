@@ -1,9 +1,10 @@
-"""Reading data: `python -m benchmarks.data [tokenise] [workers] [shards]`.
+"""Reading data: `python -m benchmarks.data [tokenise] [workers] [shards] [datasets]`.
 
 tokenise  `make_task` on JSON Lines of the standard library's source, with an empty cache, beside `encode_batch` on
           the same texts, which are in memory already. Memory is the peak that a fresh process adds.
 workers   Steps a second with 1 and 4 workers, where `collate` waits 20 ms for each micro-batch.
 shards    The bytes that each of 4 ranks reads of 64 files, and the time to the first batch of a resume.
+datasets  Loading batches of 32 from a shuffled `datasets` set in torch format, beside a `DataLoader`.
 """
 
 import itertools
@@ -19,13 +20,14 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import datasets
 import psutil
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 import samerun
-from samerun.data.batches import Position
+from samerun.data.batches import BatchSizes, Position
 from samerun.data.loading import Loader
 from samerun.data.order import DataRank
 from samerun.data.sources import describe
@@ -139,7 +141,25 @@ def shards(folder: Path) -> None:
     print(f"Resuming at step 1,550: {first:.2f} s; at step 21,550: {second:.2f} s; ratio {second / first:.2f}")
 
 
+def table(_folder: Path) -> None:
+    steps, size = 500, 32
+    columns = {"input_ids": torch.randint(32_000, (steps * size, 128)).numpy(), "label": range(steps * size)}
+    rows = datasets.Dataset.from_dict(columns).with_format("torch")
+    source = describe("train_data", rows, None, samerun.Config(duration="1 step", batch={"size": size}))
+    loader = Loader(source, BatchSizes(size, size), DataRank(), False)
+
+    def load(batches) -> float:
+        return seconds(lambda: sum(1 for _ in itertools.islice(batches, steps))) / steps * 1000
+
+    plain = torch.utils.data.DataLoader(rows, size, shuffle=True)
+    rounds = [(load(loader.after(0, Position())), load(plain)) for _ in range(ROUNDS)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"A datasets set: {ours:.2f} ms a batch; DataLoader: {theirs:.2f} ms; speed against it: {theirs / ours:.2f}")
+
+
+PARTS = {"tokenise": tokenise, "workers": workers, "shards": shards, "datasets": table}
+
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or ["tokenise", "workers", "shards"]:
+    for chosen in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            {"tokenise": tokenise, "workers": workers, "shards": shards}[chosen](Path(scratch))
+            PARTS[chosen](Path(scratch))

@@ -106,8 +106,9 @@ def _may_fetch(dataset: Any) -> bool:
         return True
     # Two things make a row depend on its batch, and perhaps too rarely for a comparison to show it: a transform, which
     # may pad to the longest row, and a missing number, for which NumPy turns all integers beside it into floats.
+    # The numpy format gives a row in other types than a batch.
     form = dataset.format
-    if form["type"] in ("torch", "numpy"):
+    if form["type"] == "torch":
         return not any(_has_nulls(chunk) for name in form["columns"] for chunk in dataset.data.column(name).chunks)
     return form["type"] is None
 

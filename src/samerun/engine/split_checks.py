@@ -62,7 +62,10 @@ class SplitChecks:
         # A sharded forward that has raised may have cost the step its gradients.
         if must_recover := halving.has_failed and not run.placed.layout.ownership.is_whole:
             run.placed.layout.recover()
-        return not error_sync.check(must_recover or before != {line for line in loops if loops[line]})[0]
+        has_learned = before != {line for line in loops if loops[line]}
+        # Micro-batches of several sizes may have changed the verdict halfway through the step.
+        has_learned |= bool(source.batches) and objective.counts.has_assumed_loop
+        return not error_sync.check(must_recover or has_learned)[0]
 
     @contextmanager
     def _watching(

@@ -54,6 +54,8 @@ class CountWatcher:
     def __init__(self) -> None:
         self.sample_loops: dict[str, bool] = {}
         """For each line that calls a cross-entropy, whether it does so once for each sample."""
+        self.has_assumed_loop = False
+        """Whether any line has been taken for such a loop, even if another size has since shown that it is none."""
         self._calls: Counter[str] = Counter()
         self._followed: list[Tensor] = []
         self._replacements = [partial(self._call, original) for original in _ORIGINALS]
@@ -81,7 +83,7 @@ class CountWatcher:
             if calls != samples:
                 self.sample_loops[line] = False
             elif samples > 1:
-                self.sample_loops.setdefault(line, True)
+                self.has_assumed_loop |= self.sample_loops.setdefault(line, True)
 
     def addends(self, value: object) -> list[Addend] | None:
         if not isinstance(value, (_Followed, _FollowedNumber)):

@@ -4,13 +4,14 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samerun.data.batches import MicroBatch
+from samerun.data.batches import BatchSizes, MicroBatch
 from samerun.device import scalars
 from samerun.device.compiling import compiled_with_run
 from samerun.engine.step.counting import BOXES, SAMPLES, Addend, count_of, divisor_of, total_of_addend
@@ -93,12 +94,13 @@ def parts_of(term: Mean | LazyTotal) -> Mapping[str, Mean]:
     return term.parts if isinstance(term, Counted | LazyTotal) else {SAMPLES: term}
 
 
-def scales_of(counts: Sequence[Mapping[str, float]], samples: int) -> Scales | None:
+def scales_of(counts: Sequence[Mapping[str, float]], sizes: BatchSizes) -> Scales | None:
     """From the counts of each of a step's micro-batches. None if their losses can be added up as they are."""
     keys = {key for own in counts for key in own}
     columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
     has_no_boxes = BOXES in columns and not any(columns[BOXES])
-    if len(keys) < 2 or (all(len(set(column)) == 1 for column in columns.values()) and not has_no_boxes):
+    samples, own_sizes = sizes.samples, [end - start for start, end in pairwise(sizes.bounds)]
+    if len(keys) < 2 or (all(len(set(column)) < 2 for column in (*columns.values(), own_sizes)) and not has_no_boxes):
         return None
     return {key: samples / total for key, column in columns.items() if (total := divisor_of(key, math.fsum(column)))}
 

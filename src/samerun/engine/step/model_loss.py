@@ -57,7 +57,8 @@ class ModelLoss(Objective):
         if boxes is None and not self._is_sum:
             return {"loss": addends}
         # The counts of a sum add up to 1 over a batch. So an evaluation gives the mean of its batches' sums.
-        key, count = (SUM, micro.size / self._batch_sizes.size) if boxes is None else (BOXES, boxes)
+        samples = self._batch_sizes.size if micro.step is None else self._batch_sizes.samples
+        key, count = (SUM, micro.size / samples) if boxes is None else (BOXES, boxes)
         addends = addends or [Addend(SAMPLES, None, lambda: loss)]
         return {"loss": [Addend(key, count, one.value) if one.key == SAMPLES else one for one in addends]}
 

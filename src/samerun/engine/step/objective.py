@@ -137,8 +137,7 @@ class Objective:
         self._compiler.begin_pass((self.phase, micro.step is None, micro.size))
         if not self._is_per_sample:
             return _NOTHING
-        size = self._batch_sizes.evaluation_size if micro.step is None else self._batch_sizes.micro_size
-        return self.seeder.per_sample(Samples(micro.index * size, micro.size))
+        return self.seeder.per_sample(Samples(self._batch_sizes.start_of(micro), micro.size))
 
     def notify(self, point: str, micro: MicroBatch, **fields: Any) -> None:
         if self.listener and micro.step is not None and not micro.is_padding:

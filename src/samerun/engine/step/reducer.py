@@ -34,15 +34,10 @@ class Totals(NamedTuple):
 
 class LossReducer:
     def __init__(self, world: World, batch_sizes: BatchSizes) -> None:
-        self.world, self._batch_sizes = world, batch_sizes
+        self.world, self.batch_sizes = world, batch_sizes
         self._known_names: dict[int, list[str]] = {}
         self._absent = (scalars.on(world.device, 0.0),) * 2
         self.clear()
-
-    @property
-    def samples(self) -> int:
-        """Of a step."""
-        return self._batch_sizes.size
 
     def clear(self, is_dry_run: bool = False) -> None:
         self._rows: dict[int, dict[str, tuple[Scalar, Scalar]]] = {}
@@ -104,11 +99,13 @@ class LossReducer:
         of_loss = [name for name in columns if name.partition(_PART)[0] == "loss"]
         if len(of_loss) == 1:
             return Totals(_joined(columns), columns[of_loss[0]][1])
-        keys, size = [name.partition(_PART)[2] or SAMPLES for name in of_loss], self._batch_sizes.size
-        counts = read()[1::2] if self._batch_sizes.micro_batches > 1 else []
+        keys, sizes = [name.partition(_PART)[2] or SAMPLES for name in of_loss], self.batch_sizes
+        counts = read()[1::2] if self.batch_sizes.micro_batches > 1 else []
         rows = [dict(zip(keys, counts[first:], strict=False)) for first in range(0, len(counts), len(columns))]
         has_count = sum(columns[name][1] for name in of_loss) > 0
-        return Totals(_joined(columns), scalars.on(self.world.device, size) * has_count, scales_of(rows, size))
+        return Totals(
+            _joined(columns), scalars.on(self.world.device, sizes.samples) * has_count, scales_of(rows, sizes)
+        )
 
     def finish_evaluation(self) -> dict[str, float]:
         cells: dict[str, list[Scalar]] = {}
@@ -127,8 +124,8 @@ class LossReducer:
     def _table_of_all_ranks(self, mine: Tensor, names: int) -> Tensor:
         """Micro-batches by names by total and count."""
         table, rows = mine.view(len(self._rows), names, 2), [*self._rows]
-        if len(table) < self._batch_sizes.micro_batches:
-            own, table = table, table.new_zeros(self._batch_sizes.micro_batches, names, 2)
+        if len(table) < self.batch_sizes.micro_batches:
+            own, table = table, table.new_zeros(self.batch_sizes.micro_batches, names, 2)
             if rows:  # which are evenly spaced, so no index has to be sent to the device
                 table[rows[0] : rows[-1] + 1 : rows[1] - rows[0] if rows[1:] else 1] = own
         return self.world.sum(table)

@@ -103,7 +103,7 @@ class StepRunner:
             if reading and not micro.is_padding
         }
         counts = {index: own for part in self._gather(mine) for index, own in part.items()}
-        return scales_of([*counts.values()], self._reducer.samples)
+        return scales_of([*counts.values()], self._reducer.batch_sizes)
 
     def _repeat(self, objective: Objective, micro: MicroBatch, look: Callable[[], T]) -> T:
         """What `look` sees after one more forward of the whole model, on this rank alone. It leaves no trace."""

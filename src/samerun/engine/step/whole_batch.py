@@ -39,6 +39,11 @@ class Exchange:
     catch_up: Callable[[], None]
     """The layout's. The ranks may gather in the middle of a forward."""
 
+    def sizes_of(self, mine: Iterable[MicroBatch]) -> list[int]:
+        """Those of all ranks' micro-batches, in order."""
+        parts = self.world.cpu_group.gather({(micro.index, micro.size) for micro in mine if not micro.is_padding})
+        return [size for _, size in sorted(set().union(*parts))]
+
     def gather(self, mine: Mapping[int, list[Tensor]], like: list[Tensor]) -> list[Tensor]:
         """For each tensor of the nest, the rows of all ranks' micro-batches, in order."""
         forms = {index: [(tuple(t.shape), t.dtype) for t in tensors] for index, tensors in mine.items()}
@@ -100,7 +105,7 @@ class WholeBatch(Objective):
             whole = self._differentiate(model, micro, nest, mine, self._joined)
             terms = whole if self._exchange.data_rank.rank == 0 else terms  # so it counts once
         assert self._gradients is not None
-        first = micro.index * self._exchange.batch_sizes.micro_size
+        first = self._exchange.batch_sizes.start_of(micro)
         pairs = [
             (t, g[first : first + micro.size]) for t, g in zip(mine, self._gradients, strict=True) if g is not None
         ]
@@ -113,21 +118,27 @@ class WholeBatch(Objective):
     @property
     def rounds_per_loss(self) -> int:
         sizes = self._exchange.batch_sizes
-        return -(-sizes.size // (sizes.evaluation_size * self._exchange.data_rank.ranks))
+        return -(
+            -sizes.size // ((1 if sizes.has_batch_sampler else sizes.evaluation_size) * self._exchange.data_rank.ranks)
+        )
 
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         """The ranks are in lockstep. They embed about a batch, and the first scores those that are complete."""
         exchange, micro_batches = self._exchange, iter(micro_batches)
         size, rounds = exchange.batch_sizes.size, self.rounds_per_loss
         waiting: list[Tensor] = []
+        # The rows of each waiting sample, or of each waiting micro-batch where `batch.size` counts those.
+        units: list[int] = []
         number, has_ended = 0, False
         while not has_ended:
             taken = list(islice(micro_batches, rounds))
             has_ended = len(taken) < rounds
             if taken and (joined := self._embed_all(run, taken)):
                 waiting = [torch.cat(pair) for pair in zip(waiting, joined, strict=True)] if waiting else joined
-            while waiting and len(waiting[0]) >= (1 if has_ended else size):
-                rows, waiting = [tensor[:size] for tensor in waiting], [tensor[size:] for tensor in waiting]
+                units += exchange.sizes_of(taken) if exchange.batch_sizes.has_batch_sampler else [1] * len(joined[0])
+            while len(units) >= (1 if has_ended else size):
+                count, units = sum(units[:size]), units[size:]
+                rows, waiting = [tensor[:count] for tensor in waiting], [tensor[count:] for tensor in waiting]
                 nest = _refilled(self._embedding.nest, rows)
                 whole = MicroBatch(None, number, len(rows[0]), nest, is_padding=exchange.data_rank.rank > 0)
                 run(_Scoring(self._setting, self._batch_loss), [whole])
@@ -159,7 +170,7 @@ class WholeBatch(Objective):
         self.seeder.begin(("step", micro.step or 0, "whole batch"), is_whole_batch=True)
         with self._updates.whole_batch(), self.autocast():
             result = self.call_loss(self._batch_loss, model, _refilled(nest, [leaf.clone() for leaf in leaves]))
-            terms = as_terms(values_of(result), replace(micro, size=self._exchange.batch_sizes.size), {})
+            terms = as_terms(values_of(result), replace(micro, size=self._exchange.batch_sizes.samples), {})
         total, wanted = terms["loss"].total, [leaf for leaf in leaves if leaf.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if wanted and isinstance(total, Tensor) and total.requires_grad:
