@@ -1,10 +1,9 @@
 """Changes how single layers are run, so that they get faster kernels."""
 
-import inspect
 import os
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +59,14 @@ def autocast_experts(model: nn.Module, forwards: Forwards) -> None:
             forwards.wrap(module, lambda forward, module=module: MethodType(_autocasting(forward), module))  # type: ignore[misc]
             if all(map(_is_aligned, (weights := _expert_weights(module)).values())):
                 declare_cast_only(module, weights)
+            # That kernel refuses fp64. It is set in the config, so that it holds in `inference()` and `generate` too.
+            if any(weight.dtype == torch.float64 for weight in weights.values()):
+                cast(Any, module).config._experts_implementation = "eager"
 
 
 def _autocasting(forward: Forward) -> Forward:
     def cast_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         slots, weights = parameter_slots(module), _expert_weights(module)
-        if any(weight.dtype == torch.float64 for weight in weights.values()):  # which that kernel refuses
-            return inspect.unwrap(type(module).forward)(module, *args, **kwargs)
         if not all(map(_is_autocast, weights.values())):
             return forward(*args, **kwargs)
         for name, weight in weights.items():
