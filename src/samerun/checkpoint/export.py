@@ -48,6 +48,11 @@ class Contents:
         read_files = partial(model_copy.read, Record.of(first.manifest), first.run_dir)
         return cls(first.manifest, steps, average_of(checkpoints, ema), extra, read_files)
 
+    def builder(self, task_args: Mapping[str, Any]) -> Builder:
+        """From the run's copy of the model's files."""
+        with self.read_files().in_use():
+            return Builder.of(task_args, has_old_defaults=self.header["settings"].get("defaults", "v0.1") == "v0.1")
+
     def all_tensors(self) -> dict[str, LazyTensor]:
         tensors = dict(self.tensors)
         for name, value in self.extra.items():
@@ -97,10 +102,8 @@ class Export:
             if has_adapter:
                 logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
         elif builder or task_args.get("model"):
-            with contents.read_files().in_use():
-                check, has_init = partial(model_copy.require_unchanged, record), settings["init"]["path"]
-                builder = builder or Builder.of(task_args, has_old_defaults=settings.get("defaults", "v0.1") == "v0.1")
-                write_folder(builder, tensors, output, dtype, self.adapter, check, bool(has_init))
+            check, has_init = partial(model_copy.require_unchanged, record), bool(settings["init"]["path"])
+            write_folder(builder or contents.builder(task_args), tensors, output, dtype, self.adapter, check, has_init)
         elif described:  # built by the user's own code
             files = contents.read_files() if record.model_files else None
             with output.folder(replace_model) as folder:

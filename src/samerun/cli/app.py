@@ -11,6 +11,7 @@ from samerun.cli.demo import demo
 from samerun.cli.diff import diff
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
+from samerun.cli.generate import generate
 from samerun.cli.init import init
 from samerun.cli.plan import plan
 from samerun.cli.replay import replay
@@ -36,6 +37,7 @@ app.command()(init)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(generate)
 app.command()(verify)
 app.command()(plan)
 app.command()(report)

@@ -78,6 +78,20 @@ class Template:
             notes.add(f"chat(s) end their answer with no special token. {NO_STOP}", chat.place)
         return text, spans
 
+    def prompt(self, message: str) -> str | None:
+        """A user's turn, up to where the answer starts. None if there is no template."""
+        if not self._tokenizer.chat_template:
+            return None
+        chat = Chat([{"role": "user", "content": message}], [], Place("The prompt"), None, {})
+        with suppress(InputError):
+            if message.strip() in (text := self._apply(chat, then_prompt=True)):
+                return text
+        # The template of a model that also sees images may refuse or leave out a message that is no list of parts.
+        with suppress(InputError):
+            if message.strip() in (text := self._apply(in_parts(chat), then_prompt=True)):
+                return text
+        return self._apply(chat, then_prompt=True)
+
     def stop_tokens(self) -> list[str]:
         """The special tokens that end a last answer, and a call to a tool."""
         stops = []

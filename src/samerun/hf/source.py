@@ -249,7 +249,7 @@ class ModelSource:
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         try:
-            with naming_missing_names(), _without_progress_bars():
+            with naming_missing_names(), without_progress_bars():
                 yield
         except (MemoryError, ReleaseError):
             raise
@@ -268,7 +268,7 @@ class ModelSource:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """Each rank would draw its own over the run's progress. The hub's bars for downloads stay."""
     from transformers.utils.logging import set_tqdm_hook
 

@@ -61,6 +61,13 @@ class ModelTokenizer:
                 held, before = text, []
             yield Passage(held, before, self._end_of(held))
 
+    def prompt(self, text: str) -> list[int]:
+        """The tokens to generate after: a user's turn if there is a chat template, and else the start of a text."""
+        chat = self._template.prompt(text)
+        passage = Passage(text, self._start_of(text)) if chat is None else Passage(chat)
+        tokens: list[int] = self.encode([passage])[0][0].tolist()
+        return tokens
+
     def encode(self, passages: Sequence[Passage]) -> list[Encoded]:
         has_prompts = any(passage.learned is not None for passage in passages)
         encode = self._backend.encode_batch if has_prompts else self._backend.encode_batch_fast

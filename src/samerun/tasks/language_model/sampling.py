@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from samerun import InputError
+from samerun.tasks.language_model.task import gpt_fields
+from samerun.tensors.lazy import LazyTensor
 from samerun.text.tokenizer import ByteTokenizer
 
 
@@ -47,6 +49,20 @@ def generate(
 
 def demo_sample(model: nn.Module, task_args: Mapping[str, Any]) -> str:
     return "def " + generate(model, "def ", 300, context=task_args["context"])
+
+
+def greedy_answer(task_args: Mapping[str, Any], tensors: Mapping[str, LazyTensor], prompt: str, tokens: int) -> str:
+    """From the weights of a run of the small GPT."""
+    if (length := len(prompt.encode())) >= (context := task_args["context"]):
+        raise InputError(
+            f"The prompt has {length:,} bytes, but with task_args.context the model sees {context - 1:,}. Shorten it."
+        )
+    shape = {key: task_args[key] for key in ("width", "depth", "heads") if task_args.get(key) is not None}
+    with torch.device("meta"):
+        model = gpt_fields(**shape)["model"]()
+    model.load_state_dict({name: tensor.read() for name, tensor in tensors.items()}, assign=True)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return generate(model.to(device), prompt, tokens, context=context, temperature=0)
 
 
 def _sample(logits: Tensor, temperature: float, generator: torch.Generator) -> int:

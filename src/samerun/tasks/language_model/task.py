@@ -110,7 +110,7 @@ def make_task(
     text = TextData(reading, context, packing, overlong, held_out, val_overlap)
     files = choose_files(data, val_data, reading, has_val_share=val_share is not None)
     if model is None:
-        return Task(**_gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
+        return Task(**gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
     builder = Builder.of({"model": model, **options}, is_old)
     return Task(**builder.task_fields(context, packing), **text.task_fields(files, builder.tokenizer()))
 
@@ -137,7 +137,7 @@ def export_folder(
     write_folder(Builder.of(task_args), tensors, Output(Path(folder)), dtype, adapter)
 
 
-def _gpt_fields(*, width: int = 128, depth: int = 4, heads: int = 4, dropout: float = 0.0) -> dict[str, Any]:
+def gpt_fields(*, width: int = 128, depth: int = 4, heads: int = 4, dropout: float = 0.0) -> dict[str, Any]:
     check_shape(width=width, depth=depth, heads=heads, dropout=dropout)
 
     def build() -> GPT:

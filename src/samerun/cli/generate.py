@@ -1,0 +1,71 @@
+"""`samerun generate`."""
+
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from samerun.cli import options
+from samerun.errors import InputError
+
+if TYPE_CHECKING:
+    from samerun.checkpoint.format import Checkpoint
+
+
+def generate(
+    run: options.Run,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A user's message, or else the start of a text.")],
+    best: options.Best = False,
+    step: options.Step = None,
+    ema: Annotated[bool, typer.Option("--ema", help="Take the EMA in place of the weights.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens to write.")] = 256,
+) -> None:
+    """Print a language model's greedy answer, through its chat template if it has one. It needs no data."""
+    if not prompt.strip():
+        raise InputError("The prompt is empty. Give a message or the start of a text, in quotes.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt is not valid UTF-8.") from None
+    if best and step is not None:
+        raise InputError("Give only one of --best and --step.")
+
+    from samerun.checkpoint.choice import Choice
+    from samerun.checkpoint.store import retrying_if_vanished
+    from samerun.distributed.cpu_group import CpuGroup
+
+    choice = Choice(run, best, step)
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not pass for the answer
+        text = retrying_if_vanished(lambda: _answer(choice.checkpoints(CpuGroup()), ema, prompt, max_new_tokens))
+    print(text)
+
+
+def _answer(checkpoints: Sequence["Checkpoint"], ema: bool, prompt: str, most_tokens: int) -> str:
+    from samerun.checkpoint.export import Contents, Export
+    from samerun.hf.generating import Prompt
+    from samerun.tasks.language_model.sampling import greedy_answer
+
+    task_args = _task_args(checkpoints[0].manifest["settings"])
+    contents = Contents.of(checkpoints, ema)
+    if task_args.get("model") is None:
+        return greedy_answer(task_args, contents.tensors, prompt, most_tokens)
+    builder = contents.builder(task_args)
+    encoded = Prompt.of(prompt, builder.source)  # first, as the export may take minutes
+    # Through an export, so that the answer is that of the model which would be served.
+    with tempfile.TemporaryDirectory(prefix="samerun-generate-") as folder:
+        Export(out=Path(folder, "model"), ema=ema).write(contents, task_args, builder)
+        return encoded.answer(Path(folder, "model"), most_tokens)
+
+
+def _task_args(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    if settings.get("task") != "language-model":
+        this = f"this run's is {settings['task']}" if "task" in settings else "this run was started from Python"
+        raise InputError(
+            f"generate is for the task language-model, but {this}.\n"
+            "Write its weights with `samerun export`, and load them in Python."
+        )
+    return settings["task_args"]
