@@ -129,8 +129,12 @@ def epochs(count):
     return [list(sampler) for _ in range(count)]
 
 
+def flat(lists):
+    return [*itertools.chain(*lists)]
+
+
 def steps_of(batches, size):
-    return [sum(batches[first : first + size], []) for first in range(0, len(batches), size)]
+    return [flat(batches[first : first + size]) for first in range(0, len(batches), size)]
 
 
 def plain_loss(loss, model, indices):
@@ -169,7 +173,7 @@ def assert_plain(result, loss, steps, tolerance=1e-9):
 def test_run_and_scores_are_those_of_a_plain_loop(loss, layout, size):
     assert len({len(epoch) for epoch in epochs(3)}) > 1
     result = train(task(loss, val_data=loader(Budget(12))), layout, **SETTINGS | {"batch": {"size": size}})
-    model = assert_plain(result, loss, steps_of(sum(epochs(4), []), size)[:9])
+    model = assert_plain(result, loss, steps_of(flat(epochs(4)), size)[:9])
     groups = steps_of(list(Budget(12)), size) if loss is coupled else [range(len(LENGTHS))]
     expected = sum(plain_loss(loss, model, group).item() * len(group) for group in groups) / len(LENGTHS)
     assert result.lines[-1]["val/loss"] == pytest.approx(expected, abs=1e-9)
@@ -218,7 +222,7 @@ def test_pipeline_takes_batches_of_any_shape():
 
     train_data = data.DataLoader(Rows(), batch_sampler=Budget(), collate_fn=collate)
     result = train(samerun.Task(model=model, train_data=train_data, criterion=criterion), "pp=2", **SETTINGS)
-    _, losses, _ = plain_loop(by_tokens, steps_of(sum(epochs(4), []), 3)[:9])
+    _, losses, _ = plain_loop(by_tokens, steps_of(flat(epochs(4)), 3)[:9])
     assert [line["loss"] for line in result.lines] == pytest.approx(losses, abs=1e-9)
 
 
@@ -256,7 +260,7 @@ class Seen(samerun.Hook):
 @pytest.mark.parametrize("sampler", [GlobalBudget, with_epochs])
 def test_each_epoch_has_another_order(sampler):
     make_trainer(task(train_data=loader(sampler())), [seen := Seen()], **SETTINGS).fit()
-    indices = sum(seen.batches, [])
+    indices = flat(seen.batches)
     assert indices[:23] != indices[23:46]
     assert sorted(indices[:23]) == sorted(indices[23:46]) == [*range(23)]
 
@@ -274,7 +278,7 @@ def test_batches_of_one_size_give_the_run_of_a_plain_loader():
 
 def test_durations_count_the_real_batches():
     drawn = epochs(6)
-    reached = [*itertools.accumulate(map(len, sum(drawn, [])))]
+    reached = [*itertools.accumulate(map(len, flat(drawn)))]
     expected = {f"{count} epochs": sum(map(len, drawn[:count])) for count in range(1, 7)}
     expected["2.5 epochs"] = expected["2 epochs"] + math.ceil(len(drawn[2]) / 2)
     for samples in 1, 23, 24, 50, 101:
@@ -282,6 +286,14 @@ def test_durations_count_the_real_batches():
     for duration, batches in expected.items():
         settings = SETTINGS | {"duration": duration, "batch": {"size": 1}}
         assert make_trainer(task(tokens_per_sample=5), **settings).total_steps == batches, duration
+
+
+def test_cooldown_begins_where_the_shorter_run_ends():
+    schedule = SETTINGS["schedule"] | {"cooldown": "1 epoch"}
+    result = train(task(), **SETTINGS | {"duration": "4 epochs", "batch": {"size": 1}, "schedule": schedule})
+    plain = train(task(), **SETTINGS | {"duration": "3 epochs", "batch": {"size": 1}})
+    assert [line["lr"] for line in result.lines[: plain.step]] == [0.01] * plain.step
+    assert result.lines[plain.step + 1]["lr"] < 0.01
 
 
 def test_speed_counts_real_samples(tmp_path):
@@ -327,12 +339,13 @@ def test_loss_that_is_no_mean_of_samples_is_refused_though_batches_are_even(loss
 
 
 def test_other_batches_need_accepting_and_the_count_goes_on(tmp_path):
-    settings = SETTINGS | {"run_dir": tmp_path}
+    settings, plain = SETTINGS | {"run_dir": tmp_path, "randomness": "sample"}, task(train_data=Rows(), collate=padded)
     first = train(task(), **settings, stop_after="2 steps")
-    with pytest.raises(samerun.InputError, match="train_data"):
-        train(task(train_data=loader(Budget(30))), **settings)
+    for other in task(train_data=loader(Budget(30))), plain:
+        with pytest.raises(samerun.InputError, match="train_data"):
+            train(other, **settings)
     settings |= {"resume": {"accept_changes": True}, "batch": {"size": 4}}
-    second = train(task(train_data=Rows(), collate=padded), **settings)
+    second = train(plain, **settings)
     assert second.lines[0]["samples"] == first.lines[-1]["samples"] + 4
 
 
@@ -367,7 +380,7 @@ def test_refusals(sampler, micro, message):
 def test_samples_and_replay_have_the_steps_real_samples(tmp_path, loss):
     settings = SETTINGS | {"run_dir": tmp_path, "randomness": "sample"}
     (trainer := make_trainer(made := task(loss, dropout=0.3 * (loss is coupled)), **settings)).fit()
-    indices = steps_of(sum(epochs(4), []), 3)[7]
+    indices = steps_of(flat(epochs(4)), 3)[7]
     stored = StoredData(History.of(tmp_path), lambda _: (made, trainer.config))
     assert [sample.index for sample in stored.samples(8)] == indices
     found = trainer.replay(8)

@@ -10,7 +10,7 @@ from samerun.errors import InputError, suggest
 WORK_UNITS = "step", "epoch", "sample", "token"
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _UNITS = *WORK_UNITS, "interval", "%", *SECONDS
-_DATA_UNITS = "epoch", "sample", "token"
+DATA_UNITS = "epoch", "sample", "token"
 _ABBREVIATIONS = {"s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour", "d": "day"}
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
@@ -86,7 +86,7 @@ class Clock:
             interval = Duration.parse(self.interval)
             duration = Duration(duration.amount * interval.amount, interval.unit)
         steps = duration.amount * self._steps_in(duration.unit, text, setting)
-        return self._step_reaching(steps * self.batch_size) if duration.unit in _DATA_UNITS else math.ceil(steps)
+        return self._step_reaching(steps * self.batch_size) if duration.unit in DATA_UNITS else math.ceil(steps)
 
     def last(self, text: str, setting: str) -> int:
         """How many steps this last part of the run has.
@@ -94,7 +94,7 @@ class Clock:
         With data, it begins where a run that is so much shorter ends. Rounding up both could make them overlap.
         """
         whole, part = Duration.parse(self.duration), Duration.parse(text)
-        if not (part.amount and whole.unit in _DATA_UNITS and part.unit in _DATA_UNITS):
+        if not (part.amount and whole.unit in DATA_UNITS and part.unit in DATA_UNITS):
             return self.every(text, setting)
         before = whole.amount * self._steps_in(whole.unit, self.duration, "duration")
         before -= part.amount * self._steps_in(part.unit, text, setting)

@@ -50,10 +50,11 @@ def sums_of(source: DataSource) -> Sums:
         for array in arrays:
             total.add(array, _MOST_OF_AN_ARRAY * (1 if getattr(array, "ndim", 1) > 1 else 16))
         sums["arrays"] = total.saved()
+    order = _Sum()  # an empty one tells that there is no batch sampler
     if source.batches:
-        first, total = source.batches.first, _Sum()
-        total.add([len(first), first.bounds, first.indices], _MOST_OF_AN_ORDER)
-        sums["batches"] = total.saved()
+        first = source.batches.first
+        order.add([len(first), first.bounds, first.indices], _MOST_OF_AN_ORDER)
+    sums["batches"] = order.saved()
     if has_fingerprint:
         return sums
     if not source.workers:

@@ -17,14 +17,13 @@ from typing import Any
 
 import torch
 
-from samerun.config.duration import Clock, Duration
+from samerun.config.duration import DATA_UNITS, Clock, Duration
 from samerun.device.randomness import Generators, digest
 from samerun.errors import InputError
 
 Place = tuple[int, int, Any]
 """A sample's epoch, its place in that epoch, and its index into the dataset."""
 
-_DATA_UNITS = "epoch", "sample", "token"
 _MOST_PASSES, _FEW_SAMPLES = 16, 2**22
 """A batch sampler without a length is taken to be endless once an epoch has exceeded both."""
 
@@ -44,11 +43,12 @@ def drawing(samplers: list[Any], seed: int, name: str, epoch: int) -> Iterator[N
 
 
 def refuse_split_by_rank(sampler: Any, name: str) -> None:
-    for count in "num_replicas", "world_size", "num_processes":
-        if getattr(sampler, count, None) not in (None, 1):
+    """A `world_size` without a rank may only say how many batches are to be of like length."""
+    for count, rank in ("num_replicas", "rank"), ("world_size", "rank"), ("num_processes", "process_index"):
+        if getattr(sampler, count, None) not in (None, 1) and (count == "num_replicas" or hasattr(sampler, rank)):
             raise InputError(
                 f"The sampler of {name}, a {type(sampler).__name__}, splits the data between ranks, which "
-                f"samerun does itself.\nBuild it with {count}=1 and rank=0."
+                f"samerun does itself.\nBuild it with {count}=1 and {rank}=0."
             )
 
 
@@ -181,11 +181,11 @@ class BatchClock(Clock):
 
     def steps(self, text: str, setting: str) -> int:
         duration = Duration.parse(text)
-        return self._step_at(duration, text, setting) if duration.unit in _DATA_UNITS else super().steps(text, setting)
+        return self._step_at(duration, text, setting) if duration.unit in DATA_UNITS else super().steps(text, setting)
 
     def last(self, text: str, setting: str) -> int:
         whole, part = Duration.parse(self.duration), Duration.parse(text)
-        if not (whole.unit == part.unit in _DATA_UNITS and 0 < part.amount < whole.amount):
+        if not (whole.unit == part.unit in DATA_UNITS and 0 < part.amount < whole.amount):
             return self.every(text, setting)
         return max(1, self.total_steps - self._step_at(Duration(whole.amount - part.amount, part.unit), text, setting))
 
@@ -197,4 +197,4 @@ class BatchClock(Clock):
 
     def _steps_in(self, unit: str, text: str, setting: str) -> Fraction:
         steps = super()._steps_in(unit, text, setting)
-        return steps * len(self.batches.first) / len(self.batches) if unit in _DATA_UNITS else steps
+        return steps * len(self.batches.first) / len(self.batches) if unit in DATA_UNITS else steps

@@ -118,9 +118,8 @@ class WholeBatch(Objective):
     @property
     def rounds_per_loss(self) -> int:
         sizes = self._exchange.batch_sizes
-        return -(
-            -sizes.size // ((1 if sizes.has_batch_sampler else sizes.evaluation_size) * self._exchange.data_rank.ranks)
-        )
+        each = 1 if sizes.has_batch_sampler else sizes.evaluation_size
+        return -(-sizes.size // (each * self._exchange.data_rank.ranks))
 
     def evaluate(self, run: ForwardOnly, micro_batches: Iterable[MicroBatch]) -> None:
         """The ranks are in lockstep. They embed about a batch, and the first scores those that are complete."""
