@@ -99,11 +99,15 @@ class Fetcher:
 def _may_fetch(dataset: Any) -> bool:
     owners = [vars(kind) for kind in type(dataset).__mro__]
     # A subclass that overrides only `__getitem__` would be passed over.
-    owner = next((names for names in owners if "__getitem__" in names or "__getitems__" in names), {"": None})
+    owner = next((names for names in owners if "__getitem__" in names or "__getitems__" in names), dict[str, Any]())
     if not callable(owner.get("__getitems__")):
         return False
-    if not isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
-        return True
+    is_table = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    return not is_table or _has_independent_rows(dataset)
+
+
+def _has_independent_rows(dataset: Any) -> bool:
+    """Of a `datasets` set."""
     # Two things make a row depend on its batch, and perhaps too rarely for a comparison to show it: a transform, which
     # may pad to the longest row, and a missing number, for which NumPy turns all integers beside it into floats.
     # The numpy format gives a row in other types than a batch.

@@ -77,6 +77,8 @@ class Batches:
         self._sampler, self._dataset, self._seed, self._name = sampler, dataset, seed, name
         self._batches_before, self._samples_before = [0], [0]
         """By epoch, as far as any has been drawn."""
+        self._latest: list[Epoch] = []
+        """The last two that the copy has given, as a step that is loaded again may lie behind the workers."""
         for part in _nested(sampler):
             refuse_split_by_rank(part, name)
         self.first = self._restart()

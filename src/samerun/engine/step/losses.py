@@ -99,7 +99,7 @@ def scales_of(counts: Sequence[Mapping[str, float]], sizes: BatchSizes) -> Scale
     keys = {key for own in counts for key in own}
     columns = {key: [own.get(key, 0.0) for own in counts] for key in keys}
     has_no_boxes = BOXES in columns and not any(columns[BOXES])
-    samples, own_sizes = sizes.samples, [end - start for start, end in pairwise(sizes.bounds)]
+    samples, own_sizes = sizes.samples, [float(end - start) for start, end in pairwise(sizes.bounds)]
     if len(keys) < 2 or (all(len(set(column)) < 2 for column in (*columns.values(), own_sizes)) and not has_no_boxes):
         return None
     return {key: samples / total for key, column in columns.items() if (total := divisor_of(key, math.fsum(column)))}
