@@ -96,7 +96,7 @@ def test_keep_is_the_newest_across_a_resume(tmp_path):
 def test_unknown_metric_is_refused_and_costs_no_step(tmp_path):
     with pytest.raises(samerun.InputError, match=r"val/scor, but the run logs .*val/score"):
         run_scripted(tmp_path, [1, 2], {"metric": "val/scor", "mode": "min"})
-    assert steps_in(tmp_path) == [1]
+    assert not [*tmp_path.glob("checkpoints/*")]
 
 
 def test_a_misspelt_metric_is_refused_beside_a_hook_that_could_log_it(tmp_path):

@@ -257,7 +257,7 @@ def test_a_misspelt_metric_is_refused_before_the_first_step(watcher, tmp_path):
 def test_a_metric_that_the_first_samples_lack_may_be_watched(metric):
     class Adding(samerun.Hook):
         def after_eval(self, event):
-            event.log({"val/added": 1.0})
+            event.log("val/added", 1.0)
 
     def of(_, target):
         return ({"rare": 1.0} if len(target) < 3 else {}) | ({"late": 1.0} if samerun.current().step > 1 else {})
