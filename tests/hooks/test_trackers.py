@@ -152,12 +152,12 @@ def test_a_run_that_is_killed_twice_is_one_unbroken_curve(tmp_path):
 def test_sharded_ranks_in_bf16_send_each_line_once(tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     config = write(tmp_path, mlflow={"uri": uri, "experiment": "mine"}, wandb={"project": "mine", "mode": "offline"})
-    sharded = "layout=fsdp=2", "precision=bf16", "batch.micro=2", "eval.micro=3"
+    sharded = "layout=fsdp=2", "precision=bf16", "batch.micro=2", "eval.micro=3", "eval.at_start=true"
     launch(config, *sharded, code=-signal.SIGKILL, KILL_AT="7")
     launch(config, *sharded)
     expected = curves(tmp_path / "run")
     assert [step for step, _ in expected["loss"]] == [*range(1, 13)]
-    assert expected["val/odd name?"] == [(step, step) for step in (3, 6, 9, 12)]
+    assert expected["val/odd name?"] == [(step, step) for step in (0, 3, 6, 9, 12)]
 
     found = in_mlflow(uri)[1]
     assert {name: found[name.replace("?", "_")] for name in expected} == expected

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import statistics
 import weakref
 
 import pytest
@@ -392,3 +393,9 @@ def test_an_input_that_ruins_batchnorm_for_its_neighbours_is_the_one_suspect(val
 def test_under_randomness_sample_each_sample_has_the_draws_that_it_had(tmp_path):
     account = replayed(subjects.task(lambda: nn.Dropout(0.5)), tmp_path, randomness="sample")
     assert sum(one["loss"] for one in account["samples"]) / BATCH == pytest.approx(account["loss"], rel=1e-12)
+
+
+def test_what_the_steps_before_had_is_their_median(tmp_path, capsys):
+    text = told(toys.tied_task(), tmp_path, capsys, step=6)
+    loss, norm = (statistics.median(line[name] for line in logged(tmp_path)[:5]) for name in ("loss", "grad_norm"))
+    assert f"The steps before had about loss {loss:.4g}, grad_norm {norm:.4g}." in text

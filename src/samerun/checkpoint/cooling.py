@@ -31,7 +31,7 @@ def rewritten_past(saved: Mapping[str, Any], config: Config, clock: Clock) -> li
         duration=before.duration,
         interval=before.interval,
         batch_size=saved["settings"]["batch"]["size"],
-        epoch_samples=data and data.length,
+        epoch_samples=data.length if data else None,
         changes=tuple(map(tuple, saved.get("batch_changes", ()))),
     )
     if clock.total_steps < done:
@@ -79,7 +79,7 @@ def _moved_by_duration(config: Config) -> Iterator[str]:
         "schedule.weight_decay_end": any(recipe.schedule.weight_decay_end is not None for recipe in recipes),
         "The decay_end of teachers": any(teacher.decay_end is not None for teacher in config.teachers),
     }
-    durations = {
+    durations: dict[str, Iterable[str | None]] = {
         "The start of optimizer.groups": [group.start for recipe in recipes for group in recipe.optimizer.groups],
         "The start or every of phases": [text for own in config.phases.values() for text in (own.start, own.every)],
         "eval.every, which schedule.plateau follows,": [config.eval.every for one in recipes if one.schedule.plateau],
