@@ -208,6 +208,7 @@ def test_a_metric_that_needs_more_samples_passes_without_a_warning_or_a_trace(la
         return {
             "auc": (metrics.roc_auc_score, target == 2, output[:, 2]),
             "report": (report, target, target),
+            "four": (partial(metrics.precision_recall_fscore_support, average="macro"), target, target),
             "calls": (counting, target),
             "auroc": (auroc, output[:, 2].sigmoid(), target == 2),
         }

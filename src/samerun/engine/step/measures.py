@@ -195,13 +195,14 @@ def _merge(metric: Any, others: States) -> None:
 
 def _entries(name: str, result: Any) -> Iterator[tuple[str, float]]:
     if isinstance(result, torch.Tensor | np.ndarray | np.generic):
-        result = result.item() if len(result.reshape(-1)) == 1 else [*result]
+        result = result.item() if len(result.reshape(-1)) == 1 else result.tolist()
     if isinstance(result, Mapping):
         for key, value in result.items():
             yield from _entries(f"{name}/{key}", value)
     elif isinstance(result, list | tuple):
         for index, value in enumerate(result):
-            yield from _entries(f"{name}/{index}", value)
+            if value is not None:  # as is the support from scikit-learn's precision_recall_fscore_support
+                yield from _entries(f"{name}/{index}", value)
     elif isinstance(result, Real):
         yield name, float(result)
     else:
