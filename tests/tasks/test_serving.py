@@ -8,11 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import AutoTokenizer
 
 from samerun import InputError
 from samerun.cli.export import export
 from samerun.cli.generate import generate
 from samerun.cli.train import train
+from samerun.hf.chats import Template
 from samerun.tasks.language_model import GPT, make_task
 from tests.commands import Command
 from tests.runs import assert_weights, make_trainer, on_layout
@@ -161,6 +163,12 @@ def test_generate_continues_a_text_with_the_small_gpt(tmp_path, capsys):
     for prompt, message in (" ", "is empty"), ("x" * 48, "sees 47"), ("\udcff", "UTF-8"):
         with pytest.raises(InputError, match=message):
             generate(run, prompt)
+
+
+def test_prompt_goes_in_parts_to_a_template_that_leaves_out_plain_text(tmp_path):
+    parts = "{% for m in messages %}<|user|>{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    save_tokenizer(tmp_path, template=parts + "<|assistant|>")
+    assert Template(AutoTokenizer.from_pretrained(tmp_path)).prompt(PROMPT) == f"<|user|>{PROMPT}<|assistant|>"
 
 
 def test_generate_refuses_another_task(tmp_path):

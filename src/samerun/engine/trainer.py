@@ -148,15 +148,14 @@ class Trainer:
         Without `best` or `step` it takes the weights as they are now. It returns once the files are there.
         """
         self._require_no_passes("export()")
-        kind = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-        if not (kind is None or kind in (*DTYPES.values(), torch.float64)):
+        kind: Any = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+        if kind not in (None, *DTYPES.values(), torch.float64):
             raise InputError(f"dtype is {dtype!r}. Give {', '.join(map(repr, DTYPES))}, or such a torch.dtype.")
         if step is not None and (best or type(step) is not int):
             raise InputError(f"step is {step!r}. Give either a checkpoint's step or best=True.")
         if not isinstance(path, str | os.PathLike) or is_url(path):
             raise InputError("trainer.export takes a local path. To put the result at a URL, copy it afterwards.")
         with flags_as_arguments(), self._runtime.in_control(), self._reading():
-            assert not isinstance(kind, str)
             export = Export(out=Path(path).expanduser(), ema=ema, dtype=kind, adapter=adapter, overwrite=overwrite)
             if best or step is not None:
                 self._results.export_saved(export, best, step)

@@ -83,13 +83,11 @@ class Template:
         if not self._tokenizer.chat_template:
             return None
         chat = Chat([{"role": "user", "content": message}], [], Place("The prompt"), None, {})
-        with suppress(InputError):
-            if message.strip() in (text := self._apply(chat, then_prompt=True)):
-                return text
         # The template of a model that also sees images may refuse or leave out a message that is no list of parts.
-        with suppress(InputError):
-            if message.strip() in (text := self._apply(in_parts(chat), then_prompt=True)):
-                return text
+        for variant in chat, in_parts(chat):
+            with suppress(InputError):
+                if message.strip() in (text := self._apply(variant, then_prompt=True)):
+                    return text
         return self._apply(chat, then_prompt=True)
 
     def stop_tokens(self) -> list[str]:
