@@ -49,7 +49,7 @@ class Measure:
 
 
 def is_measure(value: object) -> bool:
-    return isinstance(value, tuple) and len(value) > 1 and callable(value[0])
+    return isinstance(value, tuple) and bool(value) and callable(value[0])
 
 
 class Measures:
