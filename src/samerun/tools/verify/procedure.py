@@ -16,7 +16,6 @@ from samerun.config.parallel import micro_sizes
 from samerun.config.schema import Checkpoint, Resume
 from samerun.device.caveats import CaveatKind
 from samerun.errors import InputError, SamerunError, TrainingError
-from samerun.tasks import BUILT_IN
 from samerun.tools.verify import causes
 from samerun.tools.verify.recording import Load
 from samerun.tools.verify.report import Report, verdicts
@@ -53,7 +52,7 @@ class Verification:
     ) -> None:
         """`micros` are other micro-batch sizes to check, on one process."""
         look = Trial(config, steps, only_loads=True)
-        if config.batch.micro is None and config.task not in BUILT_IN and run_trial(load, look).has_batch_sampler:
+        if config.batch.micro is None and run_trial(load, look).has_batch_sampler:
             config = config.updated(batch={"micro": 1})
         size, micros = _micro_sizes(config, layouts, micros)
         self._micros = {f"micro={micro}": micro for micro in micros}
