@@ -1,4 +1,4 @@
-"""Writes settings.md from the schema: `python docs/make_settings.py`."""
+"""Writes reference/settings.md from the schema: `python docs/make_settings.py`."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from samerun.config import FileConfig
 from samerun.config.messages import settings
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 _LISTS = re.compile(r"^(optimizer\.groups|teachers)\.")
 
 _INTRODUCTION = """\
@@ -24,7 +24,7 @@ matches nothing, and a setting that would have no effect, those of `parallel` as
 
 A **duration** is a number and a unit: `steps`, `epochs`, `samples`, `tokens` or `intervals`. Letter case and the plural
 do not matter, and `k`, `M`, `B` and `T` multiply, as in `2M samples`. It is rounded up to whole steps, so
-`every: 1 epoch` means every ceil(samples / `batch.size`) steps. Warm-ups and cadences may be a share of the run, as in
+`every: 1 epoch` means every ceil(samples / `batch.size`) steps. Warm-ups and cadences may be a part of the run, as in
 `5%`. `stop_after`, `checkpoint.every` and `parallel.timeout` take `seconds`, `minutes`, `hours` and `days`.
 
 A **pattern** is shell-style, and matches whole parameter names: `*pos_embed*`.

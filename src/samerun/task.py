@@ -52,7 +52,7 @@ class Phase:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
-    """A model, its data and its loss. docs/tasks.md describes each field."""
+    """A model, its data and its loss. docs/reference/python.md describes each field."""
 
     model: nn.Module | Callable[[], nn.Module]
     train_data: Any

@@ -170,7 +170,7 @@ def test_a_killed_torchrun_leaves_no_process(stage):
 
 @pytest.mark.slow
 def test_torchrun_passes_on_the_signals_that_the_docs_tell_it_to(stage):
-    (option,) = set(re.findall(r"--signals-to-handle[ =](\S+)", (ROOT / "docs/clusters.md").read_text()))
+    (option,) = set(re.findall(r"--signals-to-handle[ =](\S+)", (ROOT / "docs/guides/clusters.md").read_text()))
     assert option in (ROOT / "examples/slurm.sbatch").read_text()
     arguments = f"--signals-to-handle={option}", "-m", "samerun", "train", stage.config
     with torchrun(*arguments, mishap="1 awaits_signal") as command:

@@ -45,7 +45,9 @@ def test_settings_page_is_the_schema():
 
 def test_commands_page_has_every_command():
     names = {command.name or command.callback.__name__ for command in app.registered_commands}
-    assert set(re.findall(r"^\| `samerun (\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)) == names
+    assert (
+        set(re.findall(r"^\| `samerun (\w+)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE)) == names
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,6 +60,11 @@ def test_links_lead_somewhere_and_configs_are_sound(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
     for text in blocks(page, "yaml"):
         FileConfig(**{"task": "x", "duration": "1 step", "batch": {"size": 64}} | YAML(typ="safe").load(text))
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / target for target in re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())}
+    assert not set(PAGES) - linked - {ROOT / "README.md"}
 
 
 def test_a_test_runs_every_block_that_one_can():
@@ -114,7 +121,7 @@ REFUSALS = {
 def test_table_of_features_by_layout(factor):
     claimed = table_of_features(factor)
     layout = factor if factor == "single" else f"{factor}=2"
-    assert claimed.keys() == CELLS.keys()
+    assert claimed.keys() == CELLS.keys(), "the page has a row that no test runs"
 
     for feature in CELLS:
         for recipe in recipes(feature, factor):
@@ -128,10 +135,13 @@ def test_table_of_features_by_layout(factor):
 
 
 def table_of_features(factor):
-    """Its column for this factor. tests/parallel/test_features.py runs those of cp and ep."""
-    section = (ROOT / "docs/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]
+    """Its column for this factor. The page leaves out what works everywhere.
+
+    tests/parallel/test_features.py runs those of cp and ep.
+    """
+    section = (ROOT / "docs/guides/layouts.md").read_text().partition("## Features")[2].partition("\n## ")[0]
     header, _, *rows = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("|"))
-    return {row[0]: row[header.index(factor)] for row in rows}
+    return dict.fromkeys(CELLS, "yes") | {row[0]: row[header.index(factor)] for row in rows}
 
 
 def recipes(feature, factor):

@@ -1,8 +1,8 @@
 """The manual's Python. A block that is a fragment gets the names that it leaves to the reader."""
 
 import json
-import math
 import os
+import random
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +11,14 @@ from types import SimpleNamespace
 import safetensors.torch
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import samerun
-from samerun.cli.train import train_from
-from samerun.config.files import ConfigSource
 from samerun.tasks import language_model
 from tests import toys
 from tests.docs.blocks import executed, runs
 from tests.ranks import on_ranks
-from tests.runs import Recorder, assert_same_run, logged, make_trainer, train
+from tests.runs import Recorder, assert_same_run, assert_weights, make_trainer, train
 
 
 def value_of(code, **names):
@@ -32,49 +31,40 @@ def test_readme_script_learns(code, tmp_path, monkeypatch):
     assert executed(code)["trainer"].evaluate()["val/loss"] < 0.2
 
 
-@runs(
-    "docs/tasks.md",
-    task="def make_task",
-    fit="trainer.fit()",
-    predict="trainer.predict",
-    config="task: quadrants",
-    tokens="def token_loss",
-    f1="F1Score",
-)
-def test_a_task_runs_from_python_and_from_its_config(task, fit, predict, config, tokens, f1, tmp_path):
-    names = executed(task, fit, predict, tokens, f1)
+@runs("docs/start.md", task="def make_task", fit="trainer.fit()")
+@runs("docs/reference/python.md", predict="trainer.predict", tokens="def token_loss", metrics="F1Score")
+def test_a_task_runs_from_python(task, fit, predict, tokens, metrics, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = executed(task, fit, predict, tokens, metrics)
     assert names["scores"]["val/loss"] < 0.3
+    assert len(names["losses"]) == names["trainer"].total_steps
+    assert_weights(safetensors.torch.load_file("first.safetensors"), names["trainer"].weights())
     assert (names["labels"] == torch.tensor([label for _, label in names["test_set"]])).sum() > 80
 
-    (tmp_path / "quadrants.py").write_text(task)
-    (tmp_path / "run.yaml").write_text(config)
-    train_from(ConfigSource(tmp_path / "run.yaml"))
-    assert logged(tmp_path / "runs" / "run")[-1]["val/loss"] < 0.3
-
-    with_f1 = replace(names["make_task"](), criterion=names["criterion"])
-    assert train(with_f1, duration="1 epoch", batch={"size": 20}).lines[-1]["val/f1"] > 0.8
+    with_metrics = replace(names["make_task"](), criterion=names["criterion"])
+    scores = train(with_metrics, duration="1 epoch", batch={"size": 20}).lines[-1]
+    assert scores["val/f1"] > 0.8 and scores["val/auc"] > 0.9
 
     tied = toys.tied_task(loss=lambda model, batch: names["token_loss"](lambda x: model(x).transpose(1, 2), batch))
     assert_same_run(*(train(tied, duration="2 steps", batch={"size": 12, "micro": n}) for n in (1, 12)), 1e-12)
 
 
-@runs("docs/hooks.md", worst="WorstLoss", perplexity="Perplexity", forward="class Forward", stopping="EarlyStopping")
-def test_hooks(worst, perplexity, forward, stopping, capsys):
-    task, config = toys.tied_task(), samerun.Config(duration="2 steps", batch={"size": 4})
-    executed(worst, samerun=samerun, torch=torch, task=task, config=config)
-    assert "The worst loss was" in capsys.readouterr().out
+@runs("docs/reference/hooks.md", worst="WorstLoss", forward="class Forward")
+def test_hooks(worst, forward):
+    task, config = toys.tied_task(), samerun.Config(duration="4 steps", batch={"size": 4})
+    trainer = executed(worst, samerun=samerun, torch=torch, task=task, config=config)["trainer"]
+    trainer.fit()
+    steps = [line for line in trainer.history() if "loss" in line]
+    assert steps[-1]["worst_loss"] == max(line["loss"] for line in steps)
 
     sent = []
     tracker = SimpleNamespace(log=lambda line, step: sent.append(step))
-    names = executed(perplexity, forward, samerun=samerun, math=math, tracker=tracker)
-    hooks = [names["Perplexity"](), names["Forward"](), value_of(stopping)]
-    result = train(task, hooks=hooks, optimizer={"lr": 0}, eval={"every": "2 steps"})
-    assert result.lines[-1]["val/perplexity"] == math.exp(result.lines[-1]["val/loss"])
+    hook = executed(forward, samerun=samerun, tracker=tracker)["Forward"]()
+    result = train(task, hooks=[hook], eval={"every": "2 steps"})
     assert sent == [line["step"] for line in result.lines]
-    assert result.step == 8
 
 
-@runs("docs/data.md", mixture="samerun.Mixture(", shards="samerun.Shards(")
+@runs("docs/reference/data.md", mixture="samerun.Mixture(", shards="samerun.Shards(")
 def test_a_mixture_and_shards(mixture, shards, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
@@ -83,19 +73,21 @@ def test_a_mixture_and_shards(mixture, shards, tmp_path, monkeypatch):
     assert list(executed(shards, samerun=samerun, Path=Path)["train_data"]) == [b"1\n", b"2\n"]
 
 
-@runs("docs/data.md", code="class Lines")
-def test_a_stream_resumes(code, tmp_path):
-    lines = executed(code, torch=torch)["Lines"]
-    (tmp_path / "lines").write_text("".join(f"{n}\n" for n in range(17)))
+@runs("docs/reference/data.md", code="class TokenBudget")
+def test_batches_by_a_token_budget(code):
+    lengths, shapes = [100 * n for n in range(1, 21)], []
 
-    def task():
-        data, collate = lines(tmp_path / "lines"), lambda samples: torch.tensor([[float(text)] for text in samples])
-        return samerun.Task(
-            model=lambda: nn.Linear(1, 1), train_data=data, collate=collate, loss=lambda m, x: m(x).mean()
-        )
+    def loss(model, batch):
+        shapes.append(batch.shape[:2])
+        return samerun.Mean(model(batch).square().sum(), batch.sum())
 
-    train(task(), run_dir=tmp_path / "run", stop_after="2 steps")
-    assert_same_run(train(task(), run_dir=tmp_path / "run"), train(task()))
+    given = {"dataset": [torch.ones(length, 1) for length in lengths], "lengths": lengths, "DataLoader": DataLoader}
+    data = executed(code, random=random, pad=lambda rows: nn.utils.rnn.pad_sequence(rows, True), **given)["train_data"]
+    task = samerun.Task(model=lambda: nn.Linear(1, 1), train_data=data, loss=loss)
+    trainer = samerun.Trainer(task, samerun.Config(duration="1 epoch", batch={"size": 1}))
+    trainer.fit()
+    assert trainer.history()[-1]["samples"] == 20
+    assert max(rows * length for rows, length in shapes) <= 4096 and len({rows for rows, _ in shapes}) > 1
 
 
 def rows():
@@ -141,12 +133,12 @@ def test_a_sharded_tensor_is_read_without_samerun(code, tmp_path):
     assert torch.equal(names["whole"], weights["head.weight"])
 
 
-@runs("docs/layouts.md", code="def tensor_plan")
+@runs("docs/guides/layouts.md", code="def tensor_plan")
 def test_the_tensor_plan_gives_the_same_run(code):
     assert_same_run(train(net_task(tensor_plan=executed(code)["tensor_plan"]), "tp=2"), train(net_task()), 1e-12)
 
 
-@runs("docs/large-models.md", code="def initialize")
+@runs("docs/guides/performance.md", code="def initialize")
 def test_a_model_is_built_on_the_meta_device(code):
     given = {"Transformer": lambda width, depth: Net(), "data": rows(), "loss": squares}
     task = executed(code, samerun=samerun, torch=torch, nn=nn, **given)["task"]
@@ -155,24 +147,17 @@ def test_a_model_is_built_on_the_meta_device(code):
     assert weights["norm.weight"].eq(1).all() and not weights["head.bias"].any()
 
 
-@runs("docs/recipes.md", code="RMSprop")
+@runs("docs/reference/optimization.md", code="RMSprop")
 def test_an_optimizer_of_ones_own(code):
     task = value_of(code.replace("...", "**rest"), rest={"model": Net, "train_data": rows(), "loss": squares})
     lines = train(task, optimizer={}).lines
     assert lines[0]["lr"] == 1e-3 and lines[-1]["loss"] < lines[0]["loss"]
 
 
-@runs("docs/methods.md", phases="samerun.Phase(", whole="batch_loss=")
-def test_phases_and_a_whole_batch_loss(phases, whole):
-    def parts(*names):
-        return lambda: nn.ModuleDict({name: nn.Linear(4, 4) for name in names})
-
-    losses = {f"{name}_loss": lambda model, x, name=name: squares(model[name], x) for name in ("critic", "generator")}
-    first, *_, last = train(value_of(phases, Gan=parts("critic", "generator"), images=rows(), **losses)).lines
-    assert all(last[name] < first[name] for name in ("critic/loss", "generator/loss"))
-
+@runs("docs/guides/methods.md", whole="batch_loss=")
+def test_a_whole_batch_loss(whole):
     def clip():
-        model = parts("image", "text")()
+        model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("image", "text")})
         model.log_scale = nn.Parameter(torch.zeros(()))
         return model
 
@@ -184,7 +169,7 @@ def test_phases_and_a_whole_batch_loss(phases, whole):
     assert_same_run(*(train(task, optimizer=sgd, batch={"size": 12, "micro": n}) for n in (2, 12)), 1e-12)
 
 
-@runs("docs/language-model.md", packing="Packer", sampling="import generate")
+@runs("docs/reference/language-model.md", packing="Packer", sampling="import generate")
 def test_packing_and_generating(packing, sampling, tmp_path, capsys):
     shown = eval(packing.splitlines()[-1].removeprefix("# "), {"tensor": torch.tensor})
     torch.testing.assert_close(executed(packing)["rows"][0], shown)
@@ -197,7 +182,7 @@ def test_packing_and_generating(packing, sampling, tmp_path, capsys):
     assert "abc def abc" in capsys.readouterr().out
 
 
-@runs("docs/stopping.md", code="samerun.Stopped")
+@runs("docs/guides/checkpoints.md", code="samerun.Stopped")
 def test_a_signal_is_caught(code, tmp_path):
     class Preempt(Recorder):
         def after_step(self, event):

@@ -4,14 +4,14 @@ import json
 import shutil
 
 import pytest
+from ruamel.yaml import YAML
 from safetensors.torch import load_file
 
 from benchmarks import s3
 from samerun.cli.init import init
 from tests.commands import ROOT
-from tests.docs.blocks import executed, follow, runs
+from tests.docs.blocks import follow, runs
 from tests.runs import logged
-from tests.tasks.test_hugging_face import save_model, write_records
 
 pytestmark = pytest.mark.slow
 
@@ -29,12 +29,11 @@ def clone(tmp_path):
     return tmp_path
 
 
-@runs("README.md", commands="samerun verify")
-@pytest.mark.lengthy
-def test_the_readme_trains_and_verifies(commands, clone):
-    follow(commands, clone)
-    steps = [line for line in logged(clone / "examples/recipes/runs/var") if "loss" in line]
-    assert len(steps) == 100 and steps[-1]["loss"] < steps[0]["loss"] - 1
+@runs("docs/start.md", task="def make_task", config="task: quadrants", commands="samerun verify")
+def test_a_first_config_is_trained_on_two_layouts_and_verified(task, config, commands, tmp_path):
+    (tmp_path / "quadrants.py").write_text(task)
+    (tmp_path / "quadrants.yaml").write_text(config)
+    assert json.loads(follow(commands, tmp_path))["val/loss"] < 0.3
 
 
 @runs("examples/README.md", commands="timm.yaml")
@@ -43,7 +42,7 @@ def test_an_image_example(commands, clone):
     assert logged(clone / "examples/recipes/runs/timm")[-1]["step"] == 60
 
 
-@runs("docs/image-classifier.md", commands="digits.yaml")
+@runs("docs/reference/image-classifier.md", commands="digits.yaml")
 @pytest.mark.pretrained
 def test_a_pretrained_resnet_reads_98_percent_of_the_digits(commands, clone):
     follow(commands, clone)
@@ -51,7 +50,7 @@ def test_a_pretrained_resnet_reads_98_percent_of_the_digits(commands, clone):
     assert min(scores["val/top1"], scores["val_ema/top1"]) >= 0.98
 
 
-@runs("docs/commands.md", commands="optimizer.freeze")
+@runs("docs/reference/commands.md", commands="optimizer.freeze")
 def test_overrides(commands, tmp_path):
     (tmp_path / "text.txt").write_text("to be or not to be " * 4)
     (tmp_path / "run.yaml").write_text(TINY.replace("size: 512", "size: 3"))
@@ -60,7 +59,8 @@ def test_overrides(commands, tmp_path):
     assert first["lr"] == 3e-4 and last["step"] > 2
 
 
-@runs("docs/layouts.md", plan="samerun plan", train="samerun train")
+@runs("docs/guides/performance.md", plan="samerun plan")
+@runs("docs/guides/layouts.md", train="samerun train")
 def test_a_plan_for_512_ranks_and_a_run_on_8(plan, train, tmp_path):
     (tmp_path / "text.txt").write_text("to be or not to be " * 400)
     (tmp_path / "run.yaml").write_text(TINY)
@@ -70,18 +70,17 @@ def test_a_plan_for_512_ranks_and_a_run_on_8(plan, train, tmp_path):
     assert logged(tmp_path / "runs/run")[-1]["step"] == 2
 
 
-@runs("docs/hugging-face.md", config="distilgpt2", commands="samerun export", code="AutoTokenizer")
-def test_a_transformers_model_is_tuned_and_loaded(config, commands, code, tmp_path, monkeypatch):
-    save_model(tmp_path / "tiny")
-    write_records(tmp_path / "train.jsonl", [{"prompt": f"the {n}", "completion": " cat"} for n in range(200)])
-    (tmp_path / "tune.yaml").write_text(config.replace("distilbert/distilgpt2", "./tiny").replace("256", "32"))
-    follow(commands, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    tuned, before = executed(code)["model"].state_dict(), load_file(tmp_path / "tiny/model.safetensors")
-    assert all(0 < (tuned[name] - before[name]).abs().max() < 0.01 for name in before)
+@runs("docs/guides/checkpoints.md", config="keep_every", commands="--average")
+def test_the_best_ema_is_exported_and_an_average_is_scored(config, commands, tmp_path):
+    init("custom", tmp_path / "train.yaml")
+    settings = YAML().load(tmp_path / "train.yaml") | YAML().load(config) | {"ema": {}, "eval": {"every": "25%"}}
+    YAML().dump(settings, tmp_path / "train.yaml")
+    follow("samerun train train.yaml checkpoint.best.keep=2", tmp_path)
+    assert json.loads(follow(commands, tmp_path))["val/accuracy"] > 0.95
+    assert load_file(tmp_path / "model.safetensors")
 
 
-@runs("docs/object-stores.md", commands="s3://bucket")
+@runs("docs/guides/checkpoints.md", commands="s3://bucket")
 def test_a_run_on_s3(commands, tmp_path):
     init("custom", tmp_path / "train.yaml")
     train, evaluate, export = commands.splitlines()
@@ -92,8 +91,7 @@ def test_a_run_on_s3(commands, tmp_path):
     assert load_file(tmp_path / "model.safetensors")
 
 
-@runs("docs/replay.md", train="make_data.py", replay="--step 184", repair="samerun diff")
-@pytest.mark.lengthy
+@runs("docs/guides/replay.md", train="make_data.py", replay="--step 184", repair="samerun diff")
 def test_from_a_spike_to_the_repaired_run(train, replay, repair, clone):
     assert replay.strip().replace("runs/", f"{clone}/runs/") in follow(train, clone)
     account = follow(replay, clone)

@@ -193,7 +193,7 @@ def test_best_brings_all_of_the_models_state_and_predict_takes_another_collator(
     rows = [[number / 4] * 5 for number in range(14)]
 
     def outputs(trainer, **options):
-        return torch.cat(trainer.predict(rows, lambda model, batch: model(batch), torch.tensor, **options))
+        return torch.cat(trainer.predict(rows, lambda model, batch: model(batch), collate=torch.tensor, **options))
 
     class FirstIsBest(samerun.Hook):
         def after_eval(self, event):
@@ -214,7 +214,7 @@ def test_best_brings_all_of_the_models_state_and_predict_takes_another_collator(
     assert_weights(trainer.weights(ema=True), expected.ema)
 
 
-def test_predict_still_takes_ema_as_its_third_argument():
+def test_predict_takes_ema_as_its_third_argument():
     (trainer := make_trainer(task := toys.tied_task(), **RUN)).fit()
     results = [trainer.predict(task.val_data, lambda model, batch: model(batch[0]), flag)[0] for flag in (False, True)]
     assert torch.equal(results[1], trainer.predict(task.val_data, lambda model, batch: model(batch[0]), ema=True)[0])

@@ -1,4 +1,4 @@
-"""Each feature gives the single-process result on each layout, as the table in docs/layouts.md says."""
+"""Each feature gives the single-process result on each layout, as the table in docs/guides/layouts.md says."""
 
 from dataclasses import replace
 from functools import partial

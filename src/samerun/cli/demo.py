@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def demo(overrides: options.Overrides = None) -> None:
-    """Train a small GPT on the Python standard library's source. It takes about a minute and downloads nothing."""
+    """Train a small GPT on the Python standard library's source. It downloads nothing."""
     train_from(ConfigSource(tasks.DEMO_CONFIG, ["run_dir=runs/demo", *(overrides or [])]), _show)
 
 
@@ -35,5 +35,5 @@ def _show(trainer: "Trainer") -> None:
         f"  {command} export {run} demo.safetensors\n"
         f"  {command} train {run}/config.yaml run_dir=runs/two --layout ddp=2   # two processes\n"
         f"  {command} train {run}/config.yaml run_dir=runs/mine task_args.data=my_text/      # your own text\n"
-        "For a model of your own, see docs/tasks.md in samerun's repository."
+        "For a model of your own, see docs/start.md in samerun's repository."
     )

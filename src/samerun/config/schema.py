@@ -1,4 +1,4 @@
-"""Every setting of a run. docs/settings.md is made from the descriptions here."""
+"""Every setting of a run. docs/reference/settings.md is made from the descriptions here."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -148,7 +148,7 @@ class Init(Section):
 
 
 class Config(Section):
-    """The settings of a run. Each section may be given as a dict. docs/settings.md lists them all."""
+    """The settings of a run. Each section may be given as a dict. docs/reference/settings.md lists them all."""
 
     run_dir: Location | None = None
     """The run's folder or URL. In a file the default is runs/<file's stem>; in Python, null writes nothing."""

@@ -59,7 +59,6 @@ class TrainStep:
                     results.append(self._update(phase, number, totals))
             if run.placed.ema:
                 run.placed.ema.update(number, reduce(and_, (result.outcome.skipped for result in results)))
-            run.speed.count_step()
             run.log.add_step(number, batches.commit(), results, batches.started, batches.waited_seconds)
             metrics = AsTensors(joined({result.phase: result.values for result in results}), run.runtime.world.device)
             self._pending.begin(metrics)

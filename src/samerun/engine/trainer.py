@@ -110,24 +110,23 @@ class Trainer:
         self,
         data: Any,
         function: Callable[[Any, Any], Any],
+        ema: bool = False,
+        *,
         collate: Callable[[list[Any]], Any] | None = None,
         best: bool = False,
-        ema: bool = False,
     ) -> list[Any]:
         """`function(model, batch)` of each micro-batch of `data`, on the CPU and in order. Only rank 0 gets any.
 
         `collate` makes those micro-batches in place of the task's collator. `best` is as in `evaluate`.
         """
         self._require_no_passes("predict()")
-        if isinstance(collate, int):  # release 0.1 has `ema` as the third argument
-            collate, ema = None, bool(collate)
         if data is None or isinstance(data, Mapping) or not callable(function):
             raise InputError(
                 f"predict takes a dataset and a function(model, batch), but got a {type(data).__name__} "
                 f"and a {type(function).__name__}."
             )
-        if not (collate is None or callable(collate)):
-            raise InputError(f"collate must be a function of a list of samples, but is a {type(collate).__name__}.")
+        if callable(ema) or not (collate is None or callable(collate)):
+            raise InputError("Give predict a collator by keyword, as collate=function, which gets a list of samples.")
         evaluator = self._placed.evaluator_of(data, collate)
         with self._evaluating(best), self._averaged(ema):
             return evaluator.predict(function)

@@ -47,6 +47,7 @@ def joined(by_phase: Mapping[str | None, Mapping[str, T]]) -> Mapping[str, T]:
 
 class _Pending(NamedTuple):
     step: int
+    samples: int
     counts: Mapping[str, int]
     results: Sequence[PhaseResult]
     started: float
@@ -87,7 +88,7 @@ class Log:
         self, step: int, counts: Mapping[str, int], results: Sequence[PhaseResult], started: float, waited: float
     ) -> None:
         """`started` is the step's start by `time.perf_counter`, and `waited` its seconds of waiting for data."""
-        self._pending.append(_Pending(step, counts, results, started, waited, {}))
+        self._pending.append(_Pending(step, self._speed.step_samples, counts, results, started, waited, {}))
         self.scores = {}
 
     def add_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
@@ -133,7 +134,8 @@ class Log:
         # Evaluations and saves come right after a flush, and so are left out.
         seconds = time.perf_counter() - pending[0].started
         phases = [result.phase or MAIN for result in results]
-        speed = self._speed.of(len(pending), phases, seconds, sum(entry.waited_seconds for entry in pending))
+        samples, waited = sum(entry.samples for entry in pending), sum(entry.waited_seconds for entry in pending)
+        speed = self._speed.of(len(pending), samples, phases, seconds, waited)
         lines, longest = [], (0, 0)
         for entry, extra in zip(pending, extras, strict=True):
             by_phase: dict[str | None, Line] = {}
@@ -162,7 +164,7 @@ class Log:
         return longest
 
     def waiting_lines(self) -> list[Line]:
-        """As `flush` would write them now. It leaves them waiting, as the time of a flush can decide a skip."""
+        """As `flush` would write them now. They stay waiting, for the loop's own flush and the checks after it."""
         other = Log(self._speed, BlowUp(warns=False))
         other._pending = self._pending
         other.flush()

@@ -22,8 +22,6 @@ class Speed:
         self.flops_per_sample: dict[str, float] = {}
         """Counted once for each phase and then saved, as PyTorch picks a few other kernels under the counter."""
         self._world, self._tp, self._sizes, self._tokens_per_sample = world, tp, batch_sizes, tokens_per_sample
-        self._samples = 0
-        """Of the steps since the last call of `of`."""
         is_gpu = world.device.type == "cuda"
         self._peak_flops = flops.peak_flops(torch.cuda.get_device_name(world.device)) if is_gpu else None
         self._peak_bytes, self._measure_load = 0, measure_load
@@ -38,8 +36,10 @@ class Speed:
         mine = (counter.unsplit / self._tp + counter.local) * real_fraction
         self.flops_per_sample[phase] = sum(self._world.cpu_group.gather(mine)) / self._sizes.samples
 
-    def count_step(self) -> None:
-        self._samples += self._sizes.samples
+    @property
+    def step_samples(self) -> int:
+        """Of the current step. Under a batch sampler, steps differ in it."""
+        return self._sizes.samples
 
     def sync(self) -> None:
         """All ranks call it. The log has the last values that were synced, so that it is the same on every rank."""
@@ -47,9 +47,11 @@ class Speed:
             (self._peak_bytes,) = self._world.error_sync.check(memory.peak_bytes(self._world.device))
         self._load = self._measure_load() or self._load
 
-    def of(self, steps: int, phases: Sequence[str], seconds: float, waited_seconds: float) -> dict[str, float]:
+    def of(
+        self, steps: int, samples: int, phases: Sequence[str], seconds: float, waited_seconds: float
+    ) -> dict[str, float]:
         """Means over several steps: the host runs ahead of the device, so one step's time says little."""
-        samples_per_second, self._samples = self._samples / seconds, 0
+        samples_per_second = samples / seconds
         speed = {"speed/step_seconds": seconds / steps, "speed/samples_per_second": samples_per_second}
         if self._tokens_per_sample:
             speed["speed/tokens_per_second"] = samples_per_second * self._tokens_per_sample

@@ -1,4 +1,7 @@
-"""The built-in `image-classifier` task: a timm model, trained on a folder per class. See docs/image-classifier.md."""
+"""The built-in `image-classifier` task: a timm model, trained on a folder per class.
+
+See docs/reference/image-classifier.md.
+"""
 
 from samerun.tasks.image_classifier.task import make_task
 

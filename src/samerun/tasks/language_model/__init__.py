@@ -1,6 +1,6 @@
 """The built-in `language-model` task: a small GPT or a Hugging Face model, trained on text files.
 
-See docs/language-model.md and docs/hugging-face.md.
+See docs/reference/language-model.md.
 """
 
 from samerun.tasks.language_model.model import GPT, next_token_loss

@@ -86,7 +86,7 @@ def make_task(
         chat_template: A file with a chat template, or another model to take the template from.
         pretrained: Whether to start from its weights. Default: true.
         model_config: Changes to its config.json.
-        lora: Train only adapters: their `rank`, or the `path` of a peft adapter. docs/hugging-face.md has the rest.
+        lora: Train only adapters: their `rank`, or the `path` of a peft adapter. The manual has the rest.
         dpo: Train on records with `prompt`, `chosen` and `rejected`, by DPO with this `beta`.
         defaults: The run's setting of that name, which the command line passes on.
     """
