@@ -15,9 +15,9 @@ WITH_WHEELS := PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
 
 # A file's tests go to one worker, as they share reference runs.
 PYTEST := pytest --numprocesses 2 --dist loadfile
-OFFLINE := not pretrained and not browser
+OFFLINE := not pretrained and not browser and not install
 
-.PHONY: demo test test-slow test-slow-ci test-all test-oldest test-pretrained test-browser test-gpu
+.PHONY: demo test test-slow test-slow-ci test-all test-oldest test-pretrained test-browser test-install test-gpu
 .PHONY: test-pretrained-ci test-oldest-offline test-oldest-pretrained
 .PHONY: gpu-wheels benchmark benchmark-gpu benchmark-gpu-small lint
 
@@ -44,6 +44,9 @@ test-pretrained-ci: $(VENV)/.installed-dev
 
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -m browser
+
+test-install: $(VENV)/.installed-dev
+	$(BIN)/pytest -m install
 
 # What depends on the releases of PyTorch and Transformers.
 test-oldest: test-oldest-offline test-oldest-pretrained

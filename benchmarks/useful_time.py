@@ -2,7 +2,9 @@
 
     python -m benchmarks.useful_time
 
-docs/clusters.md has the table, and says where each number comes from. All times are in seconds.
+It compares checkpoints alone with the save after a lost rank, the rescue. At 1,000 GPUs failures are too rare for that
+to matter much. At 16,000 it gains one or two points; the rest goes to restarts and to waiting for silent failures.
+All times are in seconds.
 """
 
 import math
@@ -14,7 +16,7 @@ GPU_SECONDS_A_FAILURE = 16_384 * 54 * 86_400 / 419
 BLOCKED_SHARE_OF_A_WRITE = 0.06
 RESCUE_BEYOND_A_WRITE = 3
 
-# Assumed.
+# Assumed. A silent failure costs `parallel.timeout`. One that is not rescued goes back to the last checkpoint.
 RESTART, WRITE, STEP = 300, 20, 10
 SILENT_SHARE = 0.25
 RESCUED_SHARE = 0.9

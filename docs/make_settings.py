@@ -24,8 +24,8 @@ matches nothing, and a setting that would have no effect, those of `parallel` as
 
 A **duration** is a number and a unit: `steps`, `epochs`, `samples`, `tokens` or `intervals`. Letter case and the plural
 do not matter, and `k`, `M`, `B` and `T` multiply, as in `2M samples`. It is rounded up to whole steps, so
-`every: 1 epoch` means every ceil(samples / `batch.size`) steps. Warm-ups and cadences may be a part of the run, as in
-`5%`. `stop_after`, `checkpoint.every` and `parallel.timeout` take `seconds`, `minutes`, `hours` and `days`.
+`every: 1 epoch` means every ceil(samples / `batch.size`) steps. Warm-ups and periods may be a fraction of the run, as
+in `5%`. `stop_after`, `checkpoint.every` and `parallel.timeout` take `seconds`, `minutes`, `hours` and `days`.
 
 A **pattern** is shell-style, and matches whole parameter names: `*pos_embed*`.
 

@@ -11,7 +11,8 @@
 #SBATCH --exclusive
 #SBATCH --gpus-per-node=8
 #SBATCH --time=04:00:00
-# When a host fails, Slurm starts the job again, on as many hosts as it then has.
+# When a host fails, Slurm starts the job again, on as many hosts as it then has. With --no-kill, a job that has lost
+# this script's host would sit idle on the others.
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # 300 seconds before the limit. That must cover a step, an evaluation and a save.

@@ -1,4 +1,4 @@
-"""samerun as users get it: installed outside the checkout, with the dependencies of this environment."""
+"""samerun as users get it: installed outside the checkout."""
 
 import os
 import shutil
@@ -32,10 +32,16 @@ def from_git(project):
     return f"git+{project.as_uri()}"
 
 
-def installed(source, folder):
+def copy_of_project(folder):
     shutil.copytree(ROOT / "src", (project := folder / "project") / "src")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
+    return project
+
+
+def installed(source, folder):
+    """With the dependencies of this environment."""
+    project = copy_of_project(folder)
     subprocess.run([*PIP, "install", *ALONE, "--target", site := folder / "site", source(project)], check=True)
     shutil.rmtree(project)
     return site
@@ -62,3 +68,18 @@ def test_git_installs_the_wheels_files_and_each_built_in_task_starts_from_init(t
         run(site / "bin/samerun", "init", task, "-o", f"{task}.yaml")
         run(site / "bin/samerun", "train", f"{task}.yaml", "duration=2 steps", *overrides)
         assert logged(home / "runs" / task)[-1]["val/loss"] > 0
+
+
+@pytest.mark.install
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", [from_wheel, from_git])
+def test_a_new_environment_trains_the_demo(source, tmp_path):
+    project, environment = copy_of_project(tmp_path), tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    subprocess.run([environment / "bin/pip", "install", "--quiet", source(project)], check=True)
+    shutil.rmtree(project)
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([environment / "bin/samerun", "demo"], cwd=tmp_path, env=environ, check=True)
+    shutil.rmtree(environment)  # it takes gigabytes
+    first, *_, last = logged(tmp_path / "runs/demo")
+    assert last["step"] == 800 and last["val/loss"] < first["loss"] / 2

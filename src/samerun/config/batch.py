@@ -13,9 +13,9 @@ _MOST_MICRO_BATCHES = 2**17
 
 class Batch(Section):
     size: Annotated[Count, at_most(2**24)]
-    """Samples a step, over all ranks."""
+    """The global batch size: samples per step, over all ranks. With a `batch_sampler`, batches per step."""
     micro: Count | Literal["auto"] | None = None
-    """Samples a forward pass. It divides `size`, and less means gradient accumulation. By default the batch is whole,
+    """Samples per forward pass. It divides `size`; less means gradient accumulation. By default the batch is whole,
     or split as the layout needs where that cannot change the run. auto takes the largest that fits in memory."""
     _for_layout: int | None = PrivateAttr(None)
 

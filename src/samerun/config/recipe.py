@@ -119,8 +119,7 @@ class Schedule(Section):
     start: Amount = 0.005
     """The lr of step 1 as a fraction of the peak, when there is a warm-up."""
     cooldown: Warmup | None = None
-    """Over this last part of the run, such as 10%, the lr falls in equal steps from its value before that to `end`.
-    A resume or a branch may add it and change `duration`, if the steps that are done keep their lr."""
+    """Over this last part of the run, such as 10%, the lr falls linearly to `end`."""
     end: Amount | None = None
     """The lr of the last step as a fraction of the peak. Default: 0 for a cooldown, 0.001 for a falling schedule."""
     hold: Decay = 0.0
@@ -130,7 +129,7 @@ class Schedule(Section):
     weight_decay_end: Amount | None = None
     """Move the weight decay to this along half a cosine, over the whole run."""
     beta2_power: Amount | None = None
-    """c: step k > 1 uses the larger of beta2 and 1 - (k-1)^-c."""
+    """With the value c, beta2 at step k > 1 is max(beta2, 1 - (k-1)^-c)."""
     plateau: Plateau | None = None
     """Also lower the lr when a metric stalls, by the rule of PyTorch's `ReduceLROnPlateau`."""
 
@@ -170,7 +169,7 @@ class Schedule(Section):
 
 class Clip(Section):
     mode: Literal["norm", "value", "agc"] = "norm"
-    """Clip the global norm, each value, or each output unit against its weights' norm."""
+    """Clip the global norm, each value, or each output unit against its weights' norm (adaptive clipping)."""
     value: Positive | None = None
     """The limit. null turns clipping off."""
 

@@ -51,7 +51,7 @@ class Eval(Section):
     """Also evaluate before the first step. It is logged as step 0, which `checkpoint.best`, `schedule.plateau` and
     `EarlyStopping` leave out."""
     micro: Count | None = None
-    """Samples a forward pass in evaluation and `predict`. It need not divide anything. Default: `batch.micro`."""
+    """Samples per forward pass in evaluation and `predict`. It need not divide anything. Default: `batch.micro`."""
 
 
 class Mlflow(Section):

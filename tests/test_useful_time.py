@@ -1,15 +1,10 @@
-"""The calculation in docs/clusters.md."""
+"""The calculation in benchmarks/useful_time.py."""
 
 import random
 
 import pytest
 
 from benchmarks import useful_time as model
-from tests.commands import ROOT
-
-
-def test_the_page_has_the_table_that_the_script_makes():
-    assert model.table() in (ROOT / "docs/clusters.md").read_text()
 
 
 @pytest.mark.parametrize("rescued_share", [0, model.RESCUED_SHARE])

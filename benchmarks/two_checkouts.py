@@ -1,7 +1,6 @@
-"""What watching for spikes and lost ranks costs ordinary training: `python -m benchmarks.watching OTHER_CHECKOUT`.
+"""What a change costs ordinary training: `python -m benchmarks.two_checkouts OTHER_CHECKOUT`.
 
-It times this checkout's samerun beside another's, such as one from before `update_norm` and the marks of spikes:
-`git worktree add ../before 6824b55`.
+It times this checkout's samerun beside another's, such as one from `git worktree add ../before main`.
 """
 
 import argparse
