@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,7 +36,10 @@ def test_readme_script_learns(code, tmp_path, monkeypatch):
 @runs("docs/reference/python.md", predict="trainer.predict", tokens="def token_loss", metrics="F1Score")
 def test_a_task_runs_from_python(task, fit, predict, tokens, metrics, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "quadrants.py").write_text(task)
     names = executed(task, fit, predict, tokens, metrics)
+    del sys.modules["quadrants"]
     assert names["scores"]["val/loss"] < 0.3
     assert len(names["losses"]) == names["trainer"].total_steps
     assert_weights(safetensors.torch.load_file("first.safetensors"), names["trainer"].weights())

@@ -214,6 +214,27 @@ def test_best_brings_all_of_the_models_state_and_predict_takes_another_collator(
     assert_weights(trainer.weights(ema=True), expected.ema)
 
 
+def test_best_follows_a_setting_that_is_corrected_on_a_finished_run(tmp_path, capsys):
+    def trainer_by(**best):
+        checkpoint = {"keep_every": "2 steps", "best": best}
+        return samerun.Trainer(toys.tied_task(), samerun.Config(**settings, checkpoint=checkpoint))
+
+    settings = RUN | {"run_dir": tmp_path, "batch": {"size": 4}, "optimizer": {"lr": 0.03}}
+    trainer_by(metric="val/loss", mode="max").fit()
+    losses = {line["val/loss"]: line["step"] for line in logged(tmp_path) if "val/loss" in line}
+    (trainer := trainer_by(metric="val/loss", mode="min")).fit()
+    assert trainer.evaluate(best=True)["val/loss"] == min(losses)
+    said, step = " ".join(capsys.readouterr().out.split()), losses[min(losses)]
+    assert said.endswith(
+        f"step-{step:08}. No step was saved under that setting, so give commands --step {step}, not --best."
+    )
+    with pytest.raises(samerun.InputError, match="0 checkpoints with a value of val/other_loss"):
+        trainer_by(metric="val/other_loss").evaluate(best=True)
+    settings["seed"] = 1
+    with pytest.raises(samerun.InputError, match="end at step 8, so accepting this would train nothing"):
+        trainer_by(metric="val/loss")
+
+
 def test_predict_takes_ema_as_its_third_argument():
     (trainer := make_trainer(task := toys.tied_task(), **RUN)).fit()
     results = [trainer.predict(task.val_data, lambda model, batch: model(batch[0]), flag)[0] for flag in (False, True)]

@@ -69,7 +69,9 @@ def test_built_in_task_made_in_python_exports_its_lora_merged_or_as_an_adapter(l
         assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
     on_layout(layout, run)
-    assert_weights(*(load_file(tmp_path / name / "model.safetensors") for name in ("merged", "saved")))
+    export(tmp_path / "run", tmp_path / "command")
+    for other in "saved", "command":
+        assert_weights(*(load_file(tmp_path / name / "model.safetensors") for name in ("merged", other)))
     merged, before = (load(folder)[0](TOKENS).logits for folder in (tmp_path / "merged", base))
     assert_close(merged, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")(TOKENS).logits)
     assert not torch.allclose(merged, before, atol=1e-3)
@@ -169,6 +171,34 @@ def test_prompt_goes_in_parts_to_a_template_that_leaves_out_plain_text(tmp_path)
     parts = "{% for m in messages %}<|user|>{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
     save_tokenizer(tmp_path, template=parts + "<|assistant|>")
     assert Template(AutoTokenizer.from_pretrained(tmp_path)).prompt(PROMPT) == f"<|user|>{PROMPT}<|assistant|>"
+
+
+def test_commands_serve_a_lora_run_that_was_started_from_python(tmp_path, capsys):
+    data = write_records(tmp_path / "data.jsonl", [{"messages": chat("runs")}] * 8)
+    task = make_task(model=save_model(tmp_path / "base"), data=data, val_share=0, context=48, lora={"rank": 2})
+    make_trainer(task, run_dir=tmp_path / "run", **RUN).fit()
+    export(tmp_path / "run", tmp_path / "adapter", adapter=True)
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()
+    shutil.rmtree(tmp_path / "base")
+    export(tmp_path / "run", tmp_path / "out")
+    assert_close(load(tmp_path / "out")[0](TOKENS).logits, merged(TOKENS).logits)
+    assert printed(capsys, tmp_path / "run", PROMPT, max_new_tokens=5) == transformers_answer(
+        tmp_path / "out", PROMPT, 5
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ({"data": [{"text": "see http://a.example"}]}, "data takes paths, but was given a dict"),
+        ({"model": torch.nn.Linear(1, 1)}, "model is a Linear. Give a hub name"),
+        ({"lora": peft.LoraConfig()}, "lora is a LoraConfig. Give a dict, which takes rank"),
+    ],
+)
+def test_objects_that_trl_takes_are_refused_by_name(argument, message, tmp_path):
+    data = write_records(tmp_path / "data.jsonl", [{"text": text} for text in sentences(24)])
+    with pytest.raises(InputError, match=message):
+        make_task(**{"model": save_model(tmp_path / "base"), "data": data, "context": 16} | argument)
 
 
 def test_generate_refuses_another_task(tmp_path):

@@ -189,8 +189,9 @@ class Checkpointer:
         if is_due and not any(best.metric in one for one in (scores, *self._retention.scores.values())):
             is_loggable = may_come_later(best.metric) and not re.fullmatch("samples|speed/.*", best.metric)
             if not is_loggable or _is_misspelt(best.metric, scores) or step == self._last_step:
+                own_name = re.sub("^(eval|val)_", "", best.metric)  # as Transformers and Lightning name them
                 text = f"checkpoint.best.metric is {best.metric}, but the run logs {', '.join(scores)}."
-                text += " An evaluation's names start with val/, as in val/loss." * (not is_evaluation)
+                text += f" An evaluation's names start with val/, as in val/{own_name}." * (not is_evaluation)
                 raise InputError(text, "checkpoint.best.metric")
         return self._retention.enters_best(step, scores)
 

@@ -10,6 +10,7 @@ import torch
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.state import Registry, require_same_model
 from samerun.checkpoint.store import Store, find_checkpoint, retrying_if_vanished, verified
+from samerun.config import schema
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.errors import InputError, listing
 from samerun.model.ema import Ema
@@ -26,6 +27,8 @@ class Choice:
     best: bool = False
     step: int | None = None
     average: int | None = None
+    settings: schema.Checkpoint | None = None
+    """Those that say what is best. Default: the newest checkpoint's, which lack a change that has not been saved."""
 
     def __post_init__(self) -> None:
         if self.best + (self.step is not None) + (self.average is not None) > 1:
@@ -46,6 +49,7 @@ class Choice:
                 raise InputError(f"{run_dir} has no checkpoint of step {self.step}. It has {has}.")
             return [store.path(self.step)]
         retention = store.retention()
+        retention.settings = self.settings or retention.settings
         if not (best := retention.settings.best) and self.best:
             raise InputError(f"--best needs checkpoint.best, which the run in {run_dir} did not set. Use --step.")
         order = retention.ranked() if best else sorted(retention.scores, reverse=True)

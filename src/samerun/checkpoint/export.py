@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,13 @@ class Contents:
         read_files = partial(model_copy.read, Record.of(first.manifest), first.run_dir)
         return cls(first.manifest, steps, average_of(checkpoints, ema), extra, read_files)
 
-    def builder(self, task_args: Mapping[str, Any]) -> Builder:
-        """From the run's copy of the model's files."""
+    @cached_property
+    def builder(self) -> Builder | None:
+        """From the run's copy of the model's files. None unless one has made the model."""
+        if not (saved := Record.of(self.header).builder):
+            return None
         with self.read_files().in_use():
-            return Builder.of(task_args, has_old_defaults=self.header["settings"].get("defaults", "v0.1") == "v0.1")
+            return Builder.restored(saved)
 
     def all_tensors(self) -> dict[str, LazyTensor]:
         tensors = dict(self.tensors)
@@ -84,12 +87,11 @@ class Export:
     def _is_file(self) -> bool:
         return self.out.suffix.lower() == ".safetensors"
 
-    def write(self, contents: Contents, task_args: Mapping[str, Any], builder: Builder | None = None) -> None:
-        """A model that a `Builder` has made needs that `builder`, or else the `task_args` to make it from."""
+    def write(self, contents: Contents) -> None:
         record, settings = Record.of(contents.header), contents.header["settings"]
         tensors, described, dtype = contents.all_tensors(), contents.header.get("transformers"), self.dtype
         output = Output(self.out, record.run_id, self.overwrite)
-        has_adapter = (builder and builder.lora) or task_args.get("lora") or "peft" in (described or ())
+        has_adapter = (record.builder or {}).get("lora") or "peft" in (described or ())
         if self.adapter and not has_adapter:
             raise InputError(
                 "--adapter writes a folder, from a run of a Transformers model with task_args.lora or peft."
@@ -101,9 +103,9 @@ class Export:
                 write_safetensors(file, {name: as_dtype(tensor, dtype) for name, tensor in tensors.items()}, metadata)
             if has_adapter:
                 logger.warning("The adapters are not merged in a file. Name a folder for a plain model.")
-        elif builder or task_args.get("model"):
+        elif contents.builder:
             check, has_init = partial(model_copy.require_unchanged, record), bool(settings["init"]["path"])
-            write_folder(builder or contents.builder(task_args), tensors, output, dtype, self.adapter, check, has_init)
+            write_folder(contents.builder, tensors, output, dtype, self.adapter, check, has_init)
         elif described:  # built by the user's own code
             files = contents.read_files() if record.model_files else None
             with output.folder(replace_model) as folder:

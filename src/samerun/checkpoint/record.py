@@ -48,6 +48,8 @@ class Record:
     adapter_scales: list[float] | None = None
     transformers: dict[str, Any] | None = None
     """The model's class, config and generation settings, and peft's config."""
+    builder: dict[str, Any] | None = None
+    """For a Hugging Face model of the task `language-model`, the arguments that it was built from."""
     commit: str | None = None
     """Of a model from the hub."""
     model_files: dict[str, str] | None = None
@@ -133,11 +135,13 @@ def _from_facts(manifest: Mapping[str, Any]) -> Record:
     if fingerprint and fingerprint.startswith("mixture of "):
         parts = (part.split(" x ", 1) for part in re.split(r", (?=\d+ x )", fingerprint.removeprefix("mixture of ")))
         sources = [[None, int(weight), None, content] for weight, content in parts]
-    lora = settings.get("task_args", {}).get("lora") if settings.get("task") == "language-model" else None
+    task_args = settings.get("task_args", {}) if settings.get("task") == "language-model" else {}
+    lora = task_args.get("lora")
     return Record(
         run_id=hashlib.sha256(settings["run_dir"].encode()).hexdigest()[:16],
         train_data=Data(length, fingerprint, sources=sources),
         adapter_scales=lora and [lora.get("alpha", lora["rank"]) / lora["rank"]],
         transformers=manifest.get("transformers"),
+        builder=task_args | {"has_old_defaults": True} if task_args.get("model") else None,
         task=facts,
     )

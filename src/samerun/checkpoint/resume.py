@@ -47,6 +47,8 @@ def accepted_changes(
         advice = ""
         if config.has_old_defaults and "train_data" in changes and "task" not in as_data(config):
             advice = '\nThe run is from release 0.1. If it has a built-in task, give make_task defaults="v0.1".'
+        if clock and clock.total_steps <= saved["step"]:
+            reasons.append(f"It has reached its end at step {saved['step']}, so accepting this would train nothing.")
         raise InputError(
             "\n  ".join([f"This run differs from the one in {shown}:", *refused])
             + "".join(f"\n{reason}" for reason in reasons)

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from samerun import tasks
 from samerun.cli import options
 
 
@@ -22,7 +21,7 @@ def export(
     average: options.Average = None,
     ema: Annotated[bool, typer.Option("--ema", help="Write the EMA in place of the weights.")] = False,
     dtype: Annotated[
-        Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="Round or widen the weights to this type.")
+        Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Round or widen the weights to this type.")
     ] = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write only the LoRA adapter, as a folder for peft.")
@@ -42,9 +41,7 @@ def export(
 
     def write() -> str:
         checkpoints = choice.checkpoints(CpuGroup())
-        settings = checkpoints[0].manifest["settings"]
-        has_model = tasks.info_of(settings.get("task")).has_hugging_face_model
-        wanted.write(Contents.of(checkpoints, ema), settings["task_args"] if has_model else {})
+        wanted.write(Contents.of(checkpoints, ema))
         return ", ".join(checkpoint.path.name for checkpoint in checkpoints)
 
     print(f"Wrote {out} from {retrying_if_vanished(write)}.")

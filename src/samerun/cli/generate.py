@@ -49,19 +49,17 @@ def _answer(checkpoints: Sequence["Checkpoint"], ema: bool, prompt: str, most_to
     from samerun.hf.generating import Prompt
     from samerun.tasks.language_model.sampling import greedy_answer
 
-    task_args = _task_args(checkpoints[0].manifest["settings"])
     contents = Contents.of(checkpoints, ema)
-    if task_args.get("model") is None:
-        return greedy_answer(task_args, contents.tensors, prompt, most_tokens)
-    builder = contents.builder(task_args)
-    encoded = Prompt.of(prompt, builder.source)  # first, as the export may take minutes
+    if not contents.builder:
+        return greedy_answer(_gpt_arguments(contents.header["settings"]), contents.tensors, prompt, most_tokens)
+    encoded = Prompt.of(prompt, contents.builder.source)  # first, as the export may take minutes
     # Through an export, so that the answer is that of the model which would be served.
     with tempfile.TemporaryDirectory(prefix="samerun-generate-") as folder:
-        Export(out=Path(folder, "model"), ema=ema).write(contents, task_args, builder)
+        Export(out=Path(folder, "model"), ema=ema).write(contents)
         return encoded.answer(Path(folder, "model"), most_tokens)
 
 
-def _task_args(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+def _gpt_arguments(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if settings.get("task") != "language-model":
         this = f"this run's is {settings['task']}" if "task" in settings else "this run was started from Python"
         raise InputError(

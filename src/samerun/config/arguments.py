@@ -31,8 +31,12 @@ def check_choice(name: str, value: object, choices: Collection[str | None]) -> N
         raise bad_argument(name, f"is {value!r}. Set it to {listing(others)} or {last}.")
 
 
-def check_keys(name: str, keys: Iterable[str], known: Collection[str], hints: Mapping[str, str] | None = None) -> None:
+def check_keys(
+    name: str, keys: Mapping[str, Any], known: Collection[str], hints: Mapping[str, str] | None = None
+) -> None:
     """Of an argument that is a dict. `hints` complete the error for keys that are known to be mistakes."""
+    if not isinstance(keys, Mapping):
+        raise bad_argument(name, f"is a {type(keys).__name__}. Give a dict, which takes {listing(known, 60)}.")
     for key in keys:
         if key not in known:
             unknown = f"is no setting.{suggest(key, known) or f' It takes {listing(known, 60)}.'}"

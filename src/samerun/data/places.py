@@ -16,6 +16,12 @@ File = Path | RemotePath
 
 def place_of(source: Any, setting: str) -> File:
     """The file, folder or glob that a user has named with a string, a `Path` or a `UPath`."""
+    if not (isinstance(source, str | os.PathLike) or hasattr(source, "storage_options")):
+        raise InputError(
+            f"{setting} takes paths, but was given a {type(source).__name__}. Write the records to a file, as with a "
+            "dataset's to_json or save_to_disk, and name that.",
+            setting,
+        )
     if not is_url(source):
         refuse_mangled_url(source, setting)
         return Path(source).expanduser()

@@ -19,7 +19,6 @@ from samerun.distributed.connections import connections
 from samerun.engine.recording import files_of, files_of_task
 from samerun.engine.run import Run
 from samerun.errors import AnotherRankFailed, InputError, SamerunError
-from samerun.hf.building import BuiltModel
 from samerun.hf.describing import describe
 from samerun.hf.model_files import ModelFiles
 from samerun.log.lines import Line
@@ -100,13 +99,13 @@ class Results:
 
         The others help to gather those, until it sends None or its error. Their group's timeout allows for slow disks.
         """
-        ranks, model = self._world.background, self._run.task.model
+        ranks = self._world.background
         if ranks.rank:
             while (name := ranks.on_first(lambda: None)) is not None:
                 self._run.placed.weights.gather(name, shards.get(name))
             return
         try:
-            export.write(contents(), {}, model.builder if isinstance(model, BuiltModel) else None)
+            export.write(contents())
         except Exception as error:
             sent = error if isinstance(error, SamerunError) else AnotherRankFailed(connections.quote(error))
             if not connections.explain(error):
@@ -116,13 +115,13 @@ class Results:
         ranks.on_first(lambda: None)
 
     def _checkpoint(self, best: bool, step: int | None) -> Checkpoint:
-        asked = "best=True" if best else f"step={step}"
+        asked, settings = "best=True" if best else f"step={step}", self._run.config.checkpoint
         if not self._run_dir:
             raise InputError(f"{asked} needs checkpoints. Set run_dir{' and checkpoint.best' * best}.")
-        if best and not self._run.config.checkpoint.best:
+        if best and not settings.best:
             raise InputError(f"{asked} needs checkpoint.best, which this run does not set.")
         self._wait_for_save()
-        return Choice(self._run_dir, best, step).checkpoints(self._world.background)[0]
+        return Choice(self._run_dir, best, step, settings=settings).checkpoints(self._world.background)[0]
 
     def _wait_for_save(self) -> None:
         """Which also frees the group of the thread that saves."""

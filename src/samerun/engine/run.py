@@ -40,6 +40,7 @@ from samerun.engine.recording import files_of, files_of_task, require_same_on_al
 from samerun.engine.runtime import Runtime
 from samerun.engine.step.runner import Instrument
 from samerun.errors import InputError
+from samerun.hf.building import BuiltModel
 from samerun.hf.describing import has_router_loss
 from samerun.log.blow_up import BlowUp
 from samerun.log.lines import Log
@@ -120,7 +121,8 @@ class Run:
         if config.randomness == "sample" and batchnorm.in_training(self.placed.model.module):
             of_task["BatchNorm's batch.micro"] = config.batch.micro or config.batch.size
         val = {name: loader.source for name, loader in evaluator.loaders.items()} if evaluator else {}
-        return run_record(self.placed.model, self.loader.source, val, of_task, reads_samples)
+        record = run_record(self.placed.model, self.loader.source, val, of_task, reads_samples)
+        return replace(record, builder=task.model.builder.saved()) if isinstance(task.model, BuiltModel) else record
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:

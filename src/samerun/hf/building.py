@@ -1,5 +1,6 @@
 """A causal language model with its adapters, its tokenizer and its loss, from the arguments that name them."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Builder:
     lora: Lora | None
     dpo: Dpo | None
     has_old_defaults: bool
+    arguments: Mapping[str, Any]
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], has_old_defaults: bool = False) -> "Builder":
@@ -48,7 +50,16 @@ class Builder:
         source = ModelSource.of(arguments, has_old_defaults)
         if dpo and getattr(source.config.get_text_config(decoder=True), "output_router_logits", False):
             raise bad_argument("dpo", "has no router loss. Set model_config.output_router_logits to false.")
-        return cls(source, arguments.get("pretrained") is not False, lora, dpo, has_old_defaults)
+        return cls(source, arguments.get("pretrained") is not False, lora, dpo, has_old_defaults, arguments)
+
+    def saved(self) -> dict[str, Any]:
+        """As JSON, for `restored`."""
+        own = {**self.arguments, "model": self.source.name, "has_old_defaults": self.has_old_defaults}
+        return dict(json.loads(json.dumps(own, default=str)))
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> "Builder":
+        return cls.of(saved, saved["has_old_defaults"])
 
     def task_fields(self, context: int, is_packed: bool) -> dict[str, Any]:
         """The fields of a `Task` that describe its model. A run loads the weights only once it has sharded them."""
@@ -130,7 +141,7 @@ class Builder:
 @dataclass(frozen=True)
 class BuiltModel(LazyModel):
     builder: Builder
-    """For `trainer.export`, as a run that is started from Python has no `task_args` to make one from."""
+    """A run records it, so that an export needs neither the task's code nor its `task_args`."""
 
 
 def _refuse_pipeline(_model: object) -> NoReturn:

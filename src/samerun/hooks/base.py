@@ -47,9 +47,10 @@ class RunningTrainer(Protocol):
         self,
         data: Any,
         function: Callable[[Any, Any], Any],
+        ema: bool = False,
+        *,
         collate: Callable[[list[Any]], Any] | None = None,
         best: bool = False,
-        ema: bool = False,
     ) -> list[Any]: ...
 
     def export(

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -112,8 +113,11 @@ class Progress(Hook):
             saved = _describe_saved(run_dir, event.step) if run_dir else ""
             console.print(f"Stopped at step {event.step} of {trainer.total_steps}.{saved}")
         if run_dir and (best := trainer.config.checkpoint.best):
-            for step in Store(run_dir).retention().ranked()[:1]:
-                console.print(f"The best checkpoint by {best.metric} is {_shown(Store(run_dir).path(step))}.")
+            stored = (store := Store(run_dir)).retention()
+            for step in replace(stored, settings=trainer.config.checkpoint).ranked()[:1]:
+                console.print(f"The best checkpoint by {best.metric} is {_shown(store.path(step))}.")
+                if stored.ranked()[:1] != [step]:
+                    console.print(f"No step was saved under that setting, so give commands --step {step}, not --best.")
 
     def _report(self, console: Console, event: Event) -> None:
         if not event.lines:

@@ -146,7 +146,8 @@ def choose(fields: Fields, record: Mapping[str, Any], subject: str, kind: str) -
     only = f", only {listing(repr(name[:40]) for name in record)}" if record else ""
     raise InputError(
         f"{subject} has no {kind} {missing!r}{only}.{suggest(missing, record)}\n"
-        f"Set task_args.text_field to the {kind} that holds the text, fix the file, or leave it out with a glob."
+        f"Set task_args.text_field to the {kind} that holds the text, fix the file, or leave it out with a glob.\n"
+        "For a prompt and its completion, name both, as in [question, answer]."
     )
 
 

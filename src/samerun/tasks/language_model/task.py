@@ -95,6 +95,8 @@ def make_task(
     options |= given(revision=revision, chat_template=chat_template)
     if model is None:
         refuse(options, "applies only to a Hugging Face model. Remove it, or set task_args.model.")
+    elif not isinstance(model, str | os.PathLike):
+        raise bad_argument("model", f"is a {type(model).__name__}. Give a hub name, or a folder from save_pretrained.")
     else:
         refuse(shape, f"applies only to the built-in GPT. Remove it, and change {model} through model_config.")
     if dpo is not None:
