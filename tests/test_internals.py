@@ -31,7 +31,7 @@ NOT_PYTORCHS = {
     "peft": "_active_adapter",
     "torchmetrics": "_enable_compute_groups _groups_checked _reductions _to_sync",
     "Transformers": "_apply_gate _attn_implementation _get_dtype_plan _keys_to_ignore_on_save _no_split_modules "
-    "_dequantize_one _from_config _keys_to_ignore_on_load_unexpected",
+    "_dequantize_one _experts_implementation _from_config _keys_to_ignore_on_load_unexpected",
 }
 """The names with an underscore that one module may use on the objects of another."""
 

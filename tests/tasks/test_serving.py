@@ -203,7 +203,9 @@ def test_objects_that_trl_takes_are_refused_by_name(argument, message, tmp_path)
 
 def test_generate_refuses_another_task(tmp_path):
     make_trainer(own_models.task_of("classes"), run_dir=tmp_path / "run", **own_models.RUN).fit()
-    with pytest.raises(InputError, match="is for the task language-model, but this run was started from Python"):
+    with pytest.raises(
+        InputError, match="is for the built-in task of language models, but this run was started from Python"
+    ):
         generate(tmp_path / "run", PROMPT)
 
 

@@ -1,18 +1,21 @@
 """`samerun generate`."""
 
+import pkgutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from samerun import tasks
 from samerun.cli import options
 from samerun.errors import InputError
 
 if TYPE_CHECKING:
+    from samerun.checkpoint.export import Contents
     from samerun.checkpoint.format import Checkpoint
 
 
@@ -47,11 +50,10 @@ def generate(
 def _answer(checkpoints: Sequence["Checkpoint"], ema: bool, prompt: str, most_tokens: int) -> str:
     from samerun.checkpoint.export import Contents, Export
     from samerun.hf.generating import Prompt
-    from samerun.tasks.language_model.sampling import greedy_answer
 
     contents = Contents.of(checkpoints, ema)
     if not contents.builder:
-        return greedy_answer(_gpt_arguments(contents.header["settings"]), contents.tensors, prompt, most_tokens)
+        return _own_answer(contents, prompt, most_tokens)
     encoded = Prompt.of(prompt, contents.builder.source)  # first, as the export may take minutes
     # Through an export, so that the answer is that of the model which would be served.
     with tempfile.TemporaryDirectory(prefix="samerun-generate-") as folder:
@@ -59,11 +61,12 @@ def _answer(checkpoints: Sequence["Checkpoint"], ema: bool, prompt: str, most_to
         return encoded.answer(Path(folder, "model"), most_tokens)
 
 
-def _gpt_arguments(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    if settings.get("task") != "language-model":
-        this = f"this run's is {settings['task']}" if "task" in settings else "this run was started from Python"
+def _own_answer(contents: "Contents", prompt: str, most_tokens: int) -> str:
+    settings = contents.header["settings"]
+    if not (function := tasks.info_of(settings.get("task")).answer):
+        this = f"this run's task is {settings['task']}" if "task" in settings else "this run was started from Python"
         raise InputError(
-            f"generate is for the task language-model, but {this}.\n"
+            f"generate is for the built-in task of language models, but {this}.\n"
             "Write its weights with `samerun export`, and load them in Python."
         )
-    return settings["task_args"]
+    return str(pkgutil.resolve_name(function)(settings["task_args"], contents.tensors, prompt, most_tokens))

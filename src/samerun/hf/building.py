@@ -39,7 +39,7 @@ class Builder:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], has_old_defaults: bool = False) -> "Builder":
-        """Reads `model`, and any `model_config`, `pretrained`, `lora` and `dpo`, from `language-model`'s arguments."""
+        """Reads `model`, and any `model_config`, `pretrained`, `lora` and `dpo`, from a task's arguments."""
         lora = None if arguments.get("lora") is None else Lora.parse(arguments["lora"], has_old_defaults)
         dpo = None if arguments.get("dpo") is None else Dpo.parse(arguments["dpo"])
         if dpo and lora and lora.modules_to_save:

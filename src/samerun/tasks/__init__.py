@@ -22,9 +22,12 @@ class TaskInfo:
     has_standard_arguments: bool = False
     """Whether `data`, `val_data`, `val_share` and `model` mean what they do in the built-in tasks."""
     has_hugging_face_model: bool = False
-    """Whether `model`, `model_config`, `pretrained` and `lora` go to `hf.building.Builder`, which exports then use."""
+    """Whether `model`, `model_config`, `pretrained` and `lora` go to `hf.building.Builder`."""
     scores_without_training_data: bool = False
     """Whether `samerun eval` may give the files of `val_data` as `data` too."""
+    answer: str | None = None
+    """For `samerun generate` without a Hugging Face model: a `module:function` of the `task_args`, the weights, the
+    prompt and the most tokens."""
 
 
 BUILT_IN = {
@@ -36,6 +39,7 @@ BUILT_IN = {
             has_standard_arguments=True,
             has_hugging_face_model=True,
             scores_without_training_data=True,
+            answer="samerun.tasks.language_model.sampling:greedy_answer",
         ),
     ),
     "image-classifier": (
