@@ -111,7 +111,9 @@ class NoisyPoints(torch.utils.data.Dataset):
         return len(self.points)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pass_through(self.place)
+        # In a launch's first step, samerun also loads samples to check the loss, and leaves their errors to the step.
+        if _visits["hook"] or torch.utils.data.get_worker_info():
+            pass_through(self.place)
         return self.points[index] + 0.1 * torch.randn(8), self.points[index, :4].argmax()
 
 

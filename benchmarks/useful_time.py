@@ -13,7 +13,7 @@ GPU_SECONDS_A_FAILURE = 16_384 * 54 * 86_400 / 419
 """Published in "The Llama 3 Herd of Models" (Meta, 2024), section 3.3.4."""
 
 # Measured, by benchmarks/saving.py and benchmarks/rescue.py.
-BLOCKED_SHARE_OF_A_WRITE = 0.06
+BLOCKED_SHARE_OF_A_WRITE = 0.1
 RESCUE_BEYOND_A_WRITE = 3
 
 # Assumed. A silent failure costs `parallel.timeout`. One that is not rescued goes back to the last checkpoint.
