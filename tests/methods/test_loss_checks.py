@@ -3,14 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
+from scipy.stats import spearmanr
+from sklearn.metrics import accuracy_score, f1_score
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate
 from torchmetrics import F1Score, MeanMetric, MeanSquaredError
 from torchmetrics.functional import mean_squared_error
+from torchmetrics.functional.classification import multiclass_recall
 
 import samerun
+from samerun.errors import AnotherRankFailed
 from tests import toys
-from tests.ranks import on_kept_ranks
+from tests.ranks import on_kept_ranks, on_ranks
 from tests.runs import assert_same_run, assert_weights, make_trainer, on_layout, train
 
 
@@ -85,6 +89,51 @@ def test_ways_on_from_a_metric_that_the_loss_calls():
     (model := toys.seeded(task.model)).load_state_dict(run.weights)
     tokens, targets = default_collate([*task.val_data])
     assert run.lines[-1]["val/f1"] == pytest.approx(metric.clone()(model.eval()(tokens), targets).item())
+
+
+SCORES = {
+    "f1_score": lambda output, target: 100 * f1_score(target, output.argmax(-1), average="macro"),
+    "spearmanr": lambda output, target: spearmanr(output[:, 0], target).statistic,
+    "multiclass_recall": lambda output, target: multiclass_recall(output, target, 3),
+}
+
+
+def scoring_task(score):
+    def criterion(output, target):
+        logged = {} if torch.is_grad_enabled() else {"score": score(output, target)}
+        return {"loss": functional.cross_entropy(output, target), **logged}
+
+    return toys.batchnorm_task(criterion=criterion)
+
+
+@pytest.mark.filterwarnings("ignore:An input array is constant")
+@pytest.mark.parametrize(("name", "layout"), [*((name, "single") for name in SCORES), ("f1_score", "pp=2")])
+def test_a_score_function_that_the_loss_calls_is_refused_before_any_update(name, layout):
+    def run():
+        trainer = make_trainer(scoring_task(SCORES[name]), layout=layout, duration="1 step")
+        with pytest.raises((samerun.InputError, AnotherRankFailed)) as refusal:
+            trainer.fit()
+        return trainer.step, str(refusal.value)
+
+    step, message = on_layout(layout, run, on_ranks)[-1]
+    assert step == 0 and f"The loss calls {name} itself" in message
+
+
+def test_a_score_function_that_is_a_mean_may_be_called_and_any_other_may_be_returned():
+    def f1(target, prediction):
+        return f1_score(target, prediction, average="macro")
+
+    def criterion(output, target):
+        guess = output.argmax(-1)
+        scores = {"accuracy": accuracy_score(target, guess), "f1": (f1, target, guess)}
+        return {"loss": functional.cross_entropy(output, target), **scores}
+
+    run = train(task := toys.batchnorm_task(criterion=criterion), duration="1 step")
+    (model := toys.seeded(task.model)).load_state_dict(run.weights)
+    inputs, targets = default_collate([*task.val_data])
+    guesses = model.eval()(inputs.double()).argmax(-1)
+    expected = {"val/accuracy": accuracy_score(targets, guesses), "val/f1": f1(targets, guesses)}
+    assert {name: run.lines[-1][name] for name in expected} == pytest.approx(expected)
 
 
 def test_a_differentiable_metric_may_be_the_loss():

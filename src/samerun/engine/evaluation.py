@@ -1,7 +1,7 @@
 """Runs the model, or its EMA, on every sample of some data once: for scores, or for predictions."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -124,7 +124,8 @@ class Evaluator:
     def _means(
         self, objective: Objective, rounds: Generator[StepBatch], failures: list[LoadFailure], is_dry_run: bool = False
     ) -> dict[str, float]:
-        with closing(rounds), self.world.error_sync.reporting_errors():
+        checking = objective.checking_scores() if is_dry_run else nullcontext()
+        with closing(rounds), self.world.error_sync.reporting_errors(), checking:
             return self.runner.evaluate(objective, self._micro_batches(rounds, failures), is_dry_run)
 
     def _micro_batches(self, rounds: Iterator[StepBatch], failures: list[LoadFailure]) -> Iterator[MicroBatch]:

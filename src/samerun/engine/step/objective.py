@@ -16,7 +16,7 @@ from samerun.device.precision import Precision
 from samerun.device.randomness import Key
 from samerun.distributed.connections import is_lost_connection
 from samerun.engine.step.counting import SAMPLES, Addend, CountWatcher, total_of_addend
-from samerun.engine.step.loss_checks import MetricWatcher
+from samerun.engine.step.loss_checks import MetricWatcher, call_refusing_scores
 from samerun.engine.step.losses import (
     Scales,
     Terms,
@@ -75,6 +75,7 @@ class Objective:
         self._is_pytorchs_criterion = str(getattr(criterion, "__module__", "")).startswith("torch.nn.")
         self.has_old_defaults, self.has_old_training = setting.model.has_old_defaults, setting.has_old_training
         self.counts, self._metrics = CountWatcher(), MetricWatcher()
+        self._checks_scores = False
         self.scales: Scales | None = None
         """For the step that is being trained."""
         self.has_scalar_loss = False
@@ -102,6 +103,15 @@ class Objective:
             if is_lost_connection(error):
                 raise
             self.readings.append(None)
+
+    @contextmanager
+    def checking_scores(self) -> Iterator[None]:
+        """Around the evaluation that a new run tries before its first step."""
+        self._checks_scores = True
+        try:
+            yield
+        finally:
+            self._checks_scores = False
 
     def watching(self, micro: MicroBatch) -> AbstractContextManager[None]:
         """Around a forward and `finish`: finds the counts of cross-entropies."""
@@ -189,7 +199,8 @@ class Objective:
 
     def call_loss(self, function: Callable[[Any, Any], Loss], first: Any, second: Any) -> Loss:
         has_metrics = "torchmetrics" in sys.modules and not self.has_old_defaults
-        return self._metrics.call(function, first, second) if has_metrics else function(first, second)
+        call = partial(self._metrics.call, function) if has_metrics else function
+        return call_refusing_scores(partial(call, first, second)) if self._checks_scores else call(first, second)
 
     def _addends(self, values: Mapping[str, Any], micro: MicroBatch) -> dict[str, list[Addend] | None]:
         self.counts.note_size(micro.size)
