@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,6 +78,25 @@ def _numpy_state_if_a_normal_is_cached() -> dict[str, Any] | None:
 def host_rng_state() -> object:
     """A value that changes whenever a freshly seeded global generator of the CPU is used."""
     return torch.default_generator.get_state().numpy().tobytes(), has_used_numpy_rng(), random.getstate()
+
+
+class RngState(NamedTuple):
+    """That of the global generators, in plain values that can travel to another process."""
+
+    torch_states: list[bytes]
+    numpy_state: Any
+    python_state: Any
+
+    @classmethod
+    def now(cls, device: torch.device | None = None) -> "RngState":
+        states = [generator.get_state().numpy().tobytes() for generator in torch_generators(device)]
+        return cls(states, np.random.get_state(legacy=False), random.getstate())
+
+    def restore(self, device: torch.device | None = None) -> None:
+        for generator, state in zip(torch_generators(device), self.torch_states, strict=True):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        np.random.set_state(self.numpy_state)
+        random.setstate(self.python_state)
 
 
 class Generators:

@@ -11,7 +11,6 @@ import json
 import linecache
 import locale
 import os
-import random
 import selectors
 import subprocess
 import sys
@@ -22,9 +21,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import numpy as np
 import torch
 
+from samerun.device.randomness import RngState
 from samerun.distributed.launch import Launch
 from samerun.distributed.processes import STOP_SIGNALS, holding_stop_signals
 from samerun.distributed.world import World
@@ -73,7 +72,7 @@ def launch(function: Callable[[], T], processes: int) -> T:
         job.seek(0)
         _require_success(_run_launcher_process(processes, folder, job), folder, definitions)
         result, generators = pickling.loads((folder / "result").read_bytes(), definitions)
-    _set_generators(generators)  # as after a plain call. Else each launch would repeat the same random numbers
+    generators.restore()  # as after a plain call. Else each launch would repeat the same random numbers
     return result
 
 
@@ -195,9 +194,9 @@ def _run_job(job: bytes, folder: Path) -> None:
         raise
 
 
-def _call(function: Callable[[], T], state: "_ProcessState") -> tuple[T, tuple[Any, ...]]:
+def _call(function: Callable[[], T], state: "_ProcessState") -> tuple[T, RngState]:
     state.apply()
-    return function(), _generators()
+    return function(), RngState.now()
 
 
 def _pickled_result(result: object, definitions: pickling.Definitions) -> bytes:
@@ -214,21 +213,11 @@ class _ProcessState:
     """What a rank takes over from the caller, besides the environment, the working folder and `sys.path`."""
 
     def __init__(self) -> None:
-        self._generators, self._dtype = _generators(), torch.get_default_dtype()
+        self._generators, self._dtype = RngState.now(), torch.get_default_dtype()
         # A notebook's cells are in no file, so a traceback finds their lines only here.
         self._cells = {name: entry for name, entry in [*linecache.cache.items()] if entry[1:2] == (None,)}
 
     def apply(self) -> None:
-        _set_generators(self._generators)
+        self._generators.restore()
         torch.set_default_dtype(self._dtype)
         linecache.cache.update(self._cells)
-
-
-def _generators() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_generators(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from samerun.data.batches import MicroBatch, map_tensors, split_batch
+from samerun.device.randomness import RngState
 from samerun.engine.step.buffers import BufferUpdates
 from samerun.engine.step.losses import Terms, total_of
 from samerun.engine.step.objective import Objective
-from samerun.parallel.pipeline.boundary import RngState, StageBoundary
+from samerun.parallel.pipeline.boundary import StageBoundary
 from samerun.parallel.pipeline.p2p import Message
 from samerun.parallel.pipeline.stages import Stages
 from samerun.parallel.protocol import Pass
@@ -62,6 +63,7 @@ class StagePasses:
                 hidden = value
             if is_last:
                 return total_of(self.terms)
+            # Each block is seeded by itself, but a cut may fall among the random numbers between two blocks.
             leaving = Message.of((hidden, self._objective.seeder.calls, RngState.now(stages.device)))
             return boundary.leave(leaving)
 

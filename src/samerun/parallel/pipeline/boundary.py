@@ -1,15 +1,11 @@
-"""What crosses a cut beside the activations: autograd, so that a stage's backward pass starts from a scalar like any
-other, and the state of the random generators."""
+"""Carries autograd across a cut, so that a stage's backward pass starts from a scalar like any other."""
 
-import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from samerun.device.randomness import torch_generators
 from samerun.internals.pipelining import backward_to_input
 from samerun.parallel.pipeline.p2p import Message
 
@@ -68,23 +64,3 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.gradients
-
-
-class RngState(NamedTuple):
-    """Each block is seeded by itself, but the random numbers between two blocks follow one another, and a cut may
-    fall among them. These are plain values, so that they travel between the hosts."""
-
-    torch_states: list[bytes]
-    numpy_state: Any
-    python_state: Any
-
-    @classmethod
-    def now(cls, device: torch.device) -> "RngState":
-        states = [generator.get_state().numpy().tobytes() for generator in torch_generators(device)]
-        return cls(states, np.random.get_state(legacy=False), random.getstate())
-
-    def restore(self, device: torch.device) -> None:
-        for generator, state in zip(torch_generators(device), self.torch_states, strict=True):
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        np.random.set_state(self.numpy_state)
-        random.setstate(self.python_state)
