@@ -13,6 +13,7 @@ import fsspec
 import pytest
 import torch
 from safetensors.torch import load_file, save
+from torch.utils.data import DataLoader
 
 import samerun
 from benchmarks import s3
@@ -22,6 +23,7 @@ from samerun.storage import lock, objects
 from tests import toys
 from tests.checkpoint.cases import assert_same_folder, fit, state_of, trainer_in
 from tests.commands import TORCHRUN, Command, wait_until
+from tests.data import test_batch_samplers as samplers
 from tests.engine import staged
 from tests.ranks import Job, on_ranks
 from tests.runs import assert_weights, logged, on_layout
@@ -50,6 +52,19 @@ def copy(source, to):
         (file := to / key.removeprefix(f"{source.path}/")).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(source.fs.cat_file(key))
     return to
+
+
+@pytest.mark.slow
+def test_launched_ranks_resume_a_batch_sampler_as_in_a_local_folder(url, tmp_path):
+    def run(run_dir, **more):
+        batches = DataLoader(samplers.Rows(), batch_sampler=samplers.Budget(), collate_fn=samplers.padded)
+        task = samerun.Task(model=samplers.Net, train_data=batches, loss=samplers.by_tokens)
+        return fit(run_dir, task, precision="fp64", batch={"size": 2}, **more)
+
+    run(tmp_path)
+    run(text := str(url), stop_after="2 steps")
+    assert samerun.launch(lambda: run(text, layout="ddp=2"), 2) == 2
+    assert_same_folder(url, tmp_path, 1e-12)
 
 
 @pytest.mark.slow

@@ -134,6 +134,14 @@ def test_bad_arguments_are_named(call, message):
         call(make_trainer(task()))
 
 
+def test_an_error_on_raw_records_says_what_the_samples_must_be():
+    trainer, records = make_trainer(toys.tied_task(loss=lambda model, batch: model(batch[0]).mean())), [{"text": "a"}]
+    with pytest.raises(KeyError, match=r"like those of Task\.val_data"):
+        trainer.evaluate(records)
+    with pytest.raises(KeyError, match="give collate=function"):
+        trainer.predict(records, lambda model, batch: model(batch[0]))
+
+
 def test_an_error_in_one_ranks_function_reaches_all():
     def run():
         trainer = make_trainer(task(), layout="fsdp=2")

@@ -42,6 +42,16 @@ def told(task, run_dir, capsys, step=STEP, hooks=(), **settings):
     return capsys.readouterr().out
 
 
+def test_a_metric_function_changes_nothing_in_the_account(tmp_path):
+    def scored(output, target):
+        worst = (lambda errors: errors.abs().max()), output - target
+        return {"loss": functional.mse_loss(output, target), "worst": worst}
+
+    plain = replayed(subjects.task(bad_target=30.0), tmp_path / "plain")
+    account = replayed(subjects.task(bad_target=30.0, criterion=scored, val_data=subjects.data()), tmp_path / "scored")
+    assert account["same_bits"] and account["suspects"] == plain["suspects"] == [BAD]
+
+
 def by_hand(dataset):
     """By index each sample's loss and norm, and by name each parameter's four norms."""
     model = toys.seeded(subjects.model)

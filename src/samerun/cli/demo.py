@@ -22,6 +22,8 @@ def demo(overrides: options.Overrides = None) -> None:
 
 
 def _show(trainer: "Trainer") -> None:
+    import torch
+
     config: Any = trainer.config
     with trainer.inference() as model:
         sample = pkgutil.resolve_name(tasks.DEMO_SAMPLE)(model, config.task_args)
@@ -29,11 +31,12 @@ def _show(trainer: "Trainer") -> None:
         return
     run = shlex.quote(os.path.relpath(config.run_dir))
     command = "samerun" if shutil.which("samerun") else f"{shlex.quote(os.path.relpath(sys.executable))} -m samerun"
+    on_cpu = 'CUDA_VISIBLE_DEVICES="" ' * (torch.cuda.device_count() == 1)  # each process needs a GPU of its own
     print(
         f"\nA sample of what it has learnt:\n\n{sample}\n\nTo go on:\n"
         f"  {command} eval {run}\n"
         f"  {command} export {run} demo.safetensors\n"
-        f"  {command} train {run}/config.yaml run_dir=runs/two --layout ddp=2   # two processes\n"
+        f"  {on_cpu}{command} train {run}/config.yaml run_dir=runs/two --layout ddp=2   # two processes\n"
         f"  {command} train {run}/config.yaml run_dir=runs/mine task_args.data=my_text/      # your own text\n"
         "For a model of your own, see docs/start.md in samerun's repository."
     )

@@ -35,6 +35,9 @@ from samerun.paths import is_url
 from samerun.task import Task
 from samerun.tensors.shards import Shard
 
+_LIKE_VAL_DATA = "The samples of `data` must be like those of Task.val_data. Raw text or records are not tokenised."
+_OR_COLLATE = f"{_LIKE_VAL_DATA} To batch them in another way, give collate=function."
+
 
 class Trainer:
     """Trains a task under a config. If the run folder has a checkpoint, the trainer starts out from it.
@@ -103,7 +106,7 @@ class Trainer:
         """
         self._require_no_passes("evaluate()")
         evaluator = self._placed.evaluator_of(data)
-        with self._evaluating(best):
+        with self._evaluating(best), nullcontext() if data is None else _noting_samples(_LIKE_VAL_DATA):
             return evaluator.evaluate()
 
     def predict(
@@ -128,7 +131,7 @@ class Trainer:
         if callable(ema) or not (collate is None or callable(collate)):
             raise InputError("Give predict a collator by keyword, as collate=function, which gets a list of samples.")
         evaluator = self._placed.evaluator_of(data, collate)
-        with self._evaluating(best), self._averaged(ema):
+        with self._evaluating(best), self._averaged(ema), nullcontext() if collate else _noting_samples(_OR_COLLATE):
             return evaluator.predict(function)
 
     def export(
@@ -247,3 +250,13 @@ def trainer_for(run: Run, hooks: Hooks) -> Trainer:
     trainer = Trainer.__new__(Trainer)
     trainer._attach(run, hooks)
     return trainer
+
+
+@contextmanager
+def _noting_samples(note: str) -> Iterator[None]:
+    """These errors are what a collator or a loss raises for samples of another kind."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        error.add_note(note)
+        raise
