@@ -13,7 +13,6 @@ import fsspec
 import pytest
 import torch
 from safetensors.torch import load_file, save
-from torch.utils.data import DataLoader
 
 import samerun
 from benchmarks import s3
@@ -57,9 +56,7 @@ def copy(source, to):
 @pytest.mark.slow
 def test_launched_ranks_resume_a_batch_sampler_as_in_a_local_folder(url, tmp_path):
     def run(run_dir, **more):
-        batches = DataLoader(samplers.Rows(), batch_sampler=samplers.Budget(), collate_fn=samplers.padded)
-        task = samerun.Task(model=samplers.Net, train_data=batches, loss=samplers.by_tokens)
-        return fit(run_dir, task, precision="fp64", batch={"size": 2}, **more)
+        return fit(run_dir, samplers.task(), precision="fp64", batch={"size": 2}, **more)
 
     run(tmp_path)
     run(text := str(url), stop_after="2 steps")
