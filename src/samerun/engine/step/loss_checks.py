@@ -87,7 +87,8 @@ def call_refusing_scores(loss: Callable[[], Loss]) -> Loss:
     if scores and _logs_scalars(result):
         raise InputError(
             f"The loss calls {min(scores, key=len)} itself, so the logged score would be a mean over micro-batches, "
-            f"and not that of val_data.\n{_REMEDY} For a score of each sample, return samerun.Mean(total, count)."
+            f"and not that of val_data.\n{_REMEDY} For a score of each sample, return it and every other logged "
+            "scalar as samerun.Mean(total, count)."
         )
     return result
 
