@@ -360,6 +360,11 @@ BROKEN = {
     "missing.json": ('[{"text": "a"},\n {"body": "b"}]', ", record 2: the record has no key 'text'"),
     "beside.json": ('{"data": [{"text": "a"}], "test": [{"text": "b"}]}', ": 'test' lies beside the records"),
     "records.dat": ('{"body": "a"}\n{"body": "b"}', ":1: the file holds JSON Lines, but its name does not say so"),
+    "excel.txt": ("Prompt\tCompletion\r\na\tb\r\n".encode("utf-16"), ":1: the file holds a table, but its name does"),
+    "pandas.txt": (',"text",Source file\n0,"a\nb",c\n', ":1: the file holds a table"),
+    "questions.dat": ("question;answer\na;b\nc;d", ":1: the file holds a table"),
+    "titled.txt": ("Our answers\t\n\t\nprompt\tcompletion\na\tb", ":1: the file holds a table"),
+    "book.xlsx": (b"PK\x03\x04\x14\x00\x00\x00", " is a spreadsheet. Save it as CSV"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:0", " is a Git LFS pointer"),
     "a.bin": (bytes(8), " does not say how wide its tokens are"),
     "large.npy": (npy([1, 2, 257]), ": token 2 is 257, but the model has 257"),
@@ -401,6 +406,30 @@ def test_a_broken_file_is_named_with_its_line_and_the_cause(tmp_path, name):
         documents(write(tmp_path / name, content))
     assert f"{tmp_path / name}{message}" in str(caught.value)
     assert caught.value.setting == "task_args.data"
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_a_table_in_a_txt_file_is_read_as_its_message_says(tmp_path, delimiter):
+    path = write(tmp_path / "a.txt", (content := table(delimiter=delimiter)).encode("utf-16"))
+    kind = "tsv" if delimiter == "\t" else "csv"
+    with pytest.raises(InputError, match=f"format to {kind} to"):
+        documents(path)
+    assert documents(path, format=kind) == TEXTS
+    assert documents(path, format="text") == documents(path, defaults="v0.1") == [content]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Text, images and sound\n\nThey all need room.\n",
+        "prompt, answer = input().split()\nprint(prompt, answer)\n",
+        "Dear Ann, hello\nYours, Bob\n",
+        "question\tanswer\n",
+        "text\nand more of it\n",
+    ],
+)
+def test_text_that_only_looks_a_little_like_a_table_stays_text(tmp_path, text):
+    assert documents(write(tmp_path / "a.txt", text)) == [text]
 
 
 def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):

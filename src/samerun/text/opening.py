@@ -1,15 +1,15 @@
-"""A data file's format, its bytes, decompressed by xopen, and its text, with \\n for every line end."""
+"""A data file's extension, its bytes, decompressed by xopen, and its text, with \\n for every line end."""
 
 import io
 import json
 import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from samerun.data.places import File, location, on_disk
+from samerun.data.places import File, on_disk
 from samerun.errors import InputError
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tokens"]
@@ -20,7 +20,6 @@ AFTER_EXTENSION = r"(?:[-_.]\d+(?:-of-\d+)?|\.txt)?"
 _EXTENSION = re.compile(
     rf"\.(?:(?P<records>jsonl|ndjson|json|csv|tsv|parquet|arrow){AFTER_EXTENSION}|(?P<tokens>npy|bin))(?:{COMPRESSION})?$"
 )
-_POINTER = b"version https://git-lfs.github.com/spec/"
 _PART_CHARACTERS = 1 << 20
 # The decoder reads ahead, so its own error could not tell the line. It leaves a surrogate for each bad byte.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -73,11 +72,11 @@ class DataFile:
             for number, line in enumerate(text, 1):
                 yield self._checked(line, number)
 
-    def parts(self) -> Generator[str]:
+    def parts(self, size: int | None = None) -> Generator[str]:
         """The text in parts of a bounded size, even if it is all one line."""
         with self._text() as text:
             number = 1
-            while part := text.read(_PART_CHARACTERS):
+            while part := text.read(size or _PART_CHARACTERS):
                 yield self._checked(part, number)
                 number += part.count("\n")
 
@@ -103,29 +102,3 @@ def format_by_name(name: str) -> Format | None:
     if not (extension := _EXTENSION.search(name.lower())):
         return None
     return cast(Format, "tokens" if extension["tokens"] else extension["records"].replace("ndjson", "jsonl"))
-
-
-def format_of(file: DataFile, given: Format | None) -> Format:
-    with file.open() as content:
-        head = content.read(len(_POINTER))
-    if head == _POINTER:
-        raise InputError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
-    if kind := given or format_by_name(file.path.name):
-        return kind
-    if b"{" in head and _starts_with_records(file):
-        if ".jl" in map(str.lower, location(file.path).suffixes):  # which is also Julia's extension
-            return "jsonl"
-        raise InputError(
-            f"{file}:1: the file holds JSON Lines, but its name does not say so. "
-            "Set task_args.format to jsonl to learn its records, or to text to learn it as it is written."
-        )
-    return "text"
-
-
-def _starts_with_records(file: DataFile) -> bool:
-    """Two lines of JSON objects, or one with text in it. A lone line without, such as a notebook, may be code."""
-    with closing(file.parts()) as parts, suppress(ValueError, RecursionError):
-        records = [json.loads(line) for line in [*filter(str.strip, next(parts, "").split("\n", 9))][:2]]
-        if records and all(isinstance(record, dict) for record in records):
-            return len(records) == 2 or bool(records[0].keys() & {"text", "messages", "prompt"})
-    return False

@@ -18,10 +18,10 @@ _Table = tuple[Any, Callable[[list[str]], Iterator[Any]]]
 """Its schema, and a function that gives batches of some of its columns."""
 
 _BATCH_ROWS = 256
-_DELIMITERS = "\t;|,"
+DELIMITERS = "\t;|,"
 """The comma is last, as a column's name may have one."""
 _MOST_TITLE_LINES = 20
-_NO_CELLS = re.compile(rf"[{_DELIMITERS} \n]*|sep=.\s*", re.IGNORECASE)
+_NO_CELLS = re.compile(rf"[{DELIMITERS} \n]*|sep=.\s*", re.IGNORECASE)
 """An empty row, or the line that tells Excel the delimiter."""
 
 
@@ -88,9 +88,9 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _dialect(header: str, is_tsv: bool) -> dict[str, Any]:
     """The header alone decides, as text is full of punctuation."""
     sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
+    sniffer.preferred = list(DELIMITERS)
     with suppress(csv.Error):  # a single column has no delimiter
-        found = sniffer.sniff(header[:4096].replace("'", ""), _DELIMITERS)
+        found = sniffer.sniff(header[:4096].replace("'", ""), DELIMITERS)
         return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
     return {"delimiter": "\t" if is_tsv else ","}
 

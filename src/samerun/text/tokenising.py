@@ -19,7 +19,8 @@ from samerun.errors import InputError, listing
 from samerun.text.batching import Segment, encode
 from samerun.text.corpus import HASHES, Corpus, Kind
 from samerun.text.documents import PAIR, Notes
-from samerun.text.opening import COMPRESSION, DataFile, Format, format_of
+from samerun.text.formats import format_of
+from samerun.text.opening import COMPRESSION, DataFile, Format
 from samerun.text.origins import INDEX, SEGMENT
 from samerun.text.overlong import LengthLimit
 from samerun.text.records import Reading, read_documents
@@ -49,7 +50,7 @@ def tokenise(
     try:
         digests = [content_digest(on_disk(path)) for path in paths]
         numbered = (DataFile(path, reading.encoding, number) for number, path in enumerate(paths))
-        files = {file: format_of(file, reading.format) for file in numbered}
+        files = {file: format_of(file, reading) for file in numbered}
         _check_formats(files, reading)
         key = [tokenizer.identity, astuple(reading), limit, digests, list(files.values()), SEGMENT.format]
         folder = cached("tokens", key, build)
