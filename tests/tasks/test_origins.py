@@ -185,6 +185,14 @@ def test_chats_and_pairs_have_their_lines(tmp_path, models):
     assert origins(file, 64, model=models["bpe"], dpo={}) == expected
 
 
+def test_a_description_skips_a_prompt_that_all_records_share(tmp_path):
+    prompt, answers = "Be brief. " * 7, ["é yes", "no"]
+    records = [*({"prompt": prompt, "completion": answer} for answer in answers), {"text": "plain"}]
+    found = sorted(origins(file := write(tmp_path / "a.jsonl", lines_of_json(records))), key=lambda one: one.line)
+    assert [*map(str, found)] == [f'{file}:1  "...é yes"', f'{file}:3  "...no"', f'{file}:6  "plain"']
+    assert [origin.as_json()["text"] for origin in found[:2]] == [prompt + answer for answer in answers]
+
+
 def test_a_document_alone_keeps_the_row_and_only_its_own_targets(tmp_path):
     records = [{"prompt": f"no{number}x", "completion": " yes" * number} for number in range(1, 9)]
     rows = make_task(data=write(tmp_path / "a.jsonl", lines_of_json(records)), context=64, val_share=0).train_data

@@ -22,6 +22,8 @@ class Origin:
     """Gives the sample with only this document counted in the loss."""
     is_row: bool = False
     """Whether `line` counts the rows of a table, or the samples of a shard."""
+    answer: str | None = field(default=None, compare=False)
+    """The text from the first token that the loss counts, if a prompt comes before it."""
 
     def as_json(self) -> dict[str, Any]:
         return {"file": self.file, "line": self.line, "text": self.text}
@@ -29,7 +31,7 @@ class Origin:
     def __str__(self) -> str:
         """One short line."""
         place = (self.file or "") + ("" if self.line is None else f"{', row ' if self.is_row else ':'}{self.line}")
-        text = self.text or ""
+        text = f"...{self.answer}" if self.answer else self.text or ""  # chats often start with the same system prompt
         start = json.dumps(text[:_SHOWN_CHARACTERS] + "..." * (len(text) > _SHOWN_CHARACTERS), ensure_ascii=False)
         return escaped("  ".join(filter(None, [place, text and start])))
 

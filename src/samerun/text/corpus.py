@@ -148,7 +148,9 @@ class Corpus:
     def origin(self, document: int, start: int, length: int) -> Origin:
         """Of a chunk, with its last target."""
         first, end = self._offsets.read(document, document + 2).tolist()
-        return self._origins.of(range(first + start, first + start + length + 1), range(first, end))
+        span = range(first + start, first + start + length + 1)
+        prompt_tokens = int(self._prompts.read(span.start, span.stop).argmin()) if self._prompts else 0
+        return self._origins.of(span, range(first, end), prompt_tokens)
 
     def show(self, row: Mapping[str, Tensor]) -> str:
         """A row's text, with what the loss counts between « and », and a line for each chunk."""

@@ -41,10 +41,11 @@ class Origins:
         # As plain strings, since a loader's workers get a copy, and a URL's client may not pickle.
         self._files = [(str(file), str(on_disk(file.path)), file.encoding) for file in files]
 
-    def of(self, span: range, document: range) -> Origin:
+    def of(self, span: range, document: range, prompt_tokens: int) -> Origin:
         segment, stop = self._segment_at(span.start, document.stop)
         line = segment.line + (self._lines_before(span.start, segment, stop) if segment.newlines else 0)
-        return Origin(self._files[segment.file][0], line or None, self._text(span, document), is_row=segment.is_row)
+        text, answer = self._text(span, document), self._text(span[prompt_tokens:], document) if prompt_tokens else None
+        return Origin(self._files[segment.file][0], line or None, text, is_row=segment.is_row, answer=answer)
 
     def _text(self, span: range, document: range) -> str:
         tokens, marks = self._read(span.start, span.stop).tolist(), self._tokenizer.marks
