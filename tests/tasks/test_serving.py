@@ -103,9 +103,9 @@ def printed(capsys, *arguments, **options):
     return capsys.readouterr().out.removesuffix("\n")
 
 
-def transformers_answer(folder, prompt, most):
+def transformers_answer(folder, prompt, most, system=None):
     model, tokenizer = load(folder)
-    message = [{"role": "user", "content": prompt}]
+    message = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt")
     else:
@@ -153,6 +153,8 @@ def test_generate_gives_what_transformers_gives_on_the_export(task_args, tmp_pat
         answers.add(answer := printed(capsys, run, PROMPT, max_new_tokens=12, **options))
         assert answer == transformers_answer(tmp_path / "out", PROMPT, 12)
     assert len(answers) == 2
+    with pytest.raises(InputError, match="needs a chat template"):
+        generate(run, PROMPT, system="Be brief.")
 
 
 def test_generate_continues_a_text_with_the_small_gpt(tmp_path, capsys):
@@ -165,6 +167,25 @@ def test_generate_continues_a_text_with_the_small_gpt(tmp_path, capsys):
     for prompt, message in (" ", "is empty"), ("x" * 48, "sees 47"), ("\udcff", "UTF-8"):
         with pytest.raises(InputError, match=message):
             generate(run, prompt)
+    with pytest.raises(InputError, match="needs a chat template"):
+        generate(run, PROMPT, system="Be brief.")
+
+
+def test_generate_answers_by_the_system_prompt(tmp_path, capsys):
+    save_model(tmp_path / "base")
+    answers = {"red": "runs", "dog": "sleeps"}
+    records = [{"system": system, "messages": chat(answer)} for system, answer in answers.items()] * 4
+    run = trained(tmp_path, records, {"model": "./base", "packing": False}, duration="80 steps", optimizer={"lr": 0.01})
+    export(run, tmp_path / "out")
+    for system, answer in answers.items():
+        expected = transformers_answer(tmp_path / "out", PROMPT, 20, system)
+        assert printed(capsys, run, PROMPT, system=system) == expected == answer
+
+
+def test_a_system_prompt_that_the_template_would_leave_out_is_refused(tmp_path):
+    save_tokenizer(tmp_path, template="<|user|>{{ messages[-1].content }}<|assistant|>")
+    with pytest.raises(InputError, match="leaves out a system prompt"):
+        Template(AutoTokenizer.from_pretrained(tmp_path)).prompt(PROMPT, "Be brief.")
 
 
 def test_prompt_goes_in_parts_to_a_template_that_leaves_out_plain_text(tmp_path):

@@ -78,17 +78,23 @@ class Template:
             notes.add(f"chat(s) end their answer with no special token. {NO_STOP}", chat.place)
         return text, spans
 
-    def prompt(self, message: str) -> str | None:
+    def prompt(self, message: str, system: str | None = None) -> str | None:
         """A user's turn, up to where the answer starts. None if there is no template."""
         if not self._tokenizer.chat_template:
             return None
-        chat = Chat([{"role": "user", "content": message}], [], Place("The prompt"), None, {})
+        turns = ({} if system is None else {"system": system}) | {"user": message}
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        chat = Chat(messages, [], Place("The prompt"), None, {})
         # The template of a model that also sees images may refuse or leave out a message that is no list of parts.
         for variant in chat, in_parts(chat):
             with suppress(InputError):
-                if message.strip() in (text := self._apply(variant, then_prompt=True)):
+                text = self._apply(variant, then_prompt=True)
+                if all(content.strip() in text for content in turns.values()):
                     return text
-        return self._apply(chat, then_prompt=True)
+        text = self._apply(chat, then_prompt=True)
+        if system and system.strip() not in text:
+            raise InputError("The model's chat template leaves out a system prompt. Put it into the message.")
+        return text
 
     def stop_tokens(self) -> list[str]:
         """The special tokens that end a last answer, and a call to a tool."""

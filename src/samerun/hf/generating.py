@@ -25,9 +25,9 @@ class Prompt:
     """How many more tokens the model has positions for."""
 
     @classmethod
-    def of(cls, text: str, source: ModelSource) -> "Prompt":
+    def of(cls, text: str, system: str | None, source: ModelSource) -> "Prompt":
         tokenizer, config = source.tokenizer(), source.config.get_text_config(decoder=True)
-        tokens = ModelTokenizer(tokenizer, config.vocab_size).prompt(text)
+        tokens = ModelTokenizer(tokenizer, config.vocab_size).prompt(text, system)
         longest = getattr(config, "max_position_embeddings", None) or 0
         if 0 < longest <= len(tokens):
             raise InputError(

@@ -61,9 +61,11 @@ class ModelTokenizer:
                 held, before = text, []
             yield Passage(held, before, self._end_of(held))
 
-    def prompt(self, text: str) -> list[int]:
+    def prompt(self, text: str, system: str | None) -> list[int]:
         """The tokens to generate after: a user's turn if there is a chat template, and else the start of a text."""
-        chat = self._template.prompt(text)
+        chat = self._template.prompt(text, system)
+        if chat is None and system is not None:
+            raise InputError("--system needs a chat template, and this model has none. Put it into the prompt.")
         passage = Passage(text, self._start_of(text)) if chat is None else Passage(chat)
         tokens: list[int] = self.encode([passage])[0][0].tolist()
         return tokens
