@@ -303,12 +303,19 @@ def test_speed_counts_real_samples(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["single", "ddp=2"])
-def test_predictions_come_in_the_samplers_order(layout):
-    def run():
-        plain = task(train_data=Rows(), collate=padded)
-        return make_trainer(plain, layout=layout).predict(loader(), lambda _model, batch: batch["index"].tolist())
+def test_predictions_and_a_metrics_inputs_come_in_the_samplers_order(layout):
+    def is_in_order(indices):
+        return indices.tolist() == [*itertools.chain(*Budget())]
 
-    assert on_layout(layout, run)[0] == list(Budget())
+    def loss(model, batch):
+        return {"loss": by_tokens(model, batch), "in_order": (is_in_order, batch["index"])}
+
+    def run():
+        trainer = make_trainer(task(train_data=Rows(), collate=padded, loss=loss), layout=layout)
+        batches = trainer.predict(loader(), lambda _model, batch: batch["index"].tolist())
+        return batches, trainer.evaluate(loader())["val/in_order"]
+
+    assert on_layout(layout, run)[0] == (list(Budget()), 1)
 
 
 def test_plain_validation_data_is_batched_too():
@@ -368,6 +375,7 @@ class Endless:
         (Unseeded(), 1, "Seed its generator"),
         (Endless(), 1, "no end"),
         ([[]], 1, "no sample in epoch 0"),
+        ((batch for batch in Budget()), 1, "can be read only once"),
         ([0, 1], 1, "not a list of indices"),
     ],
 )

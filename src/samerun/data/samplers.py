@@ -143,7 +143,10 @@ class Batches:
                 if len(epoch.indices) > most >= epoch.bounds[-2]:
                     self._require_end()
         if not len(epoch):
-            raise InputError(f"The batch_sampler of {name} gave no sample in epoch {number}. Each pass must give some.")
+            remedy = "Each pass must give some."
+            if isinstance(self._sampler, Iterator):
+                remedy = "An iterator can be read only once. Give a list, or an object whose __iter__ starts anew."
+            raise InputError(f"The batch_sampler of {name} gave no sample in epoch {number}. {remedy}")
         if number == len(self._batches_before) - 1:
             self._batches_before.append(self._batches_before[-1] + len(epoch))
             self._samples_before.append(self._samples_before[-1] + len(epoch.indices))
