@@ -93,6 +93,11 @@ def test_pipe_gets_plain_lines_from_the_first_rank_alone(tmp_path):
         assert first.count(text) == 1
 
 
+def test_the_end_counts_the_steps_that_made_no_update(capsys):
+    trainer_of(skip={"steps": [2, 3, 19]}).fit()
+    assert "Of the last 20 steps, 3 made no update.\nFinished in" in capsys.readouterr().out
+
+
 def test_last_line_says_what_is_saved(tmp_path, capsys):
     def last_line(leave_at=None, **settings):
         steps = trainer_of(run_dir=tmp_path, **settings).steps()

@@ -1,5 +1,6 @@
 """What a loss keeps from a loop of its own."""
 
+import pandas
 import pytest
 import torch
 import torch.distributed as dist
@@ -205,3 +206,8 @@ def test_lightnings_forms_are_pointed_to_ours():
         train(toys.tied_task(criterion=lambda output, _: {"loss": output.mean(), "mean": MeanMetric()}))
     with pytest.raises(samerun.InputError, match=r"list of DataLoaders, not of samples\. Give a dict of named sets"):
         make_trainer(toys.tied_task(val_data=[DataLoader(toys.Sequences(4), 2)]))
+
+
+def test_a_data_frame_is_refused_as_its_index_gives_columns():
+    with pytest.raises(samerun.InputError, match=r"train_data is a DataFrame\. Give its rows"):
+        make_trainer(toys.tied_task(train_data=pandas.DataFrame(torch.eye(4).numpy())))

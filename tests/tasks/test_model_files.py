@@ -152,7 +152,7 @@ def test_lora_is_dropped_by_way_of_an_export(launch, tmp_path):
     first = launch("first", "task_args.lora={rank: 2}")
     with pytest.raises(samerun.InputError, match=r"remove init.path, and name the source's export"):
         launch("second", f"init.path={first}")
-    with pytest.raises(samerun.InputError, match=r"must be a file that ends in .safetensors, or a folder"):
+    with pytest.raises(samerun.InputError, match=r"must end in .safetensors, or be a folder"):
         export(first, tmp_path / "out.pt")
     export(first, tmp_path / "out")
     second = launch("second", f"task_args.model={tmp_path}/out", "optimizer.lr=0")

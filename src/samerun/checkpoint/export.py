@@ -79,7 +79,9 @@ class Export:
     def __post_init__(self) -> None:
         out = self.out
         if out.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".gguf"):
-            raise InputError(f"The output is {out}, but must be a file that ends in .safetensors, or a folder.")
+            raise InputError(
+                f"The output is {out}, but must end in .safetensors, or be a folder for a Transformers model."
+            )
         if self.adapter and self._is_file:
             raise InputError(f"--adapter writes a folder, but {out} is the name of a file. Leave out its extension.")
 

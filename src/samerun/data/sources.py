@@ -1,5 +1,6 @@
 """One description for whatever the user gives as data: a dataset, a stream or a DataLoader."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -145,6 +146,8 @@ def _check(source: DataSource) -> None:
         )
     if isinstance(dataset, Mixture) and name == "val_data":
         raise InputError("Task.val_data is a Mixture, which repeats some samples. Give a dict of named sets.")
+    if (pandas := sys.modules.get("pandas")) and type(dataset) is pandas.DataFrame:  # whose [0] is a column
+        raise InputError(f'Task.{name} is a DataFrame. Give its rows, as in frame.to_dict("records").')
     if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor) for part in dataset):
         raise InputError(f"Task.{name} is a tuple of tensors. Wrap them in torch.utils.data.TensorDataset.")
     if isinstance(dataset, list | tuple) and dataset and isinstance(dataset[0], torch_data.DataLoader):

@@ -34,7 +34,7 @@ class Runtime:
         if dims.processes == world.size:
             return cls.of(config, world, dims)
         needs = f"{asked.processes} process{'es' * (asked.processes > 1)}"
-        remedy = f"Launch with `torchrun --nproc-per-node {dims.processes}` or `samerun train`"
+        remedy = f"Launch with `torchrun --nproc-per-node {dims.processes}`, `samerun train` or `samerun.launch`"
         if ParallelDims.is_elastic(config.layout):
             needs, remedy = f"{config.layout}, which needs a multiple of {needs}", f"{remedy}, or change a factor"
         else:

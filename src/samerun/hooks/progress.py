@@ -45,6 +45,7 @@ class Progress(Hook):
         self._status, self._has_evaluated = "", False
         self._starved_steps, self._starved_seconds, self._has_warned_of_loader = 0, 0.0, False
         self._spikes: _SpikeNotes | None = None
+        self._skipped = 0
 
     def on_start(self, event: Event) -> None:
         if self.is_quiet or event.trainer.rank != 0:
@@ -53,7 +54,7 @@ class Progress(Hook):
         self._console.print(event.summary)
         if event.trainer.config.compile and event.step < event.trainer.total_steps:
             self._console.print("The first step and the first evaluation compile, which can take minutes.")
-        self._started = time.monotonic(), event.step
+        self._started, self._skipped = (time.monotonic(), event.step), 0
         self._shown_at, self._status, self._has_evaluated = -math.inf, "", False
         if not (self._spikes and self._spikes.continues_at(event)):
             self._spikes = _SpikeNotes(event)
@@ -104,6 +105,8 @@ class Progress(Hook):
         if self._spikes and self._spikes.unprinted:
             console.print(f"Spikes that were not printed: {self._spikes.unprinted:,}. samerun report lists them.")
         (started_at, first_step), run_dir = self._started, trainer.config.run_dir
+        if self._skipped > 1:
+            console.print(f"Of the last {event.step - first_step:,} steps, {self._skipped:,} made no update.")
         if event.step >= trainer.total_steps and event.step == first_step and not self._has_evaluated:
             console.print(f"This run is already finished, at step {event.step}. Nothing was changed.")
         elif event.step >= trainer.total_steps:
@@ -126,6 +129,7 @@ class Progress(Hook):
             console.print(note)
         if skipped := [str(line["step"]) for line in event.lines if line.get("skipped")]:
             console.print(f"Skipped the update of step {listing(skipped)}.")
+            self._skipped += len(skipped)
 
     def _watch_loader(self, console: Console, lines: Sequence[Mapping[str, Any]]) -> None:
         for line in lines:
