@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -14,6 +14,7 @@ from samerun.data.batches import MicroBatch
 from samerun.data.lanes import Shards, cursors_of
 from samerun.data.mixture import MixedEpoch, Mixture, Start, shuffled
 from samerun.data.samplers import Batches, drawing, refuse_split_by_rank
+from samerun.data.stream_start import StreamStart, is_stream
 from samerun.device.randomness import Generators, host_rng_state
 from samerun.errors import InputError
 
@@ -38,6 +39,8 @@ class DataSource:
     """Whether a resume accepts other samples than its checkpoint had."""
     gives_places: bool = False
     """Whether a stream's samples come as `Placed`, for a lookup."""
+    start: StreamStart = field(default_factory=StreamStart, compare=False)
+    """Shared with this source's copies."""
 
     @property
     def has_lanes(self) -> bool:
@@ -51,9 +54,7 @@ class DataSource:
 
     @property
     def is_stream(self) -> bool:
-        return isinstance(self.dataset, torch_data.IterableDataset) or not (
-            hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
-        )
+        return is_stream(self.dataset)
 
     @property
     def length(self) -> int | None:

@@ -17,9 +17,9 @@ from samerun.data.jobs import Job, Pickled
 from samerun.data.lanes import Cursor, Lane, cursors_of
 from samerun.data.order import DataRank, Placed
 from samerun.data.sources import DataSource
+from samerun.data.stream_start import forgets_its_buffer, has_state
 from samerun.device.randomness import Generators
 from samerun.errors import InputError
-from samerun.internals.core import stages_of_datasets
 
 logger = logging.getLogger("samerun")
 
@@ -38,13 +38,17 @@ class _Epoch:
         self.epoch, self.place, self._first = epoch, place, place
         self.checksum = 0
         """Of the first samples that were taken here."""
+        if not (epoch or state):
+            source.start.rewind(source.dataset)
+        source.start.note(source.dataset)
         self._generators.seed(source.name, "epoch", epoch)
         if hasattr(source.dataset, "set_epoch"):
             source.dataset.set_epoch(epoch)
-        self._trusts_state = not _forgets_its_buffer(source)
+        self._trusts_state = not forgets_its_buffer(source.dataset)
         # torchdata's convention: the dataset, its iterator or both may have a state.
         if state and "dataset" in state:
             source.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+            source.start.is_moved = True
         self._iterator = iter(source.dataset)
         if state and "iterator" in state:
             self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
@@ -57,6 +61,7 @@ class _Epoch:
             try:
                 samples.append(next(self._iterator))
             except StopIteration:
+                self._source.start.is_partway = False
                 break
             self.place += 1
             if self.place <= self._first + _CHECKED_SAMPLES:
@@ -82,19 +87,14 @@ class _Epoch:
         state = {
             name: copy.deepcopy(holder.state_dict())
             for name, holder in holders.items()
-            if self._trusts_state and hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+            if self._trusts_state and has_state(holder)
         }
         return state or None
 
 
-def _forgets_its_buffer(source: DataSource) -> bool:
-    """The state of a shuffled stream of the `datasets` library lacks the samples in its buffer."""
-    return "BufferShuffledExamplesIterable" in stages_of_datasets(source.dataset)
-
-
 def _resumed(source: DataSource, position: Position) -> _Epoch:
     """Through the stream's state, or else by reading the epoch again, which must then start as it did."""
-    if position.stream_state and not _forgets_its_buffer(source):
+    if position.stream_state and not forgets_its_buffer(source.dataset):
         return _Epoch(source, position.epoch, position.place, position.stream_state)
 
     def start() -> _Epoch:

@@ -191,6 +191,7 @@ class Trainer:
             )
             raise InputError(f"trainer.replay {problem}.")
         self._loop.pause()
+        self._spare.stream_start.is_moved |= self._run.loader.source.start.is_moved
         with self._spare.beside(self._placed, world.cpu_group):
             found = account.replay(self._rerun_of(world, world.cpu_group.on_first(lambda: History.of(run_dir))), step)
         if world.rank == 0 and not self._is_quiet:

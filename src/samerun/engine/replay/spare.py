@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from samerun.checkpoint.history import Stretch
 from samerun.config import Config
 from samerun.config.files import as_data
+from samerun.data.stream_start import StreamStart
 from samerun.distributed.cpu_group import CpuGroup
 from samerun.engine.placing import PlacedModel, loss_modules
 from samerun.errors import InputError
@@ -26,11 +27,12 @@ _MOST_KEPT_BYTES = 2**28
 
 
 class Spare:
-    """Make it before training, which changes the hooks' state and the modules that the task holds as instances."""
+    """Make it before training, which changes the hooks' state, a stream's, and the task's module instances."""
 
     def __init__(self, task: Task, config: Config, hooks: Sequence[Hook]) -> None:
         self._task, self._config, self._hooks = task, config, hooks
-        self._reset_hooks = _mark(hooks)
+        self._reset_hooks, self.stream_start = _mark(hooks), StreamStart()
+        self.stream_start.note(task.train_data)
         self._in_use: set[Tensor] = set()
         self.is_trained = False
         """Whether the task's own modules are all there is to copy, and may no longer be as they were at first."""
@@ -49,6 +51,8 @@ class Spare:
         then = {key: value for key, value in stretch.given.items() if stretch.settings[key] != now.get(key)}
         settings: dict[str, Any] = {key: then.get(key, getattr(config, key)) for key in Config.model_fields}
         self._reset_hooks()
+        self.stream_start.rewind(self._task.train_data)
+        self.stream_start.is_moved = True  # by the run that follows, perhaps
         return self._copy(), placed_as(config, Config(**settings | {"layout": "auto"})), [*self._hooks]
 
     @contextmanager
