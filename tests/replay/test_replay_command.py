@@ -80,6 +80,21 @@ def test_a_branch_with_other_data_has_its_parents_steps(config, tmp_path, capsys
     assert account_of(branch, STEP + 2, capsys)["same_bits"]
 
 
+@pytest.mark.parametrize("data", ["a.txt", {"a.txt": 3, "b.txt": 1}], ids=str)
+def test_a_config_with_relative_paths_branches_at_a_step_without_a_checkpoint(data, tmp_path):
+    for name in "a", "b":
+        (tmp_path / f"{name}.txt").write_text(f"{name} cat runs. " * 30)
+    task_args = {"data": data, "val_share": 0, "context": 8, "width": 8, "depth": 1, "heads": 1}
+    settings = {"task": "language-model", "task_args": task_args, "duration": "4 steps", "batch": {"size": 2}}
+    (config := tmp_path / "run.json").write_text(json.dumps(settings))
+    train(config)
+    branch = [f"run_dir={tmp_path / 'branch'}", f"resume.path={tmp_path / 'runs/run'}", "resume.step=2"]
+    with pytest.raises(InputError, match=r"task_args\.dropout: not set -> 0\.5"):
+        train(config, [*branch, "task_args.dropout=0.5"])
+    train(config, branch)
+    assert logged(tmp_path / "branch") == logged(tmp_path / "runs/run")
+
+
 @pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3"])
 def test_the_runs_of_earlier_formats_are_replayed_and_branched(name, tmp_path, capsys, monkeypatch):
     project = shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / "project")

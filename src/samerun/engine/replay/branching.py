@@ -36,7 +36,9 @@ def branch_point(config: Config, world: World, rerun_of: Callable[[History], Rer
         return
     stretch = history.at(step)
     branch = settled(config, stretch.settings, is_branch=True)  # refused now, and not after all those steps
-    saved = {**stretch.header, "step": step}
+    # The task and its arguments are left for the resume to compare, as the paths among them are not resolved yet.
+    settings = {key: value for key, value in stretch.header["settings"].items() if key != "task"}
+    saved = {**stretch.header, "step": step, "settings": settings}
     accepted_changes(saved, history.run_dir.resolve(), history.run_dir, branch, Record(), clock=None)
     own = run_dir and run_dir.absolute() / BRANCH_POINT / stretch.record.run_id
     with scratch_folder(world, own) as folder:
