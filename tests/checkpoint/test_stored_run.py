@@ -1,19 +1,25 @@
 """Every release opens, exports and resumes the run folders that earlier ones wrote."""
 
 import json
+import pkgutil
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from ruamel.yaml import YAML
 from safetensors.torch import load_file
 
+import samerun
+from samerun import tasks
 from samerun.checkpoint.format import write_manifest
 from samerun.cli.evaluate import evaluate
 from samerun.cli.export import export
+from samerun.cli.plan import plan
 from samerun.cli.train import train
 from tests.checkpoint.cases import checkpoint, contents, entries, manifest, state_of
 from tests.runs import assert_lines, logged, on_layout
@@ -116,6 +122,28 @@ def test_a_run_keeps_the_split_and_the_defaults_of_its_release(version, name, tm
     for line, wanted in zip(logged(run), expected["lines"], strict=True):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, abs=tolerance, rel=0)
     assert set(entries(run)) - {"step-00000004"} == set(expected["checkpoints"]) - {"step-00000004"}
+
+
+@pytest.mark.parametrize("name", ["text", "images"])
+def test_a_built_in_task_from_python_must_have_the_defaults_of_its_run(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "blend", blend_rounding_down)
+    monkeypatch.chdir(project := shutil.copytree(STORED.with_name("defaults-v0.1"), tmp_path / "project"))
+    settings = YAML(typ="safe").load(project / f"{name}.yaml")
+    make_task = partial(pkgutil.resolve_name(tasks.functions()[settings.pop("task")]), **settings.pop("task_args"))
+    config = samerun.Config(run_dir=(run := project / f"runs-v2/{name}"), **settings)
+    with pytest.raises(samerun.InputError, match=r'Give make_task defaults="v0\.1"'):
+        samerun.Trainer(make_task(), config)
+    samerun.Trainer(make_task(defaults="v0.1"), config).fit()
+    expected = json.loads((project / "expected-v2.json").read_text())[name]["lines"]
+    assert logged(run)[-1]["val/loss"] == pytest.approx(expected[-1]["val/loss"], abs=1e-6)
+    with pytest.raises(samerun.InputError, match=r'Give make_task defaults="v0\.2"'):
+        samerun.Trainer(make_task(defaults="v0.1"), config.updated(run_dir=tmp_path / "new"))
+
+
+def test_plan_goes_by_the_defaults_of_the_run_that_it_would_resume(tmp_path, capsys):
+    project = shutil.copytree(STORED.with_name("defaults-v0.1"), tmp_path / "project")
+    plan(project / "prompts.yaml", [f"run_dir={project / 'runs-v2/prompts'}"])
+    assert re.search(r"^steps +6\b", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_duration_that_would_now_be_refused_opens_as_its_release_read_it(project, capsys):

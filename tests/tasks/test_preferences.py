@@ -90,7 +90,7 @@ def plain_loss(policy, reference, pairs):
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.5}], ids=["whole", "lora"])
 def test_dropout_is_off_but_under_the_old_defaults(tmp_path, task_args, lora):
     def run(**changes):
-        return train_on(make_task(**task_args | changes), **RUN)
+        return train_on(make_task(**task_args | changes), defaults=changes.get("defaults", "v0.2"), **RUN)
 
     dropping = {"model_config": {"attention_dropout": 0.5}, "lora": lora}
     result = run(**dropping)

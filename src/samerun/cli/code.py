@@ -75,6 +75,17 @@ def load_stored_task(
         return load_task(config.updated(task_args=task_args), source)
 
 
+def load_coming_task(
+    config: FileConfig, source: ConfigSource, branch_point: Path | None = None
+) -> tuple["Task", FileConfig]:
+    """As `load_stored_task`, for the checkpoint that a launch would resume, if any."""
+    from samerun.checkpoint.resume import coming_checkpoint
+
+    checkpoint, is_branch = coming_checkpoint(config, branch_point)
+    header, run_dir = (checkpoint.header, checkpoint.run_dir) if checkpoint else (None, None)
+    return load_stored_task(config, source, header, config.resume.path if branch_point else run_dir, is_branch)
+
+
 def load_hooks(config: FileConfig, source: ConfigSource) -> list["Hook"]:
     return [_load(reference, "hooks", source)() for reference in config.hooks]
 

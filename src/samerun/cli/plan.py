@@ -15,4 +15,4 @@ def plan(config: options.ConfigFile, overrides: options.Overrides = None, layout
         from samerun.tools.plan.text import describe_plan
 
         with planning():
-            print(describe_plan(*code.load_task(settings, source)))
+            print(describe_plan(*code.load_coming_task(settings, source)))

@@ -34,18 +34,13 @@ def train_from(source: ConfigSource, then: Callable[["Trainer"], None] | None = 
 
 
 def _train(config: FileConfig, source: ConfigSource, then: Callable[["Trainer"], None] | None) -> None:
-    from samerun.checkpoint.resume import coming_checkpoint
     from samerun.engine.runtime import Runtime
     from samerun.engine.trainer import Trainer
 
     with source.locating_errors():
         runtime = Runtime.join(config)  # first, so that the task's code finds its own GPU selected
         config.on_layout(runtime.dims)
-        point = _branch_point(config, source, runtime.world)
-        checkpoint, is_branch = coming_checkpoint(config, point)
-        header, run_dir = (checkpoint.header, checkpoint.run_dir) if checkpoint else (None, None)
-        run_dir = config.resume.path if point else run_dir
-        task, config = code.load_stored_task(config, source, header, run_dir, is_branch)
+        task, config = code.load_coming_task(config, source, _branch_point(config, source, runtime.world))
         trainer = Trainer(task, config, code.load_hooks(config, source))
         trainer.fit()
         if then:

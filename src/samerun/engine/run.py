@@ -183,6 +183,7 @@ def build_run(
         runtime.generators.seed("set-up")
         coming, is_branch = world.cpu_group.on_first(lambda: coming_header(config, branch_point))
         config = settled(config, coming and coming["settings"], is_branch)
+        _require_same_defaults(task, config)
         changes = batch_changes_after(coming, config.batch.size) if coming else ()
         train, clock = time_run(task, config, changes)
         config = for_batch_sampler(config, train, task.val_data)
@@ -275,6 +276,16 @@ def _register(phase: StepPhase, state: Registry, rank: int) -> None:
     if updater.eval_point:
         state.add(f"training_point/{phase.name}", TrainingPoint(updater.eval_point), of_optimizer=True)
         state.views.append(updater.eval_point.entered)
+
+
+def _require_same_defaults(task: Task, config: Config) -> None:
+    """Under other defaults, a built-in task may make other samples of its files, or another number of steps."""
+    defaults = getattr(task.train_data, "__dict__", {}).get("samerun_defaults", config.defaults)
+    if defaults != config.defaults:
+        raise InputError(
+            f"The run has the defaults of {config.defaults}, but its task was made with those of {defaults}. "
+            f'A stored run keeps its release\'s.\nGive make_task defaults="{config.defaults}".'
+        )
 
 
 def _require_same_micro_batches(model: nn.Module, config: Config, dims: ParallelDims) -> None:

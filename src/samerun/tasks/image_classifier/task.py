@@ -84,6 +84,7 @@ def make_task(
     else:
         train_data = folders.LabelledImages(train, decoder, train_transform, is_mixed=bool(mix))
         val_images = val and folders.LabelledImages(val, decoder, val_transform)
+    train_data.samerun_defaults = defaults  # for a run to compare with its own
     return Task(
         model=builder.build,
         train_data=train_data,

@@ -112,9 +112,12 @@ def make_task(
     text = TextData(reading, context, packing, overlong, held_out, val_overlap)
     files = choose_files(data, val_data, reading, has_val_share=val_share is not None)
     if model is None:
-        return Task(**gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
-    builder = Builder.of({"model": model, **options}, is_old)
-    return Task(**builder.task_fields(context, packing), **text.task_fields(files, builder.tokenizer()))
+        task = Task(**gpt_fields(**shape), **text.task_fields(files, ByteTokenizer()))
+    else:
+        builder = Builder.of({"model": model, **options}, is_old)
+        task = Task(**builder.task_fields(context, packing), **text.task_fields(files, builder.tokenizer()))
+    task.train_data.samerun_defaults = defaults  # for a run to compare with its own
+    return task
 
 
 @naming_missing_names()
