@@ -200,3 +200,18 @@ def test_a_report_tells_other_data_under_one_path_and_replaces_only_a_report(pro
     with pytest.raises(samerun.InputError, match="is no earlier report"):
         report([project / "other"], project / "mine.html")
     assert (project / "mine.html").read_text() == "mine"
+
+
+def test_an_option_that_a_hook_has_changed_makes_no_other_model(tmp_path):
+    class Annealing(samerun.Hook):
+        def after_step(self, event):
+            event.model[1].p = event.step / 10
+
+    def trainer_of(model):
+        task = samerun.Task(model=model, train_data=toys.points(16), criterion=nn.CrossEntropyLoss())
+        return make_trainer(task, [Annealing()], run_dir=tmp_path, duration="2 steps")
+
+    trainer_of(model := nn.Sequential(nn.Linear(5, 3), nn.Dropout(0.5))).fit()
+    assert model[1].p == 0.2 and trainer_of(model).step == 2
+    with pytest.raises(samerun.InputError, match=r"inplace=False\) -> Dropout\(.*inplace=True"):
+        trainer_of(nn.Sequential(nn.Linear(5, 3), nn.Dropout(0.5, inplace=True)))

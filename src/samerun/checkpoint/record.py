@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from samerun.config.changes import flatten
@@ -87,6 +87,15 @@ class Record:
             if self.task.get(name, value) != value
         }
         return {name.split()[-1]: f"{name}: {text}" for name, text in found.items() if text}
+
+    def without_options(self, attributes: Iterable[str]) -> "Record":
+        """Those of the modules that are state of the run, such as a rate that a hook sets in `model.dropout.p`."""
+        modules = dict(self.modules or {})
+        for attribute in attributes:
+            module, _, option = attribute.removeprefix("model.").rpartition(".")
+            if attribute.startswith("model.") and module in modules:
+                modules[module] = re.sub(rf"\b{re.escape(option)}=[^,)]*", f"{option}=...", modules[module])
+        return replace(self, modules=modules)
 
     def renumbered_classes(self, now: "Record") -> list[str]:
         """The classes that both have, but under different numbers."""

@@ -10,6 +10,7 @@ import torch
 from samerun.checkpoint import cooling
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.record import Record
+from samerun.checkpoint.state import ATTRIBUTES
 from samerun.checkpoint.store import checkpoint_at
 from samerun.config import Config
 from samerun.config.changes import differences, is_accepted
@@ -34,7 +35,9 @@ def accepted_changes(
     """
     accepted = config.resume.accept_changes
     changes = differences(saved["settings"], as_data(config), run_dir, saved.get("working_dir"), step=saved["step"])
-    of_record = Record.of(saved).differences(record)
+    # A model that is given as an instance may have these attributes' values already.
+    restored = saved.get("state", {}).get(ATTRIBUTES, {}).get("merged", ())
+    of_record = Record.of(saved).without_options(restored).differences(record.without_options(restored))
     if any(key.startswith("task") for key in changes):
         of_record.pop("model", None)  # the settings say why it differs
     changes |= of_record
@@ -44,16 +47,13 @@ def accepted_changes(
         reasons = cooling.rewritten_past(saved, config, clock)
     keys = [key for key in keys if reasons or key not in timing]
     if refused := [changes[key] for key in keys if not is_accepted(key, accepted)]:
-        advice = ""
-        if config.has_old_defaults and "train_data" in changes and "task" not in as_data(config):
-            advice = '\nThe run is from release 0.1. If it has a built-in task, give make_task defaults="v0.1".'
         if clock and clock.total_steps <= saved["step"]:
             reasons.append(f"It has reached its end at step {saved['step']}, so accepting this would train nothing.")
         raise InputError(
             "\n  ".join([f"This run differs from the one in {shown}:", *refused])
             + "".join(f"\n{reason}" for reason in reasons)
             + f"\nSet resume.accept_changes=true, or to [{','.join(keys)}], to go on with the changes. "
-            f"Or use another run_dir to start anew.{advice}"
+            "Or use another run_dir to start anew."
         )
     return changes
 
