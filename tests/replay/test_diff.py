@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import samerun
+from samerun.cli.train import train as train_command
 from samerun.errors import InputError
 from samerun.paths import as_path
 from samerun.tools.diff.account import Account
@@ -266,3 +267,9 @@ def test_the_command_writes_nothing_and_runs_no_code(tmp_path):
         assert command.finish() == 0
         assert f"samerun replay {runs[1]} --step 1" in command.stdout
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+
+def test_an_auto_layout_that_a_release_did_not_record_is_no_difference(tmp_path):
+    project = shutil.copytree(FIXTURES / "defaults-v0.1", tmp_path / "project")
+    train_command(project / "text.yaml", [f"run_dir={tmp_path / 'new'}", "defaults=v0.1"])
+    assert "layout" not in listed(diff(project / "runs-v2/text", tmp_path / "new")[0])

@@ -213,7 +213,7 @@ def write_model(
     if differing := expected ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
         raise InputError(
             f"The run's weights do not fit {origin}, which may have changed since: they differ in "
-            f"{listing(sorted({name for name, _ in differing}), 3)}. Export to a .safetensors file instead."
+            f"{listing(sorted({name for name, _ in differing}), 3)}. Use trainer.export, or a .safetensors file."
         )
     targets = getattr(model, "all_tied_weights_keys", None) or {}
     ignored = model._keys_to_ignore_on_save or ()

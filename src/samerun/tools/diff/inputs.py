@@ -78,6 +78,7 @@ def _of_settings(*stretches: Stretch) -> Iterator[Difference]:
     for key in first | second:
         values = first.get(key), second.get(key)
         rounds = key != "parallel.timeout" and any(fnmatchcase(key, pattern) for pattern in _OF_THE_ARITHMETIC)
+        rounds &= key != "layout" or "auto" not in values  # release 0.1 did not record what that stood for
         if (key in shaping and key != "layout") or (rounds and values[0] != values[1]):
             yield Difference(key, values, key in shaping)
     for one in _between(({"machine": stretch.machine} for stretch in stretches), shapes_result=False):
