@@ -4,38 +4,37 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import samerun
 from tests.data.test_batches import SETTINGS, STATEFUL, Seen, StateInDataset, Stream, indices, rows, task_of
 from tests.data.test_streams import OF_DATASETS
 from tests.runs import make_trainer
 
-IN_ORDER = [*range(8)] * 3
-
-
-class FailsOnce(samerun.Hook):
-    has_failed = False
-
-    def before_forward(self, event):
-        if not self.has_failed:
-            self.has_failed = True
-            raise OSError("once")
-
 
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_the_search_for_a_micro_batch_size_takes_no_sample(kind):
     make_trainer(task_of(kind()), [seen := Seen()], **SETTINGS | {"batch": {"size": 6, "micro": "auto"}}).fit()
-    assert indices(rows(seen.micro_batches)) == IN_ORDER
+    assert indices(rows(seen.micro_batches)) == [*range(8)] * 3
 
 
 @pytest.mark.parametrize("kind", STATEFUL)
-def test_an_error_in_the_first_step_costs_no_sample(kind):
-    trainer = make_trainer(task_of(kind()), [FailsOnce(), seen := Seen()], **SETTINGS)
+@pytest.mark.parametrize("field", ["collate", "clip"])
+def test_an_error_in_the_first_step_costs_no_sample(kind, field):
+    """`clip` comes after the check of the loss, which reads a copy of this short stream to its end."""
+    errors = [OSError("once")]
+
+    def failing_once(items):
+        if errors:
+            raise errors.pop()
+        return default_collate(items) if field == "collate" else None
+
+    settings = SETTINGS | {"batch": {"size": 4, "micro": 2}}
+    trainer = make_trainer(task_of(kind(3), **{field: failing_once}), [seen := Seen()], **settings)
     with pytest.raises(OSError, match="once"):
         trainer.fit()
     trainer.fit()
-    assert indices(rows(seen.micro_batches)) == IN_ORDER
+    assert indices(rows(seen.micro_batches)) == [*range(3)] * 5 + [0]
 
 
 def test_an_evaluation_after_one_that_failed_scores_every_sample():

@@ -40,7 +40,7 @@ class DataSource:
     gives_places: bool = False
     """Whether a stream's samples come as `Placed`, for a lookup."""
     start: StreamStart = field(default_factory=StreamStart, compare=False)
-    """Shared with this source's copies."""
+    """Shared by the copies of this source that have the same dataset."""
 
     @property
     def has_lanes(self) -> bool:

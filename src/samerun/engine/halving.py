@@ -139,7 +139,7 @@ class Halving:
         with suppress(Exception):
             source = replace(loader.source, workers=0, collate=list, sampler=indices, shuffle=True)
             if source.is_stream:  # which reading might move on
-                source = replace(source, dataset=copy.deepcopy(source.dataset))
+                source = replace(source, dataset=copy.deepcopy(source.dataset), start=copy.copy(source.start))
             own = replace(loader, source=source, batch=BatchSizes(count, count), data_rank=DataRank(), pin_memory=False)
             with closing(own.once()) as rounds:
                 samples = next(rounds).micro_batches[0].data
