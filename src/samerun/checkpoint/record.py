@@ -89,7 +89,7 @@ class Record:
         return {name.split()[-1]: f"{name}: {text}" for name, text in found.items() if text}
 
     def without_options(self, attributes: Iterable[str]) -> "Record":
-        """Those of the modules that are state of the run, such as a rate that a hook sets in `model.dropout.p`."""
+        """Blanks the modules' options that are state of the run, such as `model.dropout.p` if a hook sets it."""
         modules = dict(self.modules or {})
         for attribute in attributes:
             module, _, option = attribute.removeprefix("model.").rpartition(".")

@@ -202,7 +202,7 @@ class Config(Section):
     resume: Resume = Resume()
     init: Init = Init()
     defaults: Defaults = "v0.2"
-    """The release whose defaults the run has. A stored run keeps its own. A built-in `make_task` needs it too."""
+    """The release whose defaults the run has. A stored run keeps its own. Give a built-in `make_task` the same."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
