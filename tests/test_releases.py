@@ -1,8 +1,10 @@
 """A release of PyTorch or Transformers that lacks a private name of ours is named, with the way on."""
 
+import os
 import subprocess
 import sys
-import tomllib
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,5 +68,28 @@ def test_the_range_in_the_message_is_the_one_that_is_required_and_tested():
 
 
 def test_the_changelog_begins_with_this_version():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert (ROOT / "CHANGELOG.md").read_text().partition("\n## ")[2].startswith(f"{version}\n")
+    assert (ROOT / "CHANGELOG.md").read_text().partition("\n## ")[2].startswith(f"{samerun.__version__}\n")
+
+
+TRAIN_A_STEP = """
+from importlib.metadata import distributions
+import samerun
+from tests import toys
+from tests.runs import make_trainer
+
+assert not [*distributions(name="samerun")]
+make_trainer(toys.splittable_task(), run_dir="run", duration="1 steps").fit()
+print(samerun.__version__)
+"""
+
+
+@pytest.mark.slow
+def test_a_checkout_trains_without_an_install_as_on_a_gpu_machine(tmp_path):
+    (others := tmp_path / "site-packages").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "samerun" not in entry.name:
+            (others / entry.name).symlink_to(entry)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "src", others]))}
+    command = sys.executable, "-S", "-c", TRAIN_A_STEP
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
+    assert done.stdout.endswith(f"{samerun.__version__}\n"), done.stderr

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from samerun.errors import CheckpointError, InputError, SamerunError, Stopped, TrainingError
+from samerun.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from samerun.config import Config
@@ -64,8 +65,6 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("samerun")
     if name not in _MODULES:
         raise AttributeError(f"module 'samerun' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"samerun.{_MODULES[name]}"), name)

@@ -4,7 +4,6 @@ import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 from samerun.checkpoint.record import Data, Record
@@ -18,6 +17,7 @@ from samerun.hf.describing import describe
 from samerun.hf.model_files import ModelFiles
 from samerun.model.build import Model
 from samerun.task import Task
+from samerun.version import __version__
 
 _LIBRARIES = "torch", "torchvision", "transformers", "timm", "peft", "PIL"
 
@@ -40,7 +40,7 @@ def model_record(model: Model, dataset: Any) -> Record:
     }
     record = Record(
         classes=_classes_of(dataset),
-        versions={"samerun": version("samerun")} | versions,
+        versions={"samerun": __version__} | versions,
         transformers=describe(model.module),
         has_marked_blocks=model.has_marked_blocks,
         **model.structure,
